@@ -1,0 +1,68 @@
+"""Everything that leans on Triton's private API, tested on each supported version.
+
+Kernels start with `launch`, which runs them on a GPU, interprets them on CPU tensors, or only
+compiles them inside `cross_compiling`.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rocmfx.targets import Target
+
+try:
+    import triton
+except ImportError as error:
+    raise ImportError(
+        "rocmfx needs Triton. GPU builds of torch bring their own; "
+        "beside a CPU build, run: pip install triton"
+    ) from error
+
+VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+_cross_compiling: contextvars.ContextVar[tuple[Target, list[Any]] | None] = contextvars.ContextVar(
+    "cross_compiling", default=None
+)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """`kernel[grid](*args, **options)`, where the first argument is a tensor.
+
+    An empty grid launches nothing.
+    """
+    if 0 in grid:
+        return
+    if job := _cross_compiling.get():
+        from rocmfx._triton.cross_compile import compile_for
+
+        job[1].append(compile_for(job[0], kernel, args, options))
+    elif not args[0].is_cuda:
+        from rocmfx._triton.interpreter import interpret
+
+        interpret(kernel, grid, args, options)
+    elif args[0].get_device() == torch.cuda.current_device():
+        kernel.run(*args, grid=grid, warmup=False, **options)
+    else:
+        with torch.cuda.device(args[0].device):
+            kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+@contextlib.contextmanager
+def cross_compiling(target: Target) -> Iterator[list[Any]]:
+    """Make each `launch` compile for `target` and run nothing. Yields the compiled kernels.
+
+    Meta tensors will do. LLVM aborts the process on an instruction that the target lacks.
+    """
+    compiled: list[Any] = []
+    token = _cross_compiling.set((target, compiled))
+    try:
+        yield compiled
+    finally:
+        _cross_compiling.reset(token)
+
+
+def is_cross_compiling() -> bool:
+    return _cross_compiling.get() is not None

@@ -1,0 +1,139 @@
+"""Triton's NumPy back end, mended where it differs from a GPU, and with bounds checks.
+
+The stock one does arithmetic on the raw bits of bf16, truncates when it rounds to bf16, and
+lets `maxnum` return NaN.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
+
+_STORED_AS_BITS = {
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+
+
+class KernelFault(Exception):
+    """The kernel did something whose result on a GPU is undefined."""
+
+
+def numbers(handle: TensorHandle) -> np.ndarray:
+    """The values of a tile, in fp32 if NumPy lacks their type."""
+    name = handle.dtype.scalar.name
+    if name == "bf16":
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    if name in _STORED_AS_BITS:
+        return torch.tensor(handle.data).view(_STORED_AS_BITS[name]).float().numpy()
+    return handle.data
+
+
+def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
+    """A tile of `dtype`, rounded to nearest with ties to even."""
+    storage = _get_np_dtype(dtype)
+    if narrow := _STORED_AS_BITS.get(dtype.name):
+        bits = torch.from_numpy(values.astype(np.float32)).to(narrow)
+        return TensorHandle(bits.view(getattr(torch, storage.name)).numpy(), dtype)
+    return TensorHandle(values.astype(storage, copy=False), dtype)
+
+
+def tile(handle: TensorHandle, shape: Iterable[int] | None = None) -> tl.tensor:
+    """A value that kernel code can use. An empty `shape` makes a scalar."""
+    shape = list(handle.data.shape if shape is None else shape)
+    if not shape:
+        return tl.tensor(TensorHandle(handle.data.reshape(1), handle.dtype), handle.dtype)
+    return tl.tensor(handle, tl.block_type(handle.dtype, shape))
+
+
+class CpuBuilder(InterpreterBuilder):
+    """Runs one launch, which may touch the memory of `tensors` and no other."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        self._extents = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+
+    def _check(self, pointers: TensorHandle, mask: TensorHandle) -> None:
+        live = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+        if live.size:
+            first = int(live.min())
+            end = int(live.max()) + max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+            if any(low <= first and end <= high for low, high in self._extents):
+                return
+            inside = [(low <= live) & (live < high) for low, high in self._extents]
+            if not np.any(inside, axis=0).all():
+                raise KernelFault("global memory access outside the arguments' storage")
+
+    def create_masked_load(
+        self, pointers: TensorHandle, mask: TensorHandle, *rest: Any
+    ) -> TensorHandle:
+        self._check(pointers, mask)
+        return super().create_masked_load(pointers, mask, *rest)
+
+    def create_masked_store(
+        self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any
+    ) -> None:
+        self._check(pointers, mask)
+        super().create_masked_store(pointers, value, mask, *rest)
+
+    def _compute(self, op: Callable[..., np.ndarray], *operands: TensorHandle) -> TensorHandle:
+        result = op(*map(numbers, operands))
+        return rounded(result, tl.int1 if result.dtype == bool else operands[0].dtype.scalar)
+
+    def unary_op(self, x: TensorHandle, op: Callable[..., np.ndarray]) -> TensorHandle:
+        return self._compute(op, x)
+
+    def binary_op(
+        self, x: TensorHandle, y: TensorHandle, op: Callable[..., np.ndarray]
+    ) -> TensorHandle:
+        if x.dtype.scalar.is_floating():
+            return self._compute(op, x, y)
+        result = super().binary_op(x, y, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def create_fma(self, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
+        return self._compute(lambda x, y, z: x.astype(np.float64) * y + z, x, y, z)
+
+    def create_clampf(
+        self, x: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any
+    ) -> TensorHandle:
+        if nans == tl.PropagateNan.ALL:
+            return self._compute(np.clip, x, low, high)
+        return self.create_minnumf(self.create_maxnumf(x, low), high)
+
+    def create_maxnumf(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
+        return self._compute(np.fmax, x, y)
+
+    def create_minnumf(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
+        return self._compute(np.fmin, x, y)
+
+    def create_erf(self, x: TensorHandle) -> TensorHandle:
+        return self._compute(lambda x: torch.tensor(x).erf().numpy(), x)
+
+    def cast_impl(self, x: TensorHandle, to: tl.dtype) -> TensorHandle:
+        return rounded(numbers(x), to.scalar)
+
+    def create_fp_to_fp(self, x: TensorHandle, to: tl.dtype, rounding: Any) -> TensorHandle:
+        if rounding is not None and rounding.name == "RTZ":
+            raise NotImplementedError("rounding towards zero has no CPU model")
+        return self.cast_impl(x, to)
+
+    def create_dot(
+        self, a: TensorHandle, b: TensorHandle, total: TensorHandle, *precision: Any
+    ) -> TensorHandle:
+        wide = np.promote_types(total.data.dtype, np.int16)
+        product = numbers(a).astype(wide, copy=False) @ numbers(b).astype(wide, copy=False)
+        return rounded(product + total.data, total.dtype.scalar)
+
+    def get_bf16(self, number: float) -> TensorHandle:
+        return rounded(np.array([number]), tl.bfloat16)
+
+    def get_int1_ty(self) -> tl.dtype:
+        return tl.int1

@@ -1,0 +1,34 @@
+"""How far a result is from the truth."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def error(got: Tensor, truth: Tensor) -> float:
+    """The relative L2 error of floats, or the share of differing bytes for anything else.
+
+    It is infinite where the shapes differ, or where one side is finite and the other is not.
+    """
+    if got.shape != truth.shape:
+        return math.inf
+    if got.numel() == 0:
+        return 0.0
+    if got.element_size() == 1 or not got.is_floating_point():
+        if got.element_size() == truth.element_size() == 1:
+            got, truth = got.view(torch.uint8), truth.view(torch.uint8)
+        return (got != truth).float().mean().item()
+    wide = torch.promote_types(truth.dtype, torch.float32)
+    got, truth = got.to(wide), truth.to(wide)
+    finite = truth.isfinite()
+    if not torch.equal(got.isfinite(), finite):
+        return math.inf
+    gap, size = (torch.where(finite, x, 0).norm().item() for x in (got - truth, truth))
+    return gap / size if size else (math.inf if gap else 0.0)
+
+
+def widened(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A float tensor in at least `dtype`, for computing the truth. Others are left alone."""
+    is_narrow = tensor.is_floating_point() and 1 < tensor.element_size() < dtype.itemsize
+    return tensor.to(dtype) if is_narrow else tensor

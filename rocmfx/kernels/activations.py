@@ -1,0 +1,38 @@
+"""Activations that kernels apply to fp32 values before they store them. All keep NaN."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+REFERENCES: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "relu6": F.relu6,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "hardswish": F.hardswish,
+}
+
+
+@triton.jit
+def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    if NAME == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif NAME == "relu6":
+        x = tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))
+    elif NAME == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif NAME == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
+    elif NAME == "hardswish":
+        x = x * tl.minimum(tl.maximum(x + 3, 0.0), 6.0) * (1 / 6)
+    else:
+        tl.static_assert(NAME == "none")
+    return x

@@ -1,0 +1,40 @@
+"""Opaque ops: how a launcher or a library call gets into a graph."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from rocmfx import _triton
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Library.define costs a third of custom_op's time per call. It gives no autograd formula, and
+# needs none: graphs that need gradients are never rewritten.
+LIBRARY = torch.library.Library("rocmfx", "FRAGMENT")
+
+
+def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+    """Register a function as the op `rocmfx::name`, which Inductor calls without looking inside.
+
+    The schema comes from the annotations. The function gets its tensors with the strides that
+    were traced; it must not write to them or return views of them. `fake` takes the same
+    arguments and allocates outputs with the same shapes, dtypes and strides as the real ones.
+    """
+
+    def register(function: F) -> F:
+        schema = torch.library.infer_schema(function, mutates_args=())
+        LIBRARY.define(name + schema, tags=[torch.Tag.needs_exact_strides])
+        LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"rocmfx::{name}", fake, lib=LIBRARY)
+        op = getattr(torch.ops.rocmfx, name).default
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # Cross-compiling runs the real launcher on meta tensors, which the op gives to `fake`.
+            return (function if _triton.is_cross_compiling() else op)(*args, **kwargs)
+
+        return cast(F, call)
+
+    return register

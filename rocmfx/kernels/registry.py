@@ -1,0 +1,12 @@
+"""The table of operations. A new kernel is a line in its operation's `__init__.py`."""
+
+from typing import Any
+
+from rocmfx.kernels.base import Operation
+from rocmfx.problems import Problem
+
+OPERATIONS: list[Operation[Any]] = []
+
+
+def operation_of(problem: Problem) -> Operation[Any]:
+    return next(operation for operation in OPERATIONS if operation.problem is type(problem))

@@ -1,0 +1,56 @@
+"""What every pass provides. A pass only reads the graph; the pipeline chooses and rewrites."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.fx import Node
+
+from rocmfx.options import Options
+from rocmfx.problems import Problem
+
+
+class NearMiss(Exception):
+    """The nodes resemble a pattern but are not it. The message is the reason that users read."""
+
+
+def _as_they_are(results: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+    return results
+
+
+@dataclass(frozen=True)
+class Match:
+    """A region of the graph, and the mathematics that it computes.
+
+    The region is every node between `inputs` and `outputs`. Nodes in it that something else
+    uses stay in the graph. The pipeline refuses a region that an in-place write would make
+    unsafe to move, and gives each result the dtype and strides of the node that it replaces.
+
+    `describe` and `finish` are plain PyTorch on the inputs' values. They are traced, and also
+    run on real tensors, so they read sizes from their arguments and close over constants only.
+    """
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    describe: Callable[..., Problem]
+    """`describe(*inputs)`: the problem, after whatever views and casts it needs."""
+    finish: Callable[..., tuple[Tensor, ...]] = _as_they_are
+    """`finish(results, *inputs)`: a kernel's results in the shapes of `outputs`."""
+    sites: tuple[Node, ...] = ()
+    """The nodes to report a decision for, where the region holds several of this pass's anchors."""
+    required: bool = False
+    """The user asked for different arithmetic, so the original is not an alternative."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    """Its option, and its name in reports."""
+    anchors: Collection[object]
+    """The ops at which to look."""
+    recognise: Callable[[Node, Options], Iterable[Match]]
+    """The matches at one anchor, largest first: the first that a kernel takes is applied.
+
+    It gives none where the anchor is no place for this pattern, and raises `NearMiss` where
+    users should learn why it is not.
+    """

@@ -1,0 +1,86 @@
+"""Targets: the facts about a GPU architecture that kernels decide by, as plain data."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from rocmfx.spelling import unknown
+
+if TYPE_CHECKING:
+    import torch
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    vendor: Literal["amd", "nvidia", "cpu"]
+    lanes: int  # threads in a wave or warp
+    shared_bytes: int  # the LDS or shared memory that one workgroup may use
+    compute_units: int  # of the largest card; steers how work is split, never what is legal
+    chiplets: int = 1  # dies with an L2 cache of their own, to which workgroups are dealt in turn
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("gfx90a", "amd", 64, 64 * KIB, 110),
+        Target("gfx942", "amd", 64, 64 * KIB, 304, chiplets=8),
+        Target("gfx950", "amd", 64, 160 * KIB, 256, chiplets=8),
+        Target("gfx1250", "amd", 32, 320 * KIB, 256, chiplets=8),
+        Target("sm_90", "nvidia", 32, 227 * KIB, 132),
+        Target("cpu", "cpu", 1, 0, 1),
+    )
+}
+
+CARDS = {
+    **dict.fromkeys(("mi210", "mi250", "mi250x"), "gfx90a"),
+    **dict.fromkeys(("mi300", "mi300a", "mi300x", "mi308x", "mi325x"), "gfx942"),
+    **dict.fromkeys(("mi350", "mi350x", "mi355", "mi355x"), "gfx950"),
+    **dict.fromkeys(("h100", "h200", "sm90"), "sm_90"),
+}
+
+_OTHER_AMD = re.compile(r"gfx(9[0-5][0-9a-c]|1[0-3][0-5][0-9])")
+_OTHER_NVIDIA = re.compile(r"sm_([5-8][0-9]|1[0-2][0-9])")
+
+
+@functools.cache
+def named(name: str) -> Target:
+    """The target for an architecture or a card, as people type it."""
+    key = name.strip().lower().partition(":")[0]
+    key = CARDS.get(re.sub(r"[\s_-]", "", key), key)
+    if key in TARGETS:
+        return TARGETS[key]
+    if _OTHER_AMD.fullmatch(key) or _OTHER_NVIDIA.fullmatch(key):
+        return _portable(key)
+    raise unknown("target", name, [*TARGETS, *CARDS])
+
+
+def of_device(device: torch.device) -> Target:
+    """The target of a device that is present. Devices that no kernel serves count as `cpu`."""
+    import torch
+
+    if device.type != "cuda":
+        return TARGETS["cpu"]
+    card = torch.cuda.get_device_properties(device)
+    name = (
+        card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    )
+    return of_architecture(name)
+
+
+def of_architecture(name: str) -> Target:
+    """The target that `Target.name` came from, which may be newer than this file."""
+    return TARGETS.get(name) or _portable(name)
+
+
+@functools.cache
+def _portable(name: str) -> Target:
+    """An architecture without a row above, with limits that every card of its vendor meets."""
+    if name.startswith("gfx"):
+        return Target(name, "amd", 64 if name.startswith("gfx9") else 32, 64 * KIB, 64)
+    return Target(name, "nvidia", 32, 64 * KIB, 64)

@@ -1,0 +1,84 @@
+"""Timing short calls on a GPU as they run in a model: back to back, with nothing in the cache."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MOST_COPIES = 64
+_GRAPH_US = 400  # enough work in one replay to hide the cost of starting it
+_REPLAYS = 9
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds a call."""
+
+    device: float
+    spread: float
+    """The interquartile range of `device` over the replays."""
+    host: float
+    """To issue the call from Python, which a CUDA graph saves."""
+
+
+def cold_copies(nbytes: int, device: torch.device) -> int:
+    """How many sets of inputs of this size to take in turn, so that none stays in the cache."""
+    # Instinct cards from MI300 on have a 256 MiB cache behind the L2, which torch does not report.
+    cache = 2**28 if torch.version.hip else torch.cuda.get_device_properties(device).L2_cache_size
+    return min(_MOST_COPIES, -(-3 * cache // max(nbytes, 1)))
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy in new memory that keeps the strides, even those of a slice or a broadcast."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.numel() == 0:
+        return tensor.detach().clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    flat = tensor.detach().as_strided((span,), (1,)).clone()
+    return flat.as_strided(tensor.shape, tensor.stride())
+
+
+def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
+    """Time calls that do the same work on different inputs, on the current device."""
+    calls[0]()  # may compile
+    torch.cuda.synchronize()
+    issued, began = [], time.perf_counter()
+    for index in range(max(len(calls), 3)):
+        start = time.perf_counter()
+        calls[index % len(calls)]()
+        issued.append((time.perf_counter() - start) * 1e6)
+    torch.cuda.synchronize()
+    rough = (time.perf_counter() - began) * 1e6 / len(issued)
+    count = len(calls) * max(1, round(_GRAPH_US / min(rough / 4, _GRAPH_US) / len(calls)))
+
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()  # libraries allocate a workspace on their first call in a stream
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            for index in range(count):
+                calls[index % len(calls)]()
+        finally:
+            graph.capture_end()
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+    stream.synchronize()
+    samples = [start.elapsed_time(end) * 1e3 / count for start, end in zip(marks, marks[1:])]
+    low, median, high = statistics.quantiles(samples, n=4)
+    return Timing(median, high - low, statistics.median(issued))
+
+
+_STREAMS: dict[int, torch.cuda.Stream] = {}
+
+
+def _side_stream() -> torch.cuda.Stream:
+    """One for each device: BLAS keeps a workspace for every stream that it has seen."""
+    device = torch.cuda.current_device()
+    if device not in _STREAMS:
+        _STREAMS[device] = torch.cuda.Stream()
+    return _STREAMS[device]

@@ -1,0 +1,73 @@
+"""What the tests share."""
+
+import contextlib
+
+import torch
+
+import rocmfx
+from rocmfx import accuracy, targets
+
+GLUON_TARGETS = ("gfx942", "gfx950", "gfx1250")
+OUR_PROVIDERS = ["gluon", "triton"]
+
+
+def compiled(function, *, dynamic=False, fullgraph=False, with_inductor=False, **options):
+    """`function` under rocmfx: forced, strict and emulating gfx942, unless `options` say otherwise.
+
+    Inductor takes seconds a graph on a CPU, so by default the rewritten graph runs as it is.
+    """
+    from rocmfx.backend import Backend
+
+    options = {"emulate": "gfx942", "select": "force", "strict": True} | options
+    backend = "rocmfx" if with_inductor else Backend(lambda graph, inputs, settings: graph.forward)
+    return torch.compile(
+        function, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options
+    )
+
+
+def applied(pass_name, report=None):
+    """The kernel of each rewrite by this pass."""
+    decisions = (report or rocmfx.report()).decisions
+    return [d.kernel for d in decisions if d.pass_name == pass_name and d.applied]
+
+
+def refused(pass_name, report=None):
+    """The reason of each refusal by this pass."""
+    decisions = (report or rocmfx.report()).decisions
+    return [d.reason for d in decisions if d.pass_name == pass_name and not d.applied]
+
+
+@contextlib.contextmanager
+def poisoned():
+    """Make `torch.empty` fill floats with NaN and integers with their maximum."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+def solve(kernel, problem, target, tile=None):
+    """Run one kernel on poisoned outputs: interpreted for CPU tensors, for real on a GPU."""
+    target = targets.named(target) if isinstance(target, str) else target
+    assert (reason := kernel.refusal(problem, target)) is None, reason
+    tile = kernel.tiles(problem, target)[0] if tile is None else tile
+    with poisoned():
+        return kernel.apply(problem, kernel.pack(problem, target), target, tile)
+
+
+def in_float64(tensor):
+    return accuracy.widened(tensor, torch.float64)
+
+
+def assert_as_accurate(got, eager, truth):
+    """`got` looks like `eager`, and its error is at most twice eager's, or one rounding."""
+    assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
+    if got.numel():
+        strides = [
+            (a, b) for a, b, size in zip(got.stride(), eager.stride(), got.shape) if size > 1
+        ]
+        assert all(a == b for a, b in strides), f"strides {got.stride()}, not {eager.stride()}"
+    allowed = max(2 * accuracy.error(eager, truth), torch.finfo(got.dtype).eps / 2)
+    assert accuracy.error(got, truth) <= allowed < 1
