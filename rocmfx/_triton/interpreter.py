@@ -70,9 +70,9 @@ def plain(value: Any) -> Any:
     """A compile-time value without Triton's wrappers."""
     if isinstance(value, tl.constexpr):
         return plain(value.value)
-    if isinstance(value, tl.tuple) or type(value) is tuple:
+    if isinstance(value, tl.tuple | list) or type(value) is tuple:
         return tuple(map(plain, value))
-    return list(map(plain, value)) if isinstance(value, list) else value
+    return value
 
 
 class Program:
