@@ -35,9 +35,19 @@ def copy_of(tensor: Tensor) -> Tensor:
     """A copy in new memory that keeps the strides, even those of a slice or a broadcast."""
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.numel() == 0:
         return tensor.detach().clone()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    flat = tensor.detach().as_strided((span,), (1,)).clone()
-    return flat.as_strided(tensor.shape, tensor.stride())
+    flat = tensor.detach().as_strided((footprint(tensor) // tensor.element_size(),), (1,))
+    return flat.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def footprint(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to its last."""
+    reach = sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (1 + reach) * tensor.element_size()
+
+
+def on(device: torch.device) -> torch.cuda.device:
+    """Make a GPU current. For any other device it does nothing."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
@@ -69,8 +79,32 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
             mark.record()
     stream.synchronize()
     samples = [start.elapsed_time(end) * 1e3 / count for start, end in zip(marks, marks[1:])]
-    low, median, high = statistics.quantiles(samples, n=4)
-    return Timing(median, high - low, statistics.median(issued))
+    return _summary(samples, issued)
+
+
+def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -> list[Timing]:
+    """Time different calls as a program makes them, host and all, in bursts of about `seconds`.
+
+    They take turns, so that a GPU that heats up and slows down is equally slow for each.
+    """
+
+    def burst(call: Callable[[], object], count: int) -> tuple[float, float]:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(count):
+            call()
+        issued = time.perf_counter()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - began) * 1e6 / count, (issued - began) * 1e6 / count
+
+    counts = [max(2, round(seconds * 1e6 / burst(call, 2)[0])) for call in calls]
+    rounds = [[burst(call, count) for call, count in zip(calls, counts)] for _ in range(_REPLAYS)]
+    return [_summary(*zip(*bursts)) for bursts in zip(*rounds)]
+
+
+def _summary(device: Sequence[float], host: Sequence[float]) -> Timing:
+    low, median, high = statistics.quantiles(device, n=4)
+    return Timing(median, high - low, statistics.median(host))
 
 
 _STREAMS: dict[int, torch.cuda.Stream] = {}

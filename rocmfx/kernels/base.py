@@ -26,9 +26,16 @@ class Kernel(ABC, Generic[P]):
     aiter_functions: ClassVar[tuple[str, ...]] = ()
     """Dotted paths inside aiter that must exist, such as `"hipb_mm"`."""
 
+    needs_static_sizes: ClassVar[bool] = False
+    """It wins at some sizes and loses at others, so only `"force"` gives it symbolic ones."""
+
     @property
     def provider(self) -> str:
         return self.name.partition(".")[0]
+
+    def is_for(self, problem: P, target: Target) -> bool:
+        """False where nobody would expect this kernel, so that reports do not list its refusal."""
+        return True
 
     @abstractmethod
     def refusal(self, problem: P, target: Target) -> str | None:
@@ -54,6 +61,10 @@ class Kernel(ABC, Generic[P]):
     def tiles(self, problem: P, target: Target) -> Sequence[Tile]:
         """The few tiles worth timing. The first is the default. Sizes are concrete."""
         return [()]
+
+    def tiles_to_time(self, problem: P, target: Target, device: torch.device) -> Sequence[Tile]:
+        """`tiles`, and any that only the GPU itself can list."""
+        return self.tiles(problem, target)
 
     def pack(self, problem: P, target: Target) -> Tensors:
         """Copies derived from weights alone, in plain PyTorch or opaque ops.

@@ -1,5 +1,6 @@
 """Small readers of pre-dispatch ATen graphs, shared by the passes."""
 
+import fnmatch
 from collections.abc import Collection
 from typing import Any, TypeGuard
 
@@ -7,6 +8,8 @@ import torch
 from torch.fx import Node
 
 from rocmfx import _torch
+from rocmfx._torch import retrace
+from rocmfx.options import Options
 from rocmfx.passes.base import NearMiss
 
 aten = torch.ops.aten
@@ -81,3 +84,21 @@ def activation(node: Node | None, allowed: Collection[str] | None = None) -> str
     elif is_call(node, *_ACTIVATIONS):
         name = _ACTIVATIONS[node.target]
     return name if allowed is None or name in allowed else None
+
+
+def excluding(node: Node, options: Options) -> str | None:
+    """The glob in `exclude` that covers this node's module, or a module around it."""
+    parts = node.meta.get("module", "").split(".")
+    paths = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+    for glob in options.exclude:
+        # The added dot lets "blocks.0.*" cover the block's own code too.
+        if glob in paths or any(fnmatch.fnmatchcase(x, glob) for x in (*paths, paths[-1] + ".")):
+            return glob
+    return None
+
+
+def is_weight(node: Node) -> bool:
+    """Whether this is a parameter or buffer, or a view or cast of one."""
+    while _torch.is_view(node):
+        node = operand(node)
+    return retrace.is_static(node)

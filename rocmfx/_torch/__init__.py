@@ -1,0 +1,227 @@
+"""Everything that leans on torch's private API, tested on each supported version.
+
+This file reads nodes and tensors. `retrace`, `dynamo` and `inductor` talk to those layers.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx import GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["FakeTensorMode", "tree_leaves", "tree_map", "tree_map_only", "unset_fake_temporarily"]
+
+aten = torch.ops.aten
+
+DataDependent = symbolic_shapes.GuardOnDataDependentSymNode
+"""Raised by comparing a size that depends on a tensor's values."""
+
+surely = symbolic_shapes.statically_known_true
+"""Whether a comparison of sizes holds for every input. It adds no guard."""
+
+without_autocast = torch._C._DisableAutocast
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SIZE_OPS = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+_LIKE_SELF = (
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full),
+    aten._assert_tensor_metadata,
+)
+_LIKE_OTHER = (aten.type_as, aten.view_as, aten.expand_as, aten.reshape_as)
+
+
+class Uncapturable(Exception):
+    """The graph goes to Inductor as Dynamo made it. The message is the reason."""
+
+
+def op_of(node: Node) -> OpOverload | None:
+    return node.target if isinstance(node.target, OpOverload) else None
+
+
+def bind_arguments(node: Node) -> dict[str, Any]:
+    op = op_of(node)
+    assert op is not None, f"{node} has no schema"
+    parameters = op._schema.arguments
+    defaults = {each.name: each.default_value for each in parameters}
+    return defaults | dict(zip((each.name for each in parameters), node.args)) | dict(node.kwargs)
+
+
+def reads_only_metadata(node: Node) -> bool:
+    return (op := op_of(node)) is not None and op.overloadpacket in _SIZE_OPS + _LIKE_SELF
+
+
+def operands_read(node: Node) -> list[Node]:
+    """The tensors whose values this node reads, and not just their sizes or dtypes."""
+    if reads_only_metadata(node):
+        return []
+    op = op_of(node)
+    operands = node.all_input_nodes[:1] if op and op.overloadpacket in _LIKE_OTHER else None
+    return [x for x in operands or node.all_input_nodes if not is_symbolic(x.meta.get("val"))]
+
+
+def operands_written(node: Node) -> list[Node]:
+    """The tensors that this node may change in place."""
+    if isinstance(node.target, HigherOrderOperator):
+        return node.all_input_nodes if "mutation" in node.target.name() else []
+    if (op := op_of(node)) is None:
+        return []
+    written = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+    if op.overloadpacket in (aten.batch_norm, aten.instance_norm):  # their schemas do not say so
+        given = bind_arguments(node)
+        updates = given.get("training") or given.get("use_input_stats")
+        written = ["running_mean", "running_var"] if updates else []
+    if op.overloadpacket is aten.detach_ or not written:
+        return []
+    given = bind_arguments(node)
+    return [x for x in tree_leaves([given[name] for name in written]) if isinstance(x, Node)]
+
+
+def is_pure(node: Node) -> bool:
+    """Whether the node only computes its value, and the same one each time."""
+    if node.op != "call_function":
+        return node.op == "get_attr"
+    if (op := op_of(node)) is None:  # arithmetic on sizes, and getitem
+        return node.target.__module__ in ("_operator", "operator", "math") or (
+            is_symbolic(node.meta.get("val"))
+        )
+    if op.namespace not in ("aten", "rocmfx") or not op._schema.returns or operands_written(node):
+        return False
+    if torch.Tag.nondeterministic_seeded in op.tags or "dropout" in op.name():
+        given = bind_arguments(node)
+        return given.get("train") is False or given.get("dropout_p", given.get("p")) == 0
+    return True
+
+
+def is_view(node: Node) -> bool:
+    op = op_of(node)
+    return op is not None and op.is_view
+
+
+def is_elementwise(node: Node) -> bool:
+    op = op_of(node)
+    return op is not None and torch.Tag.pointwise in op.tags
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def storages(value: Any) -> set[StorageWeakRef]:
+    """What identifies the memory of each tensor in `value`. Views share it."""
+    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    plain = [inner for x in tensors for inner in inner_tensors(x) if inner.layout == torch.strided]
+    return {StorageWeakRef(x.untyped_storage()) for x in plain}
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """The tensor itself, or the plain tensors that a wrapper subclass is made of."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    plain_types = (Tensor, torch.nn.Parameter, FakeTensor)
+    return type(tensor) in plain_types and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_symbolic(value: Any) -> TypeGuard[torch.SymInt]:
+    return isinstance(value, _SYMBOLIC) and not value.node.expr.is_number
+
+
+def guarded(number: Any) -> Any:
+    """A symbolic number's value, to which the compiled graph is then specialised."""
+    return symbolic_shapes.guard_scalar(number) if isinstance(number, _SYMBOLIC) else number
+
+
+def hint(number: Any) -> Any:
+    """A symbolic number's value in the call being compiled. It adds no guard."""
+    if not isinstance(number, _SYMBOLIC):
+        return number
+    return guarded(number) if number.node.hint is None else number.node.hint
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Compute on fake tensors as inference does, whatever the caller has switched on."""
+    with mode, enable_python_dispatcher(), torch.no_grad(), without_autocast():
+        yield
+
+
+def fake_on_cpu(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
+    """A fake CPU tensor like this one, wherever that is."""
+    if not is_plain(tensor):
+        if not is_traceable_wrapper_subclass(tensor):
+            raise TypeError(f"a {type(tensor).__name__} has no fake")
+        return mode.from_tensor(tensor)
+    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+
+
+def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [vars(module), module._parameters, module._buffers]
+
+
+def trace(function: Callable[..., Any], mode: FakeTensorMode, args: Sequence[Any]) -> GraphModule:
+    """The pre-dispatch ATen graph of a function of fake tensors."""
+    with faking(mode):
+        module = make_fx(lambda *xs: function(*xs), pre_dispatch=True)(*args)
+    name_literals(module)
+    return module
+
+
+def name_literals(module: GraphModule) -> None:
+    """Put each literal tensor's value in its name, which AOTAutograd's cache key does read."""
+    nodes = module.graph.find_nodes(op="get_attr")
+    attributes = {node: getattr(module, node.target) for node in nodes}
+    module._buffers.clear()  # as buffers they would need sources in the user's code
+    for node, literal in attributes.items():
+        if isinstance(literal, GraphModule):
+            continue
+        if type(literal) is not Tensor:
+            raise Uncapturable(f"a {type(literal).__name__} made inside it cannot be traced")
+        with unset_fake_temporarily():
+            values = None if literal.is_meta else literal.tolist()
+        facts = literal.dtype, literal.device, literal.shape, literal.stride(), values
+        node.target = "literal_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+        set_literal(module, node.target, literal)
+
+
+def set_literal(module: GraphModule, name: str, literal: object) -> None:
+    object.__setattr__(module, name, literal)
+
+
+# A storage's copy-on-write flag is cleared by any write, even those through `.data` that leave
+# the version counter alone.
+is_unwritten = torch._C._is_cow_tensor
+address = torch._C._data_address  # `data_ptr()` would count as a write
+
+
+def watch(tensor: Tensor) -> bool:
+    """Set the flag that `is_unwritten` reads. False if this memory cannot carry it."""
+    try:
+        torch._lazy_clone(tensor.detach())  # the clone is dropped, so nothing is ever copied
+    except RuntimeError:
+        return False
+    return True
+
+
+def version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # inference tensors have none
+        return 0

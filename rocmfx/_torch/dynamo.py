@@ -1,0 +1,106 @@
+"""Talking to Dynamo: the frame being compiled, its modules, and its caches."""
+
+import contextlib
+import contextvars
+import inspect
+import re
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import OptimizedModule, convert_frame, exc, pgo
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx import Node
+
+CONTROL_FLOW = (exc.RestartAnalysis, exc.SkipFrame)
+"""Exceptions with which Inductor tells Dynamo to try again. They are not failures."""
+
+
+_roots: contextvars.ContextVar[Sequence[nn.Module]] = contextvars.ContextVar("roots", default=())
+
+
+@contextlib.contextmanager
+def naming_from(roots: Sequence[nn.Module]) -> Iterator[None]:
+    """Name modules by their place in `roots`, where the call stack would not show these."""
+    token = _roots.set(roots)
+    try:
+        yield
+    finally:
+        _roots.reset(token)
+
+
+class ModuleNames:
+    """Names, as in `named_modules()`, for the nodes of the graph being compiled."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+        self._root = ""
+        frame = InstructionTranslator.current_tx()
+        callers = _modules_being_called()
+        in_reach = [*frame.f_locals.values(), *frame.f_globals.values()]
+        for root in [*_roots.get(), *callers, *in_reach]:
+            if issubclass(type(root), nn.Module) and id(root) not in self._names:
+                for name, module in unwrapped(root).named_modules():
+                    self._names.setdefault(id(module), re.sub(r"\._orig_mod\b", "", name))
+        if callers:  # after a graph break, the frame may be a submodule's
+            self._root = self._names.get(id(callers[-1]), "")
+
+    def of(self, node: Node) -> str:
+        stack = node.meta.get("nn_module_stack")
+        if not stack:
+            return self._root
+        key, (path, _) = next(reversed(stack.items()))
+        identity = key.partition("@")[0]
+        if identity.isdigit() and int(identity) in self._names:
+            return self._names[int(identity)]
+        return re.sub(r"^[LG]\['[^']*'\]\.?", "", path)
+
+
+def _modules_being_called() -> list[nn.Module]:
+    """Outermost first, back to the one that was given to torch.compile."""
+    found: list[nn.Module] = []
+    frame = inspect.currentframe()
+    while frame and not (found and isinstance(found[0], OptimizedModule)):
+        if frame.f_code is nn.Module._call_impl.__code__:
+            found.insert(0, frame.f_locals["self"])
+        frame = frame.f_back
+    return found
+
+
+def is_evaluating() -> bool:
+    """Whether the frame being compiled belongs to a model in eval mode."""
+    in_reach = [*_modules_being_called(), *InstructionTranslator.current_tx().f_locals.values()]
+    modules = [unwrapped(each) for each in in_reach if issubclass(type(each), nn.Module)]
+    return bool(modules) and not modules[0].training
+
+
+def unwrapped(model: Any) -> Any:
+    """The module or function that was given to torch.compile, if this is its result."""
+    if isinstance(model, OptimizedModule):
+        return model._orig_mod
+    return getattr(model, "_torchdynamo_orig_callable", model)
+
+
+def current_code() -> types.CodeType:
+    return InstructionTranslator.current_tx().f_code
+
+
+@contextlib.contextmanager
+def leaving_no_trace() -> Iterator[list[types.CodeType]]:
+    """Compile without spending the recompile budget of any frame, or making its sizes dynamic.
+
+    Frames first seen here are forgotten afterwards, as is any code added to the yielded list.
+    """
+    known, sizes_seen = set(convert_frame.input_codes.seen_ids), pgo._CODE_STATE
+    pgo._CODE_STATE = None
+    compiled: list[types.CodeType] = []
+    try:
+        with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
+            yield compiled
+    finally:
+        pgo._CODE_STATE = sizes_seen
+        seen = filter(None, (reference() for reference in convert_frame.input_codes.seen))
+        for code in [*compiled, *(code for code in seen if id(code) not in known)]:
+            torch._dynamo.reset_code(code)

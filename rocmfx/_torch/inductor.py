@@ -1,0 +1,133 @@
+"""Handing graphs to Inductor."""
+
+import contextlib
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import _guards, _inductor
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+import rocmfx
+
+aten = torch.ops.aten
+
+Settings = Mapping[str, Any]
+
+
+def settings_for(mode: str | None, overrides: Settings | None) -> dict[str, Any]:
+    return {**_inductor.list_mode_options(mode or "default"), **(overrides or {})}
+
+
+def uses_cuda_graphs(settings: Settings) -> bool:
+    return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+def chooses_channels_last() -> bool:
+    """Whether Inductor runs graphs that hold dense convolutions channels last. On ROCm it does not."""
+    return bool(config.layout_optimization)
+
+
+_IDENTITIES: list[Any] = []
+
+
+def treat_as_identity(op: Any) -> None:
+    """Have Inductor drop an op that changes only the strides of its first argument."""
+    _IDENTITIES.append(op)
+
+
+def _lower_identities() -> None:
+    from torch._inductor.lowering import register_lowering  # slow to import, so not sooner
+
+    while _IDENTITIES:
+        register_lowering(_IDENTITIES.pop(), type_promotion_kind=None)(lambda x, *rest: x)
+
+
+def compile_graph(
+    module: GraphModule, inputs: Sequence[Any], settings: Settings
+) -> Callable[..., Any]:
+    """Compile the graph that Dynamo is waiting for. Inductor may change `module`."""
+    from torch._inductor.compile_fx import compile_fx
+
+    _lower_identities()
+    calls_us = any(getattr(node.target, "namespace", "") == "rocmfx" for node in module.graph.nodes)
+    # Cache keys hold an op's name and arguments, but not the strides that its fake returns.
+    tag = torch.compiler.config.cache_key_tag + (f"rocmfx-{source_digest()}" if calls_us else "")
+    with torch.compiler.config.patch(cache_key_tag=tag):
+        return compile_fx(module, inputs, config_patches=dict(settings))  # type: ignore[return-value]
+
+
+def compile_aside(
+    module: GraphModule, inputs: Sequence[Any], settings: Settings
+) -> Callable[..., Any]:
+    """Compile some other graph, for real inputs, while Dynamo waits."""
+    with outside_the_compile():
+        return compile_graph(module, inputs, {**settings, "triton.cudagraphs": False})
+
+
+@contextlib.contextmanager
+def outside_the_compile() -> Iterator[None]:
+    with _guards.tracing(None), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def reset() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with every version of rocmfx, and with every edit to a checkout."""
+    digest = hashlib.sha256(rocmfx.__version__.encode())
+    for path in sorted(Path(rocmfx.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def without_attention_fusion(settings: Settings) -> dict[str, Any]:
+    """Keep Inductor from turning hand-written attention into SDPA.
+
+    Its patterns take any softmax axis and any permutation for the usual ones, and it has no
+    switch for them alone. They all contain `exp.default`, so that op goes by another name while
+    they run.
+    """
+    before, after = "joint_custom_pre_pass", "joint_custom_post_pass"
+    theirs = {name: settings.get(name, getattr(config, name)) for name in (before, after)}
+    return {
+        **settings,
+        before: _Rename(aten.exp.default, aten.exp, first=theirs[before]),
+        after: _Rename(aten.exp, aten.exp.default, then=theirs[after]),
+    }
+
+
+class _Rename(CustomGraphPass):
+    """Changes one op into another, with the user's own passes before and after."""
+
+    def __init__(self, old: Any, new: Any, first: Any = None, then: Any = None) -> None:
+        self.old, self.new = old, new
+        self.first, self.then = (
+            list(given) if isinstance(given, list | tuple) else [given] if given else []
+            for given in (first, then)
+        )
+
+    def __call__(self, graph: Graph) -> None:
+        for users_pass in self.first:
+            users_pass(graph)
+        for node in graph.find_nodes(op="call_function", target=self.old):
+            with graph.inserting_before(node):
+                renamed = graph.call_function(self.new, node.args, node.kwargs)
+            node.replace_all_uses_with(renamed, propagate_meta=True)
+            graph.erase_node(node)
+        for users_pass in self.then:
+            users_pass(graph)
+
+    def uuid(self) -> Any:
+        others = [getattr(each, "uuid", lambda: None)() for each in self.first + self.then]
+        return None if None in others else f"rocmfx: {self.old} to {self.new} {others}"

@@ -1,0 +1,126 @@
+"""The torch.compile backend: capture, the passes, then Inductor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from rocmfx import _torch, decisions, messages
+from rocmfx._torch import dynamo, inductor, retrace
+from rocmfx.capture import Captured, capture
+from rocmfx.decisions import WHOLE_GRAPH, Decision, Report
+from rocmfx.dumps import Dump
+from rocmfx.options import Options, read_options
+from rocmfx.targets import Target
+
+Compiled = Callable[..., Any]
+Compiler = Callable[[GraphModule, Sequence[Any], inductor.Settings], Compiled]
+
+aten = torch.ops.aten
+_SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
+
+
+class Backend:
+    """`compiler` takes each graph after rocmfx, and `record` takes what was decided for it.
+
+    With `dry_run`, decisions are made for that target and nothing is rewritten for real.
+    """
+
+    __name__ = "rocmfx"
+
+    def __init__(
+        self,
+        compiler: Compiler = inductor.compile_graph,
+        record: Callable[[Report], None] = decisions.record,
+        dry_run: Target | None = None,
+    ) -> None:
+        self.compiler, self.record, self.dry_run = compiler, record, dry_run
+
+    def __call__(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Compiled:
+        chosen = read_options({**({"mode": mode} if mode else {}), **(options or {})})
+        settings, dump = inductor.settings_for(chosen.mode, chosen.inductor), Dump(chosen.dump_dir)
+        dump.graph("0_dynamo", graph)
+        try:
+            compiled, report = self._rewritten(graph, inputs, chosen, settings, dump)
+        except dynamo.CONTROL_FLOW:
+            raise
+        except Exception as error:
+            report = Report([_handed_on(_reason_for(error, chosen))])
+            compiled = self.compiler(graph, inputs, settings)
+        # Only now, because Inductor may make Dynamo start again, and call this a second time.
+        self.record(report)
+        dump.write(report)
+        return compiled
+
+    @staticmethod
+    def reset() -> None:
+        """Called by `torch.compiler.reset()`."""
+        inductor.reset()
+
+    def _rewritten(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        settings: inductor.Settings,
+        dump: Dump,
+    ) -> tuple[Compiled, Report]:
+        # These import Triton. Without it, that is a failure to fall back from like any other.
+        from rocmfx import fallback, rewrite
+        from rocmfx.choose import Chooser
+        from rocmfx.measure import Measurer
+        from rocmfx.pipeline import Pipeline
+
+        captured = capture(graph, inputs)
+        chooser = Chooser(options, Measurer(options, settings), self.dry_run)
+        report = Pipeline(captured, options, chooser, dump).run()
+        if not report.decisions:
+            report.decisions.append(_handed_on(_why_nothing_matched(captured)))
+        if options.attention and _holds(captured, *_SOFTMAXES):
+            settings = inductor.without_attention_fusion(settings)
+        if self.dry_run or not any(decision.applied for decision in report.decisions):
+            return self.compiler(graph, inputs, settings), report
+        compiled = rewrite.link(captured, lambda *rewritten: self.compiler(*rewritten, settings))
+        if options.strict or any(map(captured.writers_of, captured.inputs)):
+            return compiled, report
+        return fallback.guarded(compiled, graph, settings, self.record), report
+
+
+def _holds(captured: Captured, *ops: Any) -> bool:
+    return any(captured.module.graph.find_nodes(op="call_function", target=op) for op in ops)
+
+
+def _why_nothing_matched(captured: Captured) -> str:
+    if _holds(
+        captured,
+        aten._transformer_encoder_layer_fwd.default,
+        aten._native_multi_head_attention.default,
+    ):
+        return (
+            "torch's fast path hides a whole layer in one op: "
+            "call torch.backends.mha.set_fastpath_enabled(False)"
+        )
+    return "it holds nothing that an enabled pass looks for"
+
+
+def _reason_for(error: Exception, options: Options) -> str:
+    if not isinstance(error, _torch.Uncapturable):
+        return messages.failed(error, options.strict)
+    if str(error) == retrace.NEEDS_GRADIENTS and dynamo.is_evaluating():
+        messages.warn_once("gradients", f"a model in eval mode is left to Inductor: {error}.")
+    return str(error)
+
+
+def _handed_on(reason: str) -> Decision:
+    return Decision(WHOLE_GRAPH, "", False, None, reason)
+
+
+backend = Backend()

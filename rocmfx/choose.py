@@ -1,0 +1,176 @@
+"""The chooser: which kernel, if any, takes a site. Legal comes before profitable."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rocmfx import _torch, packs, targets
+from rocmfx.kernels import aiter_library
+from rocmfx.kernels.base import Kernel, Tile
+from rocmfx.kernels.registry import operation_of
+from rocmfx.measure import BASELINE, Measurer, Trial
+from rocmfx.options import Options
+from rocmfx.passes.base import NearMiss
+from rocmfx.sites import Packing, Site
+from rocmfx.targets import Target
+from rocmfx.timing import Timing
+
+# A candidate has to win by this share of the original's time, however steady the timings are.
+_MARGIN = 0.03
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`kernel` is None where the site is left to Inductor."""
+
+    target: Target
+    reason: str
+    kernel: Kernel | None = None
+    tile: Tile = ()
+    packing: Packing | None = None
+    times_us: Mapping[str, float] = field(default_factory=dict)
+
+
+class Chooser:
+    def __init__(self, options: Options, measurer: Measurer, dry_run: Target | None) -> None:
+        self.options, self.measurer, self.dry_run = options, measurer, dry_run
+        self.notes: dict[str, None] = {}
+        """What held for many sites, and is said once."""
+
+    def target_of(self, site: Site) -> Target:
+        emulated = self.options.emulate if site.device.type == "cpu" else None
+        return self.dry_run or emulated or targets.of_device(site.device)
+
+    def choose(self, site: Site, no_packs: str | None = None) -> Choice:
+        """`no_packs` is a reason to pass over every kernel that needs a pack."""
+        target, select = self.target_of(site), self._select(site)
+        passed_over: dict[str, str] = {}
+        candidates: dict[Kernel, Packing | None] = {}
+        for kernel in self._kernels(site, target):
+            try:
+                self._check(kernel, site, target, select)
+                candidates[kernel] = self._packing(kernel, site, target, no_packs)
+            except NearMiss as refusal:
+                passed_over[kernel.name] = str(refusal)
+            except _torch.DataDependent:
+                passed_over[kernel.name] = "a size depends on a tensor's values"
+            if candidates and select != "measure":
+                break
+        if not candidates:
+            nobody = f"none of providers={list(self.options.providers)} has a kernel for this"
+            return Choice(target, _listing(passed_over) or nobody)
+        if select == "measure" and (choice := self._measure(site, target, candidates)):
+            return choice
+        kernel, packing = next(iter(candidates.items()))
+        reason = "forced" if select == "force" else "expected to be faster"
+        if site.match.required:
+            reason = "asked for"
+        if others := {
+            name: why for name, why in passed_over.items() if f"{why}." not in self.notes
+        }:
+            reason += f"; not {_listing(others, named=True)}"
+        tile = () if site.is_symbolic else kernel.tiles(site.sized, target)[0]
+        return Choice(target, reason, kernel, tile, packing)
+
+    def _select(self, site: Site) -> str:
+        can_measure = self.dry_run is None and self.measurer.can_measure(site.device)
+        select = self.options.select or "measure"
+        return "heuristic" if select == "measure" and not can_measure else select
+
+    def _kernels(self, site: Site, target: Target) -> list[Kernel]:
+        """In order of preference. Unlikely ones are listed only if there are no others."""
+        kernels = operation_of(site.problem).kernels
+        allowed = [
+            x for provider in self.options.providers for x in kernels if x.provider == provider
+        ]
+        likely = [x for x in allowed if x.provider != "aiter" or target.vendor == "amd"]
+        return [x for x in likely if x.is_for(site.problem, target)] or allowed
+
+    def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
+        with _torch.faking(site.captured.fake_mode):
+            reason = kernel.refusal(site.problem, target)
+        if not reason and not site.match.required and select != "force":
+            reason = kernel.futility(site.sized, target)
+            if not reason and select == "heuristic":
+                reason = kernel.drawback(site.sized, target)
+            if not reason and site.is_symbolic and kernel.needs_static_sizes:
+                reason = "the sizes vary, and it wins only at some: compile with dynamic=False"
+        if reason:
+            raise NearMiss(reason)
+        if self.dry_run is None and (reason := aiter_library.why_missing(*kernel.aiter_functions)):
+            self.notes[f"{reason}."] = None
+            raise NearMiss(reason)
+
+    def _packing(
+        self, kernel: Kernel, site: Site, target: Target, no_packs: str | None
+    ) -> Packing | None:
+        try:
+            packing = site.packing(kernel, target)
+            if packing and no_packs:
+                raise NearMiss(no_packs)
+            for source in packing.sources if packing and self.dry_run is None else ():
+                if reason := packs.why_unwatchable(site.captured.inputs[source]):
+                    raise NearMiss(reason)
+        except NearMiss:
+            if site.match.required:  # then the graph packs for itself, on every call
+                return None
+            raise
+        return packing
+
+    @staticmethod
+    def _tiles(kernel: Kernel, site: Site, target: Target) -> list[Tile]:
+        return (
+            [()]
+            if site.is_symbolic
+            else list(kernel.tiles_to_time(site.sized, target, site.device))
+        )
+
+    def _measure(
+        self, site: Site, target: Target, candidates: Mapping[Kernel, Packing | None]
+    ) -> Choice | None:
+        """None only where some kernel is required, and none could be timed."""
+        trials = [Trial(k, tile) for k in candidates for tile in self._tiles(k, site, target)]
+        outcomes = self.measurer.measure(site, target, trials)
+        timed = {x: took for x in trials if isinstance(took := outcomes[x.label], Timing)}
+        original = outcomes.get(BASELINE)
+        if isinstance(original, str):
+            return Choice(target, original)
+        if not timed:
+            failures = {trial.kernel.name: str(outcomes[trial.label]) for trial in trials}
+            return None if site.match.required else Choice(target, _listing(failures))
+
+        ranked = sorted(timed, key=lambda x: (self.measurer.cost(timed[x]), timed[x].device))
+        best = ranked[0]
+        for rival in ranked:  # a pack's memory is only worth spending on a clear gain
+            if candidates[best.kernel] and not candidates[rival.kernel]:
+                best = best if self._wins(timed[best], timed[rival]) else rival
+        times = {x.kernel.name: round(timed[x].device, 2) for x in (*reversed(ranked), best)}
+        reason = "asked for"
+        if original is not None:
+            times[BASELINE] = round(original.device, 2)
+            reason = self._comparison(timed[best], original)
+            if not self._wins(timed[best], original):
+                return Choice(target, f"{best.kernel.name} {reason}", times_us=times)
+        return Choice(target, reason, best.kernel, best.tile, candidates[best.kernel], times)
+
+    def _wins(self, ours: Timing, theirs: Timing) -> bool:
+        noise = max(_MARGIN * theirs.device, ours.spread + theirs.spread)
+        in_time = self.measurer.cost(ours) <= self.measurer.cost(theirs)
+        return in_time and theirs.device - ours.device > noise
+
+    def _comparison(self, ours: Timing, theirs: Timing) -> str:
+        if ours.device < theirs.device and self.measurer.cost(ours) > self.measurer.cost(theirs):
+            return (
+                f"takes {ours.host:.0f} us to launch, against {self.measurer.cost(theirs):.0f} us "
+                'in all for Inductor: mode="reduce-overhead" removes that cost'
+            )
+        return f"measured {ours.device:.1f} us, against Inductor's {theirs.device:.1f} us"
+
+
+def _listing(reasons: Mapping[str, str], named: bool = False) -> str:
+    """Each distinct reason once, with the kernels that gave it unless all did."""
+    kernels: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        kernels.setdefault(reason, []).append(name)
+    if len(kernels) == 1 and not named:
+        return next(iter(kernels))
+    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in kernels.items())

@@ -1,0 +1,149 @@
+"""`explain`: the real backend, on fake tensors, for a target that need not be present."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from rocmfx import _torch, targets
+from rocmfx._torch import dynamo
+from rocmfx.backend import Backend
+from rocmfx.decisions import Report
+from rocmfx.options import Options, read_options
+from rocmfx.targets import Target
+
+
+def explain(
+    model: Callable[..., Any],
+    *args: Any,
+    target: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """What rocmfx would do to `model(*args, **kwargs)` in inference, without compiling it.
+
+    `target` is an architecture or a card, such as `"gfx942"` or `"mi300x"`. By default it is the
+    one in `emulate`, else this machine's GPU, else gfx942. Weights and inputs may be on `meta`.
+    Nothing is timed: `select="measure"` is answered by the fixed rules of `"heuristic"`.
+    """
+    chosen, model = read_options(options), dynamo.unwrapped(model)
+    if not callable(model):
+        raise TypeError(
+            f"rocmfx: explain needs a module or a function, not a {type(model).__name__}"
+        )
+    where = targets.named(target) if target else _default_target(chosen)
+    run = functools.partial(_run, model, args, kwargs, where, dict(options or {}))
+    try:
+        # Dynamo fails on meta tensors in common models, and fake GPU tensors need a driver.
+        with _torch.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            report = run(functools.partial(_torch.fake_on_cpu, mode))
+    except Exception:  # the model branches on values, or holds tensors out of our reach
+        with torch.random.fork_rng(
+            range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        ):
+            report = run(lambda x: x if isinstance(x, nn.Parameter) else x.clone())
+    report.note(f"a dry run for {where.name}. On a GPU, rocmfx checks and times each choice first.")
+    if where.vendor == "amd" and "aiter" in chosen.providers:
+        report.note("it assumes that aiter is installed; leave it out of `providers` if it is not.")
+    return report
+
+
+def _default_target(options: Options) -> Target:
+    if options.emulate:
+        return options.emulate
+    return (
+        targets.of_device(torch.device("cuda"))
+        if torch.cuda.is_available()
+        else targets.named("gfx942")
+    )
+
+
+def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model(*args, **kwargs)
+
+
+def _run(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    target: Target,
+    options: dict[str, Any],
+    stand_in: Callable[[Tensor], Tensor],
+) -> Report:
+    """Trace the model with `stand_in(t)` in the place of each of its tensors and inputs."""
+    report, made = Report(), dict[int, Any]()
+
+    def once(tensor: Tensor) -> Tensor:  # tied weights stay tied
+        if id(tensor) not in made:
+            made[id(tensor)] = stand_in(tensor)
+        return made[id(tensor)]
+
+    def run_eagerly(graph: GraphModule, *unused: Any) -> Callable[..., Any]:
+        compiled_code.append(dynamo.current_code())
+        return graph.forward
+
+    modules = _modules_of(model, args, kwargs)
+    with dynamo.leaving_no_trace() as compiled_code, torch.no_grad(), _standing_in(modules, once):
+        args, kwargs = _torch.tree_map(functools.partial(_argument, stand_in=once), (args, kwargs))
+        entry = types.FunctionType(_call.__code__.replace(), globals())  # with no history in Dynamo
+        backend = Backend(run_eagerly, report.extend, dry_run=target)
+        with dynamo.naming_from(modules):
+            torch.compile(entry, backend=backend, dynamic=False, options=options)(
+                model, args, kwargs
+            )
+    return report
+
+
+def _argument(given: Any, stand_in: Callable[[Tensor], Tensor], depth: int = 3) -> Any:
+    """A copy of an argument. Objects such as KV caches hold tensors, and the model changes them."""
+    if isinstance(given, Tensor):
+        return stand_in(given)
+    if callable(given) or not depth or not _holds_tensors(given, depth):
+        return given
+    inner = functools.partial(_argument, stand_in=stand_in, depth=depth - 1)
+    duplicate = copy.copy(given)
+    vars(duplicate).update(_torch.tree_map(inner, vars(given)))
+    return duplicate
+
+
+def _holds_tensors(given: Any, depth: int) -> bool:
+    if isinstance(given, Tensor):
+        return True
+    held = (
+        _torch.tree_leaves(getattr(given, "__dict__", {})) if depth and not callable(given) else []
+    )
+    return any(_holds_tensors(each, depth - 1) for each in held)
+
+
+def _modules_of(model: Any, *arguments: Any) -> list[nn.Module]:
+    """The model itself, or the modules that a function can be seen to reach."""
+    reached = [model, getattr(model, "__self__", None), arguments]
+    if isinstance(model, functools.partial):
+        reached += _modules_of(model.func, model.args, model.keywords)
+    elif inspect.isfunction(model):
+        variables = inspect.getclosurevars(model)
+        reached += [*variables.nonlocals.values(), *variables.globals.values()]
+    return [each for each in _torch.tree_leaves(reached) if isinstance(each, nn.Module)]
+
+
+@contextlib.contextmanager
+def _standing_in(roots: list[nn.Module], stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Swap every tensor that the modules hold, then undo that and whatever a call has stored."""
+    modules = dict.fromkeys(module for root in roots for module in root.modules())
+    tables = [table for module in modules for table in _torch.attribute_tables(module)]
+    saved = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.update({name: stand_in(x) for name, x in table.items() if isinstance(x, Tensor)})
+        yield
+    finally:
+        for table, before in zip(tables, saved):
+            table.clear()
+            table.update(before)

@@ -1,0 +1,196 @@
+"""Checking and timing candidates beside the nodes that they would replace."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from rocmfx import _torch, accuracy, messages, regions, samples, timing
+from rocmfx._torch import inductor
+from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.registry import operation_of
+from rocmfx.measurement_cache import MeasurementCache, Outcome, fingerprint
+from rocmfx.options import Options
+from rocmfx.sites import Site, on_meta
+from rocmfx.targets import Target
+from rocmfx.timing import Timing
+
+BASELINE = "inductor"
+
+_NO_MEMORY = "there was not enough free memory to measure it"
+_HALVES = (torch.float16, torch.bfloat16)
+# Fusing a quantiser moves the points at which its input is rounded, and with them a few codes.
+_DIFFERING_CODES = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    kernel: Kernel
+    tile: Tile
+
+    @property
+    def label(self) -> str:
+        return f"{self.kernel.name}{list(self.tile)}"
+
+
+class Measurer:
+    """Measures each distinct problem once. The user's tensors and random state are only read."""
+
+    def __init__(self, options: Options, settings: inductor.Settings) -> None:
+        self.settings = settings
+        self.cache = MeasurementCache(options.cache_dir)
+        # The mode counts by itself, for people who turn Inductor's graphs off to capture their own.
+        modes = settings, inductor.settings_for(options.mode, None)
+        self.under_graphs = any(map(inductor.uses_cuda_graphs, modes))
+
+    @staticmethod
+    def can_measure(device: torch.device) -> bool:
+        return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+    def cost(self, took: Timing) -> float:
+        """Without CUDA graphs, a call that is slower to issue than to run leaves the GPU idle."""
+        return took.device if self.under_graphs else max(took.device, took.host)
+
+    def measure(self, site: Site, target: Target, trials: Sequence[Trial]) -> dict[str, Outcome]:
+        """For each trial's label, and `BASELINE` unless a kernel is required: a time or a reason."""
+        bench = _Bench(site, target, self.settings)
+        key = fingerprint(site.device, bench.facts())
+        outcomes = self.cache.load(key)
+        jobs: dict[str, Callable[[], Outcome]] = (
+            {} if site.match.required else {BASELINE: bench.time_original}
+        )
+        jobs |= {trial.label: functools.partial(bench.check_and_time, trial) for trial in trials}
+        if missing := [label for label in jobs if label not in outcomes]:
+            messages.progress(f"measuring {type(site.problem).__name__} {site.summary}")
+            with inductor.outside_the_compile(), timing.on(site.device):
+                for label in missing:
+                    outcomes[label] = _attempt(jobs[label])
+            self.cache.store(key, outcomes, lambda outcome: not isinstance(outcome, _Passing))
+        return outcomes
+
+
+class _Passing(str):
+    """A reason that may not hold in the next process, and so is not written to disk."""
+
+
+def _attempt(job: Callable[[], Outcome]) -> Outcome:
+    try:
+        return job()
+    except torch.OutOfMemoryError:
+        return _Passing(_NO_MEMORY)
+    except Exception as error:
+        messages.log.debug("a measurement failed", exc_info=error)
+        return _Passing(f"it failed when tried, with {messages.one_line(error)}")
+
+
+class _Bench:
+    """One site's original nodes, and sample values for them, made when first needed."""
+
+    def __init__(self, site: Site, target: Target, settings: inductor.Settings) -> None:
+        self.site, self.target, self.settings = site, target, settings
+        self.original, self.arguments = self._extract(site.match.outputs)
+        self.unfused, _ = self._extract([self._before_fused_tail(x) for x in site.match.outputs])
+
+    def _extract(self, outputs: Sequence[Node]) -> tuple[GraphModule, list[Node]]:
+        site = self.site
+        return regions.extract(site.captured.module, site.inputs, site.region.nodes, outputs)
+
+    def _before_fused_tail(self, node: Node) -> Node:
+        """Inductor gets a region's elementwise tail for free if only elementwise code reads it."""
+        inside = set(self.site.region.nodes)
+        if not all(map(_torch.is_elementwise, node.users.keys() - inside)):
+            return node
+        while _torch.is_elementwise(node):
+            operands = [x for x in _torch.operands_read(node) if x in inside]
+            if len(operands) != 1:
+                break
+            node = operands[0]
+        return node
+
+    def facts(self) -> list[object]:
+        """All that the outcomes depend on, besides the machine."""
+        values = [node.meta["val"] for node in self.arguments]
+        metas = [on_meta(x) if isinstance(x, Tensor) else _torch.hint(x) for x in values]
+        layouts = [
+            (x.dtype, x.shape, x.stride(), x.storage_offset() % 16) if isinstance(x, Tensor) else x
+            for x in metas
+        ]
+        problem = self.site.sized.map(lambda x: (x.dtype, x.shape, x.stride()))
+        settings = sorted(
+            (k, v) for k, v in self.settings.items() if not callable(v) and "cudagraph" not in k
+        )
+        return [self.original.code, self.unfused.code, layouts, problem, settings]
+
+    @functools.cached_property
+    def copies(self) -> list[list[Any]]:
+        values = [samples.sample(node, self.site.captured) for node in self.arguments]
+        tensors = [
+            part for x in values if isinstance(x, Tensor) for part in _torch.inner_tensors(x)
+        ]
+        count = timing.cold_copies(sum(map(timing.footprint, tensors)), self.site.device)
+        return [
+            values,
+            *(_torch.tree_map_only(Tensor, timing.copy_of, values) for _ in range(count - 1)),
+        ]
+
+    def time_original(self) -> Outcome:
+        settings = inductor.without_attention_fusion(self.settings)
+        compiled = inductor.compile_aside(self.unfused, self.copies[0], settings)
+        return timing.time_calls([functools.partial(compiled, *values) for values in self.copies])
+
+    def check_and_time(self, trial: Trial) -> Outcome:
+        site, kernel, target = self.site, trial.kernel, self.target
+        calls = [
+            functools.partial(
+                site.replacement,
+                kernel,
+                target,
+                trial.tile,
+                x,
+                kernel.pack(site.describe(x), target),
+            )
+            for x in self.copies
+        ]
+        for got, (truth, allowed) in zip(calls[0](), self.expected, strict=True):
+            if not (error := accuracy.error(got, truth)) <= allowed:
+                return f"it failed its check on this GPU: error {error:.2g}, allowed {allowed:.2g}"
+        return timing.time_calls(calls)
+
+    @functools.cached_property
+    def expected(self) -> list[tuple[Tensor, float]]:
+        """For each output, the truth and the error allowed: twice the original's own."""
+        site, values = self.site, self.copies[0]
+        if site.match.required:
+            problem = site.describe(values)
+            plain, precise = site.finish(operation_of(problem).reference(problem), values), None
+        else:
+            plain, precise = self.original(*values), self._in_fp32(values)
+        return [_tolerance(x, precise and precise[index]) for index, x in enumerate(plain)]
+
+    def _in_fp32(self, values: Sequence[Any]) -> Tensors | None:
+        """None for nodes that mean something else in fp32, such as those that reinterpret bits."""
+        module, _ = self._extract(self.site.match.outputs)
+        for node in module.graph.nodes:
+            node.args, node.kwargs = _torch.tree_map_only(
+                torch.dtype,
+                lambda x: torch.float32 if x in _HALVES else x,
+                (node.args, dict(node.kwargs)),
+            )
+        module.recompile()
+        try:
+            return module(*_torch.tree_map_only(Tensor, accuracy.widened, values))
+        except Exception:
+            return None
+
+
+def _tolerance(plain: Tensor, precise: Tensor | None) -> tuple[Tensor, float]:
+    if plain.element_size() == 1 or not plain.is_floating_point():
+        return plain, _DIFFERING_CODES
+    rounding = torch.finfo(plain.dtype).eps
+    if precise is not None and (own := accuracy.error(plain, precise)) < 0.25:
+        return precise, max(2 * own, rounding)
+    return plain, max(4 * rounding, 1e-3)

@@ -1,0 +1,206 @@
+"""Packs: copies derived from weights, which follow them.
+
+A weight's storage carries torch's copy-on-write flag, which any write clears. Each call checks
+the flags of the weights that it was really given, and repacks in place where one is gone.
+"""
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocmfx import _torch, messages
+
+Tensors = tuple[Tensor, ...]
+
+_CALLS_BEFORE_WARNING = 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    key: str
+    """Equal for recipes that give the same result, so that graphs share their packs."""
+    make: Callable[..., Tensors] = field(compare=False)
+
+
+@dataclass
+class _Watched:
+    writes: int = 0
+    """How often the flag was found cleared. One flag serves many packs, so it is counted."""
+    packs: set[tuple[Any, ...]] = field(default_factory=set)
+
+
+@dataclass
+class _Pack:
+    tensors: Tensors
+    stamp: object
+    recipe: Recipe
+    sources: list[Callable[[], Tensor | None]]
+
+
+_lock = threading.RLock()
+_watched: dict[int, _Watched] = {}  # by the id of a storage, for as long as it lives
+_packs: dict[tuple[Any, ...], _Pack] = {}
+_lookups: weakref.WeakSet["Lookup"] = weakref.WeakSet()
+
+
+def why_unwatchable(weight: Tensor) -> str | None:
+    if all(map(_watch, _torch.inner_tensors(weight))):
+        return None
+    return (
+        "its weight is memory-mapped, shared or owned by NumPy, so a packed copy could go stale: "
+        "clone it"
+    )
+
+
+def total_bytes() -> int:
+    with _lock:
+        return sum(tensor.nbytes for pack in list(_packs.values()) for tensor in pack.tensors)
+
+
+def exists(recipe: Recipe, weights: Sequence[Tensor]) -> bool:
+    return _key(recipe, _parts(weights)) in _packs
+
+
+def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
+    """`recipe.make(*weights)`, computed again only if a weight may have changed."""
+    parts = _parts(weights)
+    with _lock:
+        watching = [_watch(part) for part in parts]
+        records = [_watched[id(part.untyped_storage())] for part in parts]
+        stamp = [(record.writes, _torch.version(part)) for record, part in zip(records, parts)]
+        key = _key(recipe, parts)
+        if (pack := _packs.get(key)) is None:
+            pack = _packs[key] = _Pack(_make(recipe, weights), stamp, recipe, [])
+            for record in records:
+                record.packs.add(key)
+        elif pack.stamp != stamp or not all(watching):
+            _repack(pack, weights)
+        else:
+            return pack.tensors
+        pack.sources = [weakref.ref(weight) for weight in weights]
+        # A recipe that launches a kernel clears the flag just by reading.
+        watching = [_watch(part) for part in parts]
+        pack.stamp = [(record.writes, _torch.version(part)) for record, part in zip(records, parts)]
+        return pack.tensors
+
+
+def refresh() -> None:
+    """Repack every weight now, in place.
+
+    Needed only after a write that torch cannot see (through a pointer or NumPy view taken
+    earlier, or by another process), and between changing weights and replaying a CUDA graph
+    that you captured yourself.
+    """
+    with _lock:
+        for key, pack in list(_packs.items()):
+            pack.stamp = None
+            weights = [weight for source in pack.sources if (weight := source()) is not None]
+            if len(weights) == len(pack.sources) and _key(pack.recipe, _parts(weights)) == key:
+                packed(pack.recipe, weights)
+        _forget_lookups()
+
+
+class Lookup:
+    """The packs of one compiled graph, found on each call from the weights in its arguments."""
+
+    def __init__(self, wanted: Sequence[tuple[Recipe, Sequence[int]]], example: Sequence[Any]):
+        self._wanted = wanted
+        positions = sorted({position for _, sources in wanted for position in sources})
+        self._weights = picker(positions)
+        self._has_wrappers = not all(map(_torch.is_plain, self._weights(example)))
+        self._known: dict[tuple[int, ...], tuple[list[int], Tensors]] = {}
+        self._misses = 0
+        _lookups.add(self)
+
+    def __call__(self, args: Sequence[Any]) -> Tensors:
+        # This runs for every weight on every call, so the loops stay inside `map`.
+        parts = _parts(self._weights(args)) if self._has_wrappers else self._weights(args)
+        addresses = tuple(map(_torch.address, parts))
+        known = self._known.get(addresses)
+        if known and all(map(_torch.is_unwritten, parts)):
+            if known[0] == list(map(_torch.version, parts)):
+                self._misses = 0
+                return known[1]
+        with _lock:
+            stale = not all(map(_torch.is_unwritten, parts))
+            found = [packed(recipe, [args[i] for i in sources]) for recipe, sources in self._wanted]
+            tensors = tuple(tensor for pack in found for tensor in pack)
+            self._known[addresses] = list(map(_torch.version, parts)), tensors
+        self._misses += stale
+        if self._misses == _CALLS_BEFORE_WARNING:
+            messages.warn_once(
+                "repacking",
+                "weights are being repacked on every call, because something writes to, moves or "
+                "takes the address of them. Results are right but slow: set max_packed_bytes=0.",
+            )
+        return tensors
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`operator.itemgetter`, but always giving a sequence."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: [items[position] for position in positions]
+
+
+def _parts(weights: Sequence[Tensor]) -> list[Tensor]:
+    return [part for weight in weights for part in _torch.inner_tensors(weight)]
+
+
+def _key(recipe: Recipe, parts: Sequence[Tensor]) -> tuple[Any, ...]:
+    places = (
+        (id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype) for x in parts
+    )
+    return recipe.key, *places
+
+
+def _make(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
+    with torch.inference_mode(False), torch.no_grad(), _torch.without_autocast():
+        sources = _torch.storages(weights)
+        made = recipe.make(*(weight.detach() for weight in weights))
+        # A view of its weight would keep that alive for ever.
+        return tuple(x.clone() if _torch.storages(x) & sources else x for x in made)
+
+
+def _repack(pack: _Pack, weights: Sequence[Tensor]) -> None:
+    """In place, because CUDA graphs hold the address."""
+    for kept, fresh in zip(pack.tensors, _make(pack.recipe, weights)):
+        kept.copy_(fresh)
+
+
+def _watch(tensor: Tensor) -> bool:
+    """Count a write if there may have been one, and be ready to see the next."""
+    storage = tensor.untyped_storage()
+    with _lock:
+        if (record := _watched.get(id(storage))) is None:
+            record = _watched[id(storage)] = _Watched()
+            weakref.finalize(storage, _release, id(storage), tensor.device).atexit = False
+        elif _torch.is_unwritten(tensor):
+            return True
+        record.writes += 1
+        if record.packs:
+            _forget_lookups()
+        return _torch.watch(tensor)
+
+
+def _release(storage_id: int, device: torch.device) -> None:
+    """Runs just before a watched storage is freed."""
+    # The allocator ignores `record_stream` for flagged memory, and would hand it out while
+    # another stream still reads it.
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize(device)
+    with _lock:
+        for key in _watched.pop(storage_id).packs:
+            _packs.pop(key, None)
+        _forget_lookups()
+
+
+def _forget_lookups() -> None:
+    for lookup in list(_lookups):
+        lookup._known.clear()

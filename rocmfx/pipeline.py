@@ -1,0 +1,188 @@
+"""Running the passes over a captured graph: recognise, choose, rewrite."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from rocmfx import _torch, messages, packs
+from rocmfx.capture import Captured, source_line
+from rocmfx.choose import Choice, Chooser
+from rocmfx.decisions import Decision, Report
+from rocmfx.dumps import Dump
+from rocmfx.measure import BASELINE
+from rocmfx.options import Options
+from rocmfx.passes import nodes
+from rocmfx.passes.base import Match, NearMiss, Pass
+from rocmfx.passes.registry import PASSES
+from rocmfx.rewrite import Rewriter
+from rocmfx.sites import Site
+
+# By default, packs may take this share of the GPU memory that is free when a graph is compiled.
+_SHARE_OF_FREE_MEMORY = 0.25
+
+
+@dataclass
+class _Place:
+    """One place that a pass looked at: a choice, or the reason why it never came to one."""
+
+    anchor: Node
+    outcome: Choice | str
+    site: Site | None = None
+
+    @property
+    def choice(self) -> Choice | None:
+        """If a kernel was chosen."""
+        return self.outcome if isinstance(self.outcome, Choice) and self.outcome.kernel else None
+
+    @property
+    def anchors(self) -> tuple[Node, ...]:
+        return (self.site and self.site.match.sites) or (self.anchor,)
+
+
+class Pipeline:
+    def __init__(self, captured: Captured, options: Options, chooser: Chooser, dump: Dump) -> None:
+        self.captured, self.options, self.chooser, self.dump = captured, options, chooser, dump
+        self._budget: float | None = None
+
+    def run(self) -> Report:
+        report = Report()
+        for each in PASSES:
+            if not getattr(self.options, each.name, True):
+                report.note(f"the {each.name} pass is turned off.")
+                continue
+            with self.dump.around(each.name, self.captured.module):
+                places = list(self._places(each))
+                self._keep_to_budget(places)
+                report.decisions += [x for place in places for x in _decisions(each.name, place)]
+                self._rewrite(places)
+        report.notes += self.chooser.notes
+        return report
+
+    def _places(self, each: Pass) -> Iterator[_Place]:
+        graph, settled = self.captured.module.graph, set[Node]()
+        found = (graph.find_nodes(op="call_function", target=x, sort=False) for x in each.anchors)
+        for anchor in sorted(node for group in found for node in group):
+            if anchor not in settled and (place := self._look_at(anchor, each)):
+                settled.update(place.anchors)
+                if place.site and place.choice:
+                    settled.update(place.site.region.nodes)
+                yield place
+
+    def _look_at(self, anchor: Node, each: Pass) -> _Place | None:
+        """The largest match that a kernel takes, else the refusal of the smallest."""
+        place = None
+        try:
+            for match in each.recognise(anchor, self.options):
+                try:
+                    site = self._site(anchor, match)
+                    place = _Place(anchor, self.chooser.choose(site), site)
+                except NearMiss as miss:
+                    place = _Place(anchor, str(miss))
+                if place.choice:
+                    break
+        except NearMiss as miss:
+            return _Place(anchor, str(miss))
+        except _torch.DataDependent:
+            return _Place(anchor, "a size depends on a tensor's values")
+        except Exception as error:
+            return _Place(anchor, messages.failed(error, self.options.strict))
+        return place
+
+    def _site(self, anchor: Node, match: Match) -> Site:
+        self._check_not_excluded(anchor)
+        site = Site(match, self.captured)
+        for node in site.region.nodes:
+            self._check_not_excluded(node)
+        return site
+
+    def _check_not_excluded(self, node: Node) -> None:
+        if self.options.exclude and (glob := nodes.excluding(node, self.options)) is not None:
+            raise NearMiss(f"excluded by {glob!r} in the exclude option")
+
+    def _keep_to_budget(self, places: list[_Place]) -> None:
+        """Give the memory for packs to the places that gain most from each byte."""
+        wanting = [
+            (place, place.site, place.choice, place.choice.packing)
+            for place in places
+            if place.site and place.choice and place.choice.packing
+        ]
+        wanting.sort(key=lambda x: -_gain(x[1], x[2]) / max(x[3].nbytes, 1))
+        for place, site, _, packing in wanting:
+            if self._budget is None:
+                self._budget = self._full_budget(site.device)
+            weights = [self.captured.inputs[source] for source in packing.sources]
+            if site.match.required or (
+                not self.chooser.dry_run and packs.exists(packing.recipe, weights)
+            ):
+                continue
+            if packing.nbytes <= self._budget:
+                self._budget -= packing.nbytes
+                continue
+            reason = (
+                f"its packed copy ({messages.size(packing.nbytes)}) does not fit "
+                "the memory left for packs: raise max_packed_bytes"
+            )
+            place.outcome = self.chooser.choose(site, no_packs=reason)
+
+    def _full_budget(self, device: torch.device) -> float:
+        if self.options.max_packed_bytes is not None:
+            return self.options.max_packed_bytes - (
+                0 if self.chooser.dry_run else packs.total_bytes()
+            )
+        if device.type != "cuda" or self.chooser.dry_run:
+            return float("inf")
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free_or_packed = torch.cuda.mem_get_info(device)[0] + cached + packs.total_bytes()
+        return _SHARE_OF_FREE_MEMORY * free_or_packed - packs.total_bytes()
+
+    def _rewrite(self, places: list[_Place]) -> None:
+        if chosen := [
+            (place.site, place.choice) for place in places if place.site and place.choice
+        ]:
+            rewriter = Rewriter(self.captured)
+            for site, choice in chosen:
+                rewriter.apply(site, choice)
+            rewriter.finish()
+
+
+def _gain(site: Site, choice: Choice) -> float:
+    """The time saved where it was measured, else the work done, which it should follow."""
+    if choice.kernel and BASELINE in choice.times_us:
+        return choice.times_us[BASELINE] - choice.times_us[choice.kernel.name]
+    return _flops(site)
+
+
+def _flops(site: Site) -> int:
+    with contextlib.suppress(_torch.DataDependent):
+        return site.sized.flops()
+    return 0
+
+
+def _decisions(pass_name: str, place: _Place) -> Iterator[Decision]:
+    """One for each anchor. What belongs to the whole match is counted at the first."""
+    for anchor in place.anchors:
+        where = {
+            "module": anchor.meta.get("module", ""),
+            "source": source_line(anchor),
+            "node": anchor.name,
+        }
+        choice, site, is_first = place.outcome, place.site, anchor is place.anchors[0]
+        if isinstance(choice, str) or site is None:
+            yield Decision(pass_name, applied=False, kernel=None, reason=str(choice), **where)
+            continue
+        yield Decision(
+            pass_name,
+            applied=choice.kernel is not None,
+            kernel=choice.kernel.name if choice.kernel else None,
+            reason=choice.reason,
+            problem=site.summary,
+            target=choice.target.name,
+            tile=repr(choice.tile) if choice.tile else "",
+            flops=_flops(site) if is_first else 0,
+            packed_bytes=choice.packing.nbytes if choice.packing and is_first else 0,
+            times_us=dict(choice.times_us),
+            **where,
+        )
