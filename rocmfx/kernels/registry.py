@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from rocmfx.kernels import grouped_conv, linear
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
 
-OPERATIONS: list[Operation[Any]] = []
+OPERATIONS: list[Operation[Any]] = [
+    grouped_conv.OPERATION,
+    linear.OPERATION,
+]
 
 
 def operation_of(problem: Problem) -> Operation[Any]:

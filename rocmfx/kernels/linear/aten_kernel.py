@@ -1,0 +1,37 @@
+"""Sibling projections as one call to the vendor's GEMM, on a stacked copy of their weights."""
+
+import torch.nn.functional as F
+
+from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.linear import reference
+from rocmfx.problems.linear import Linear
+from rocmfx.targets import Target
+
+_MOST_ROWS = 512
+
+
+class MergedLinear(Kernel[Linear]):
+    name = "aten.merged_linear"
+
+    def is_for(self, problem: Linear, target: Target) -> bool:
+        return len(problem.weights) > 1
+
+    def refusal(self, problem: Linear, target: Target) -> str | None:
+        if len(problem.weights) == 1:
+            return "there is one weight, so nothing to merge"
+        return reference.why_not_stacked(problem)
+
+    def futility(self, problem: Linear, target: Target) -> str | None:
+        if (rows := problem.x.shape[0]) > _MOST_ROWS:
+            return f"M={rows} rows fill the GPU without merging, which pays up to {_MOST_ROWS}"
+        return None
+
+    def drawback(self, problem: Linear, target: Target) -> str | None:
+        return "merging is no faster on a CPU" if target.vendor == "cpu" else None
+
+    def pack(self, problem: Linear, target: Target) -> Tensors:
+        return reference.stacked(problem)
+
+    def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        bias = reference.stacked_bias(problem, packs)
+        return reference.unstacked(problem, F.linear(problem.x, packs[0], bias))

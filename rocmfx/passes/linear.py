@@ -1,0 +1,176 @@
+"""Linear, however it is spelt, with the activation that follows it."""
+
+import math
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.fx import Node
+
+from rocmfx.options import Options
+from rocmfx.passes import nodes
+from rocmfx.passes.base import Match, Pass
+from rocmfx.passes.nodes import aten
+from rocmfx.problems.linear import Linear
+
+ANCHORS = (
+    aten.linear.default,
+    aten.matmul.default,
+    aten.mm.default,
+    aten.addmm.default,
+    aten.einsum.default,
+)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A node that computes `alpha * x @ weight.T + beta * bias`, and how its axes get there."""
+
+    node: Node
+    x: Node
+    weight: Node
+    bias: Node | None
+    x_axes: tuple[int, ...]
+    """Those of the rows, then the `depth` axes that are summed over."""
+    weight_axes: tuple[int, ...]
+    """Those of the outputs, then the ones that are summed over."""
+    result_axes: tuple[int, ...]
+    """For each axis of the result, its place among the rows' and outputs' axes."""
+    depth: int = 1
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def rows(self, x: Tensor) -> Tensor:
+        """`[M, K]`."""
+        return _as_matrix(x, self.x_axes, self.depth)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """`[N, K]`."""
+        return _as_matrix(weight, self.weight_axes, self.depth)
+
+    def restore(self, product: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """From `[M, N]` to the node's own shape."""
+        shape = [x.shape[axis] for axis in self.x_axes[: -self.depth]]
+        shape += [weight.shape[axis] for axis in self.weight_axes[: -self.depth]]
+        return _permuted(product.reshape(shape), self.result_axes)
+
+    @property
+    def width(self) -> int:
+        shape = nodes.value(self.weight).shape
+        return math.prod(shape[axis] for axis in self.weight_axes[: -self.depth])
+
+    @property
+    def has_plain_bias(self) -> bool:
+        """No bias, or one number for each output. `addmm` takes anything that broadcasts."""
+        return self.bias is None or tuple(nodes.value(self.bias).shape) == (self.width,)
+
+
+def read_linear(node: Node) -> Spelling | None:
+    """None for a node that is not a product with one matrix."""
+    if not nodes.is_call(node, *ANCHORS):
+        return None
+    given = nodes.arguments(node)
+    if node.target is aten.einsum.default:
+        return _read_einsum(node, given["equation"], given["tensors"])
+    bias, alpha, beta, weight_axes = None, 1.0, 1.0, (1, 0)
+    if node.target is aten.linear.default:
+        x, weight, bias, weight_axes = given["input"], given["weight"], given["bias"], (0, 1)
+    elif node.target is aten.addmm.default:
+        x, weight = given["mat1"], given["mat2"]
+        alpha, beta = (nodes.constant(given[name], name) for name in ("alpha", "beta"))
+        bias = given["self"] if beta else None  # with beta = 0, even NaN in it is ignored
+    else:
+        x, weight = nodes.operand(node, 0), nodes.operand(node, 1)
+    if nodes.value(weight).dim() != 2:
+        return None
+    axes = tuple(range(nodes.value(x).dim()))
+    return Spelling(node, x, weight, bias, axes, weight_axes, axes, 1, alpha, beta)
+
+
+def _read_einsum(node: Node, equation: str, operands: Sequence[Node]) -> Spelling | None:
+    if len(operands) != 2:
+        return None
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    spare = "".join(c for c in string.ascii_letters if c not in equation)
+    dots = [nodes.value(x).dim() - len(term.replace("...", "")) for x, term in zip(operands, terms)]
+    terms = [term.replace("...", spare[:count]) for term, count in zip(terms, dots)]
+    result = right.replace("...", spare[: max(dots)])
+    if nodes.is_weight(operands[0]) and not nodes.is_weight(operands[1]):
+        operands, terms = operands[::-1], terms[::-1]
+    (x, weight), (x_term, weight_term) = operands, terms
+    summed = [c for c in weight_term if c in x_term]
+    rows, outputs = ([c for c in term if c not in summed] for term in terms)
+    has_repeats = any(len(set(term)) < len(term) for term in terms)
+    if (
+        has_repeats
+        or min(dots)
+        or not (summed and outputs)
+        or sorted(rows + outputs) != sorted(result)
+    ):
+        return None
+    x_axes = tuple(map(x_term.index, rows + summed))
+    weight_axes = tuple(map(weight_term.index, outputs + summed))
+    pairs = zip(x_axes[len(rows) :], weight_axes[len(outputs) :])
+    if any(nodes.value(x).shape[a] != nodes.value(weight).shape[b] for a, b in pairs):
+        return None  # einsum broadcasts an axis of size 1
+    result_axes = tuple(map((rows + outputs).index, result))
+    return Spelling(node, x, weight, None, x_axes, weight_axes, result_axes, len(summed))
+
+
+def _permuted(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return tensor if axes == tuple(sorted(axes)) else tensor.permute(axes)
+
+
+def _as_matrix(tensor: Tensor, axes: tuple[int, ...], depth: int) -> Tensor:
+    tensor = _permuted(tensor, axes)
+    if (tensor.dim(), depth) == (2, 1):
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-depth]), math.prod(tensor.shape[-depth:]))
+
+
+def match_of(
+    group: Sequence[Spelling],
+    outputs: Sequence[Node],
+    activation: str = "none",
+    gated: bool = False,
+) -> Match:
+    """Products that share their input, as one problem."""
+    first, count = group[0], len(group)
+    biased = [each for each in group if each.bias is not None]
+    is_plain = first.has_plain_bias
+
+    def describe(x: Tensor, *operands: Tensor) -> Linear:
+        weights = tuple(each.matrix(weight) for each, weight in zip(group, operands))
+        given = dict(zip(biased, operands[count:])) if is_plain else {}
+        biases = tuple(_scaled(given[each], each.beta) if each in given else None for each in group)
+        return Linear(first.rows(x), weights, biases, activation, gated, float(first.alpha))
+
+    def finish(results: tuple[Tensor, ...], x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+        shaped = tuple(each.restore(y, x, w) for each, y, w in zip(group, results, operands))
+        return shaped if is_plain else (shaped[0] + _scaled(operands[count], first.beta),)
+
+    inputs = (
+        first.x,
+        *(each.weight for each in group),
+        *(each.bias for each in biased if each.bias),
+    )
+    return Match(inputs, tuple(outputs), describe, finish, tuple(each.node for each in group))
+
+
+def _scaled(bias: Tensor, beta: float) -> Tensor:
+    return bias if beta == 1 else bias.float() * beta
+
+
+def recognise(node: Node, options: Options) -> Iterator[Match]:
+    if spelling := read_linear(node):
+        user = nodes.sole_user(node)
+        if user and spelling.has_plain_bias and (activation := nodes.activation(user)):
+            yield match_of([spelling], [user], activation)
+        yield match_of([spelling], [node])
+
+
+PASS = Pass("linear", ANCHORS, recognise)

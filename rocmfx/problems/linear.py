@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rocmfx.problems import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Problem):
+    """`activation(scale * x @ weight.T + bias)` for each weight: one `[M, N]` result apiece.
+
+    If `gated`, there are two weights of one shape, and one result: the first with the
+    activation, times the second without it.
+    """
+
+    x: Tensor
+    """`[M, K]`."""
+    weights: tuple[Tensor, ...]
+    """Each `[N, K]`, with its own N, in the dtype of `x`."""
+    biases: tuple[Tensor | None, ...]
+    """Each `[N]`."""
+    activation: str = "none"
+    gated: bool = False
+    scale: float = 1.0
+
+    @property
+    def widths(self) -> list[int]:
+        return [weight.shape[0] for weight in self.weights]
+
+    def flops(self) -> int:
+        return 2 * self.x.numel() * sum(self.widths)
