@@ -40,6 +40,8 @@ class Match:
     """The nodes to report a decision for, where the region holds several of this pass's anchors."""
     required: bool = False
     """The user asked for different arithmetic, so the original is not an alternative."""
+    channels_last: bool = False
+    """Inductor will hold the first input and the outputs channels last, though the trace does not."""
 
 
 @dataclass(frozen=True)

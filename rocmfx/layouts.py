@@ -1,0 +1,56 @@
+"""Changes of memory format that cost nothing where Inductor has no use for them.
+
+Inductor picks its own layouts, so the traced strides say little about the real ones: it runs an
+NCHW network channels last, for one. A `clone` into the traced strides would be a real copy even
+then. `relayout` copies in eager code, and under Inductor leaves the choice to whoever reads it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rocmfx import _torch
+from rocmfx._torch import inductor
+
+CONTIGUOUS = (0, 1, 2, 3)
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def _copy(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, order)).copy_(tensor)
+
+
+_LIBRARY = torch.library.Library("rocmfx", "FRAGMENT")
+_LIBRARY.define("relayout(Tensor tensor, int[] order) -> Tensor")
+_LIBRARY.impl("relayout", _copy, "CompositeExplicitAutograd")
+inductor.treat_as_identity(torch.ops.rocmfx.relayout.default)
+
+
+def relayout(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """The same values, dense, with the axes in `order` from the slowest to the fastest."""
+    if is_dense(tensor, order):
+        return tensor
+    return torch.ops.rocmfx.relayout.default(tensor, list(order))
+
+
+def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
+    return has_strides(tensor, dense_strides(tensor.shape, order))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, step = [1] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
+def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """Whether these strides reach the same elements as its own, whatever the symbolic sizes."""
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(_torch.surely(size == 1) or _torch.surely(a == b) for size, a, b in axes)
+
+
+def has_channels_last(tensor: Tensor) -> bool:
+    """Whether neighbours in memory are channels, and not the pixels of a row."""
+    return _torch.surely(tensor.stride(1) == 1) and not tensor.is_contiguous()

@@ -1,0 +1,60 @@
+"""A convolution in groups, with what usually follows it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rocmfx.problems import Problem
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedConv(Problem):
+    """`activation(batch_norm(conv2d(pad(x), weight, bias)))`. A 1-D one has a height of 1."""
+
+    x: Tensor
+    """[batch, channels, height, width], with any strides."""
+    weight: Tensor
+    """[output channels, input channels of a group, filter height, filter width]."""
+    bias: Tensor | None = None
+    stride: Pair = (1, 1)
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
+    """Zeros above and below, then to the left and right."""
+    dilation: Pair = (1, 1)
+    mean: Tensor | None = None
+    """With `variance`, the statistics of an inference BatchNorm; None where there is none."""
+    variance: Tensor | None = None
+    gamma: Tensor | None = None
+    beta: Tensor | None = None
+    epsilon: float = 0.0
+    activation: str = "none"
+
+    @property
+    def group_in(self) -> int:
+        return int(self.weight.shape[1])
+
+    @property
+    def groups(self) -> int:
+        return int(self.x.shape[1]) // self.group_in
+
+    @property
+    def group_out(self) -> int:
+        return int(self.weight.shape[0]) // self.groups
+
+    @property
+    def taps(self) -> Pair:
+        return int(self.weight.shape[2]), int(self.weight.shape[3])
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        axes = zip(self.x.shape[2:], self.padding, self.taps, self.stride, self.dilation)
+        sizes = [
+            (size + sum(padding) - dilation * (taps - 1) - 1) // stride + 1
+            for size, padding, taps, stride, dilation in axes
+        ]
+        return self.x.shape[0], self.weight.shape[0], *sizes
+
+    def flops(self) -> int:
+        batch, _, height, width = self.output_shape
+        return 2 * batch * height * width * self.weight.numel()
