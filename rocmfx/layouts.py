@@ -24,14 +24,15 @@ def _copy(tensor: Tensor, order: Sequence[int]) -> Tensor:
 _LIBRARY = torch.library.Library("rocmfx", "FRAGMENT")
 _LIBRARY.define("relayout(Tensor tensor, int[] order) -> Tensor")
 _LIBRARY.impl("relayout", _copy, "CompositeExplicitAutograd")
-inductor.treat_as_identity(torch.ops.rocmfx.relayout.default)
+RELAYOUT = torch.ops.rocmfx.relayout.default
+inductor.treat_as_identity(RELAYOUT)
 
 
 def relayout(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """The same values, dense, with the axes in `order` from the slowest to the fastest."""
     if is_dense(tensor, order):
         return tensor
-    return torch.ops.rocmfx.relayout.default(tensor, list(order))
+    return RELAYOUT(tensor, list(order))
 
 
 def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:

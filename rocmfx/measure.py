@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rocmfx import _torch, accuracy, messages, regions, samples, timing
+from rocmfx import _torch, accuracy, layouts, messages, regions, samples, timing
 from rocmfx._torch import inductor
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.registry import operation_of
@@ -115,7 +115,7 @@ class _Bench:
         """All that the outcomes depend on, besides the machine."""
         values = [node.meta["val"] for node in self.arguments]
         metas = [on_meta(x) if isinstance(x, Tensor) else _torch.hint(x) for x in values]
-        layouts = [
+        operands = [
             (x.dtype, x.shape, x.stride(), x.storage_offset() % 16) if isinstance(x, Tensor) else x
             for x in metas
         ]
@@ -123,11 +123,14 @@ class _Bench:
         settings = sorted(
             (k, v) for k, v in self.settings.items() if not callable(v) and "cudagraph" not in k
         )
-        return [self.original.code, self.unfused.code, layouts, problem, settings]
+        codes = self.original.code, self.unfused.code
+        return [*codes, operands, problem, settings, self.site.match.channels_last]
 
     @functools.cached_property
     def copies(self) -> list[list[Any]]:
         values = [samples.sample(node, self.site.captured) for node in self.arguments]
+        if self.site.match.channels_last:
+            values[0] = layouts.relayout(values[0], layouts.CHANNELS_LAST)
         tensors = [
             part for x in values if isinstance(x, Tensor) for part in _torch.inner_tensors(x)
         ]
@@ -144,21 +147,32 @@ class _Bench:
 
     def check_and_time(self, trial: Trial) -> Outcome:
         site, kernel, target = self.site, trial.kernel, self.target
-        calls = [
-            functools.partial(
-                site.replacement,
-                kernel,
-                target,
-                trial.tile,
-                x,
-                kernel.pack(site.describe(x), target),
-            )
-            for x in self.copies
-        ]
+        operands = [[*x, *kernel.pack(site.describe(x), target)] for x in self.copies]
+        traced = self._traced(trial, operands[0])
+        calls = [functools.partial(traced, *x) for x in operands]
         for got, (truth, allowed) in zip(calls[0](), self.expected, strict=True):
             if not (error := accuracy.error(got, truth)) <= allowed:
                 return f"it failed its check on this GPU: error {error:.2g}, allowed {allowed:.2g}"
         return timing.time_calls(calls)
+
+    def _traced(self, trial: Trial, operands: Sequence[Any]) -> Callable[..., Tensors]:
+        """The trial as a graph: the Python that only leads to its ops is no part of its host time."""
+        site, count = self.site, len(self.arguments)
+
+        def replacement(*values: Any) -> Tensors:
+            given = values[:count], values[count:]
+            return site.replacement(trial.kernel, self.target, trial.tile, *given)
+
+        mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+        fakes = _torch.tree_map_only(Tensor, mode.from_tensor, list(operands))
+        module = _torch.trace(replacement, mode, fakes)
+        if site.match.channels_last:  # Inductor will not go back to the traced strides
+            for node in module.graph.output_node().all_input_nodes:
+                if node.target is layouts.RELAYOUT:
+                    node.replace_all_uses_with(node.all_input_nodes[0])
+                    module.graph.erase_node(node)
+        module.recompile()
+        return module.forward
 
     @functools.cached_property
     def expected(self) -> list[tuple[Tensor, float]]:
