@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from rocmfx.kernels import grouped_conv, linear
+from rocmfx.kernels import grouped_conv, linear, mxfp4_quant
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
 
 OPERATIONS: list[Operation[Any]] = [
     grouped_conv.OPERATION,
     linear.OPERATION,
+    mxfp4_quant.OPERATION,
 ]
 
 

@@ -1,11 +1,12 @@
 """The passes, in the order in which they run."""
 
-from rocmfx.passes import grouped_conv, linear, merge_linears
+from rocmfx.passes import grouped_conv, linear, merge_linears, mxfp4_quant
 from rocmfx.passes.base import Pass
 
 PASSES: list[Pass] = [
     # linear_4bit comes first: it takes Linear layers from the 16-bit passes, and leaves
     # quantisers behind for mxfp4_quant to fuse.
+    mxfp4_quant.PASS,
     # Attention comes before the Linear passes, which would take its products one by one.
     grouped_conv.PASS,
     merge_linears.PASS,

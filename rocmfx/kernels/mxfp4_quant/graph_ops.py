@@ -1,0 +1,45 @@
+"""Quantising and dequantising as single nodes, which passes can find.
+
+Both ops are composites of plain PyTorch. So they stay whole in the graph that rocmfx reads, and
+any that no pass takes falls apart into code that Inductor fuses.
+"""
+
+import torch
+from torch import Tensor
+
+from rocmfx import targets
+from rocmfx.kernels.base import why_not_gpu
+from rocmfx.kernels.mxfp4_quant import reference, triton_kernel
+from rocmfx.kernels.ops import LIBRARY
+from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
+
+
+def _quantize(x: Tensor, scale_mode: str, shuffle: bool, like_torchao: bool) -> tuple[Tensor, ...]:
+    codes, scales = reference.quantize(x, scale_mode, like_torchao)
+    if shuffle:
+        scales = reference.shuffle_scales(scales.unsqueeze(0).flatten(0, -2))
+    return codes, scales
+
+
+LIBRARY.define(
+    "quantize_mxfp4(Tensor x, str scale_mode, bool shuffle, bool like_torchao) -> (Tensor, Tensor)"
+)
+LIBRARY.define("dequantize_mxfp4(Tensor codes, Tensor scales, ScalarType dtype) -> Tensor")
+LIBRARY.impl("quantize_mxfp4", _quantize, "CompositeImplicitAutograd")
+LIBRARY.impl("dequantize_mxfp4", reference.dequantize, "CompositeImplicitAutograd")
+
+QUANTIZE = torch.ops.rocmfx.quantize_mxfp4.default
+DEQUANTIZE = torch.ops.rocmfx.dequantize_mxfp4.default
+
+
+def quantize(
+    x: Tensor, scale_mode: str, shuffle: bool = False, like_torchao: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The kernel for real tensors on a GPU, and the composite op for any others."""
+    is_real = not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter)
+    if not is_real or why_not_gpu(target := targets.of_device(x.device)) or not x.numel():
+        return QUANTIZE(x, scale_mode, shuffle, like_torchao)
+    *leading, k = x.shape
+    problem = Mxfp4Quant(x, k, x.dtype, scale_mode, shuffle, like_torchao)
+    codes, scales = triton_kernel.run(problem, target, ())
+    return codes.view(*leading, k // 2), scales if shuffle else scales.view(*leading, k // BLOCK)

@@ -1,0 +1,160 @@
+"""What the launchers of the Triton and Gluon quantisers share."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from rocmfx.kernels.base import Tensors, Tile
+from rocmfx.kernels.mxfp4_quant.reference import CARRIES, PADDING_SCALE, shuffled_shape
+from rocmfx.kernels.ops import opaque
+from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
+from rocmfx.targets import Target
+
+LONGEST_NORM = 16384
+"""A norm keeps its row in registers."""
+
+_TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The constants of a problem, as kernels read them."""
+
+    total_dtype: tl.dtype
+    activation: str
+    norm: bool
+    inner_dtype: tl.dtype
+    factor_offset: float
+    dtype: tl.dtype
+    carry: int
+    torchao_rceil: bool
+    inverse_at_zero: float | None
+    native: bool
+    shuffled_columns: int
+
+
+class Outputs(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+    total: Tensor | None
+    value: Tensor | None
+
+
+Launcher = Callable[[Mxfp4Quant, Outputs, str, list[int]], None]
+
+
+def why_too_long(problem: Mxfp4Quant) -> str | None:
+    if problem.eps is not None and problem.x.shape[-1] > LONGEST_NORM:
+        return f"the norm spans {problem.x.shape[-1]} elements, and at most {LONGEST_NORM} fuse"
+    return None
+
+
+def why_not_matrices(*operands: Tensor | None) -> str | None:
+    """Why one of these is not contiguous rows that lie a constant distance apart."""
+    for x in operands:
+        if x is None or x.is_contiguous():
+            continue
+        leading = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride()) if size != 1]
+        is_even = all(a[1] == b[0] * b[1] for a, b in itertools.pairwise(leading))
+        if x.stride(-1) != 1 or not is_even or (leading and leading[-1][1] < x.shape[-1]):
+            return f"it needs evenly spaced contiguous rows, not strides {x.stride()}"
+    return None
+
+
+def recipe_of(problem: Mxfp4Quant, target: str) -> Recipe:
+    is_rceil = problem.scale_mode == "rceil"
+    return Recipe(
+        _TRITON_DTYPES[problem.total_dtype],
+        problem.activation,
+        problem.eps is not None,
+        _TRITON_DTYPES[problem.inner_dtype],
+        problem.factor_offset,
+        _TRITON_DTYPES[problem.dtype],
+        CARRIES[problem.scale_mode],
+        problem.like_torchao and is_rceil,
+        (1.0 if is_rceil else 2.0**126) if problem.like_torchao else None,
+        target == "gfx950",
+        problem.width // BLOCK if problem.shuffle else 0,
+    )
+
+
+def _allocate(problem: Mxfp4Quant) -> Outputs:
+    x, width = problem.x, problem.width
+    rows = x.numel() // max(width, 1)
+    shape = shuffled_shape(rows, width // BLOCK) if problem.shuffle else (rows, width // BLOCK)
+    return Outputs(
+        x.new_empty((rows, width // 2), dtype=torch.uint8),
+        x.new_empty(shape, dtype=torch.uint8),
+        x.new_empty(x.shape, dtype=problem.keep_total) if problem.keep_total else None,
+        x.new_empty(x.shape, dtype=problem.keep_value) if problem.keep_value else None,
+    )
+
+
+def _present(outputs: Outputs) -> list[Tensor]:
+    return [output for output in outputs if output is not None]
+
+
+def _fake(*args: Any) -> list[Tensor]:
+    return _present(_allocate(Mxfp4Quant(*args[:-2])))
+
+
+def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], Tensors]:
+    """Register a launcher as an opaque op whose arguments are the fields of the problem."""
+
+    @opaque(name, _fake)
+    def op(
+        x: Tensor,
+        width: int,
+        dtype: torch.dtype,
+        scale_mode: str,
+        shuffle: bool,
+        like_torchao: bool,
+        residual: Tensor | None,
+        total_dtype: torch.dtype,
+        activation: str,
+        eps: float | None,
+        inner_dtype: torch.dtype,
+        factor: Tensor | None,
+        factor_offset: float,
+        keep_total: torch.dtype | None,
+        keep_value: torch.dtype | None,
+        target: str,
+        tile: list[int],
+    ) -> list[Tensor]:
+        problem = Mxfp4Quant(
+            *(x, width, dtype, scale_mode, shuffle, like_torchao, residual, total_dtype),
+            *(activation, eps, inner_dtype, factor, factor_offset, keep_total, keep_value),
+        )
+        outputs = _allocate(problem)
+        if outputs.scales.numel() * BLOCK != x.numel():
+            outputs.scales.fill_(PADDING_SCALE)
+        if x.numel():
+            launch(problem, outputs, target, tile)
+        return _present(outputs)
+
+    return lambda problem, target, tile: tuple(op(*vars(problem).values(), target.name, list(tile)))
+
+
+@functools.lru_cache(1024)
+def merged_rows(
+    shape: tuple[int, ...], *strides: tuple[int, ...]
+) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    """The leading dimensions, innermost first, with those merged that all operands allow.
+
+    Gives their sizes, and for each operand their strides. There is at least one.
+    """
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for size, *step in reversed(list(zip(shape[:-1], *strides))):
+        if sizes and step == [inner * sizes[-1] for inner in steps[-1]]:
+            sizes[-1] *= size
+        elif size > 1:
+            sizes.append(size)
+            steps.append(step)
+    return tuple(sizes or [1]), list(zip(*steps or [[0] * len(strides)]))

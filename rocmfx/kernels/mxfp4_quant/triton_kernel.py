@@ -1,0 +1,127 @@
+"""The portable quantiser: one pass over `x`, with whatever `Mxfp4Quant` fuses before it.
+
+Inputs are fp16, bf16 or fp32 with any strides, and arithmetic is fp32. Without fusion the bytes
+are exactly the reference's, NaN and infinity included. A norm sums in another order and an
+activation uses the GPU's exponential, so a rare element lands on the other side of a tie.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from rocmfx import _triton
+from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
+from rocmfx.kernels.mxfp4_quant import launching, steps
+from rocmfx.kernels.mxfp4_quant.tiles import QuantTile, tiles_for
+from rocmfx.problems.mxfp4_quant import Mxfp4Quant
+from rocmfx.targets import Target
+
+
+@triton.jit
+def _load(
+    source: tl.tensor,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    """`strides` are those of the columns, then of each of `sizes`, innermost first."""
+    offsets = columns[None, :].to(tl.int64) * strides[0]
+    for axis in tl.static_range(len(sizes)):
+        offsets = offsets + (rows % sizes[axis] * strides[axis + 1])[:, None]
+        rows = rows // sizes[axis]
+    offsets = offsets + (rows * strides[len(sizes) + 1])[:, None]
+    return tl.load(source + offsets, inside, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def mxfp4_quant_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,
+    factor: tl.tensor,
+    words_out: tl.tensor,
+    scales_out: tl.tensor,
+    total_out: tl.tensor,
+    value_out: tl.tensor,
+    row_count: int,
+    sizes: tl.tuple,
+    x_strides: tl.tuple,
+    residual_strides: tl.tuple,
+    factor_strides: tl.tuple,
+    eps: float,
+    K: tl.constexpr,
+    RECIPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
+    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    start = tl.program_id(0) % ACROSS * COLUMNS
+    columns = start + tl.arange(0, COLUMNS)
+    live = (rows < row_count)[:, None]
+    inside = live & (columns < K)[None, :]
+    dense = rows[:, None] * K + columns[None, :]
+
+    # All loads go first, so that none waits behind the norm's barrier.
+    total = _load(x, x_strides, sizes, rows, columns, inside)
+    if residual is not None:
+        total += _load(residual, residual_strides, sizes, rows, columns, inside)
+    if factor is not None and RECIPE.norm:
+        weight = factor + columns[None, :].to(tl.int64) * factor_strides[0]
+        multiplier = tl.load(weight, (columns < K)[None, :], 0.0).to(tl.float32)
+    elif factor is not None:
+        multiplier = _load(factor, factor_strides, sizes, rows, columns, inside)
+
+    total = steps.rounded(total, RECIPE.total_dtype)
+    if total_out is not None:
+        tl.store(total_out + dense, total, inside)
+    value = steps.transform(total, eps, K, RECIPE)
+    if factor is not None:
+        value = steps.weighted(value, multiplier, RECIPE)
+    value = steps.rounded(value, RECIPE.dtype)
+    if value_out is not None:
+        tl.store(value_out + dense, value, inside)
+
+    words, scales = steps.quantize(value, RECIPE)
+    word = start // 8 + tl.arange(0, COLUMNS // 8)[None, :]
+    tl.store(words_out + rows[:, None] * (K // 8) + word, words, live & (word < K // 8))
+    block = start // 32 + tl.arange(0, COLUMNS // 32)[None, :]
+    offsets = steps.scale_offsets(rows[:, None] * (K // 32) + block, RECIPE.shuffled_columns)
+    tl.store(scales_out + offsets, scales, live & (block < K // 32))
+
+
+def _launch(problem: Mxfp4Quant, outputs: launching.Outputs, target: str, tile: list[int]) -> None:
+    x, residual, factor = problem.x, problem.residual, problem.factor
+    k = x.shape[-1]
+    row_count = x.numel() // k
+    rows, columns, warps = tile or tiles_for(problem, target)[0]
+    operands = [x if each is None else each.expand_as(x) for each in (x, residual, factor)]
+    sizes, strides = launching.merged_rows(x.shape, *(each.stride() for each in operands))
+    _triton.launch(
+        mxfp4_quant_kernel,
+        (-(-row_count // rows) * -(-k // columns),),
+        *(x, residual, factor, outputs.codes.view(torch.int32), *outputs[1:]),
+        *(row_count, sizes[:-1]),
+        *((each.stride(-1), *leading) for each, leading in zip(operands, strides)),
+        *(problem.eps or 0.0, k, launching.recipe_of(problem, target), rows, columns),
+        num_warps=warps,
+    )
+
+
+run = launching.as_op("triton_mxfp4_quant", _launch)
+
+
+class TritonQuantizer(Kernel[Mxfp4Quant]):
+    name = "triton.mxfp4_quant"
+
+    def refusal(self, problem: Mxfp4Quant, target: Target) -> str | None:
+        return why_not_gpu(target) or launching.why_too_long(problem)
+
+    def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:
+        return tiles_for(problem, target.name)
+
+    def apply(self, problem: Mxfp4Quant, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        return run(problem, target, tile)

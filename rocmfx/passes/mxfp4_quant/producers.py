@@ -1,0 +1,288 @@
+"""What produces a quantiser's input, as far back as one kernel can take it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from rocmfx import _torch
+from rocmfx.mxfp4 import QUANTIZE
+from rocmfx.passes import nodes
+from rocmfx.passes.mxfp4_quant.call import Call
+from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.problems.mxfp4_quant import BLOCK, DTYPES
+
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_COPIES = (aten.contiguous.default, aten.clone.default)
+_RESHAPES = (
+    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default),
+    *(aten.flatten.using_ints, aten.unflatten.int),
+)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The constants of `Mxfp4Quant` that describe its producer."""
+
+    dtype: torch.dtype
+    total_dtype: torch.dtype = torch.float32
+    activation: str = "none"
+    eps: float | None = None
+    inner_dtype: torch.dtype = torch.float32
+    factor_offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Producer:
+    x: Node
+    steps: Steps
+    residual: Node | None = None
+    factor: Node | None = None
+    total: Node | None = None
+    """With `value`, the intermediates that something else reads, for the kernel to write."""
+    value: Node | None = None
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    """A run of casts, which does no more to `source` than round it once, to `dtype`."""
+
+    source: Node
+    dtype: torch.dtype
+    rounded: Node
+    """The first node that holds the rounded values."""
+
+
+def read(call: Call) -> Iterator[Producer]:
+    """Largest first. The last is the input itself."""
+    last = _rounding(call.x, through_reshapes=True)
+    if _is_first_quantiser(call, last.rounded):
+        for producer in _fusions(last.source, Steps(last.dtype)):
+            if complete := _with_other_users(replace(producer, value=last.rounded), call):
+                yield complete
+    # Reading from before a reshape saves its copy, if it makes one.
+    if not value(last.source).is_contiguous() or value(last.source).dtype != value(call.x).dtype:
+        yield Producer(last.source, Steps(last.dtype))
+    yield Producer(call.x, Steps(value(call.x).dtype))
+
+
+def _fusions(node: Node, steps: Steps) -> Iterator[Producer]:
+    yield from _functions_of_x(node, steps)
+    for left, right in _both_ways(node, aten.mul.Tensor):
+        inner = _rounding(left)
+        if not (isinstance(right, Node) and _is_float(right) and _same_shape(left, node)):
+            continue
+        for found in _functions_of_x(inner.source, replace(steps, inner_dtype=inner.dtype)):
+            if found.steps.eps is None and _same_shape(right, node):
+                yield replace(found, factor=_narrowest(right))
+            elif found.steps.eps is not None and found.factor is None and _is_weight(right, node):
+                yield _weighted(found, right)
+
+
+def _functions_of_x(node: Node, steps: Steps) -> Iterator[Producer]:
+    """`node` as an activation or a norm, and a norm with the sum before it."""
+    if name := nodes.activation(node, _ACTIVATIONS):
+        yield Producer(_narrowest(operand(node)), replace(steps, activation=name))
+    elif norm := _rms_norm(node) or _written_norm(node):
+        x, eps, weight = norm
+        total = _rounding(x)
+        alone = Producer(_narrowest(x), replace(steps, eps=eps))
+        alone = alone if weight is None else _weighted(alone, weight)
+        if terms := _terms(total.source):
+            steps = replace(alone.steps, total_dtype=total.dtype)
+            yield replace(alone, x=terms[0], residual=terms[1], total=total.rounded, steps=steps)
+        yield alone
+
+
+def _rms_norm(node: Node) -> tuple[Node, float, Node | None] | None:
+    if not is_call(node, aten.rms_norm.default):
+        return None
+    given = nodes.arguments(node)
+    weight = given["weight"]
+    if len(given["normalized_shape"]) != 1 or not (weight is None or _is_float(weight)):
+        return None
+    eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
+    return given["input"], float(nodes.constant(eps, "eps")), weight
+
+
+def _written_norm(node: Node) -> tuple[Node, float, None] | None:
+    """`x * rsqrt(mean(x ** 2) + eps)`, or the same as a division."""
+    spellings = [(x, _base(y, -0.5)) for x, y in _both_ways(node, aten.mul.Tensor)]
+    if is_call(node, aten.div.Tensor):
+        spellings.append((operand(node), _base(node.args[1], 0.5)))
+    for x, shifted in spellings:
+        for mean, eps in _both_ways(shifted, aten.add.Tensor):
+            if not (_is_number(eps) and _is_row_mean(mean) and _is_float(x)):
+                continue
+            squared = _base(operand(mean), 2)
+            if squared is not None and _narrowest(squared) is _narrowest(x):
+                return x, float(nodes.constant(eps, "eps")), None
+    return None
+
+
+def _base(node: Any, exponent: float) -> Node | None:
+    """The node of which this one is the given power."""
+    if not isinstance(node, Node) or not _is_float(node):
+        return None
+    node = _narrowest(node)
+    named = {2: aten.square.default, 0.5: aten.sqrt.default, -0.5: aten.rsqrt.default}
+    is_power = is_call(node, named[exponent])
+    if is_call(node, aten.pow.Tensor_Scalar):
+        is_power = nodes.constant(node.args[1], "the exponent") == exponent
+    elif exponent == 2 and is_call(node, aten.mul.Tensor):
+        is_power = all(
+            _is_float(x) and _narrowest(x) is _narrowest(operand(node)) for x in node.args
+        )
+    return operand(node) if is_power else None
+
+
+def _is_row_mean(node: Node) -> bool:
+    if not is_call(node, aten.mean.dim):
+        return False
+    given, last = nodes.arguments(node), value(operand(node)).dim() - 1
+    return given["keepdim"] and list(given["dim"] or ()) in ([-1], [last]) and _is_float(node)
+
+
+def _terms(node: Node) -> tuple[Node, Node] | None:
+    for left, right in _both_ways(node, aten.add.Tensor):
+        if all(_is_float(x) and _same_shape(x, node) for x in (left, right)):
+            return _narrowest(left), _narrowest(right)
+    return None
+
+
+def _weighted(norm: Producer, weight: Node) -> Producer:
+    """Gemma's `1 + w` folds in if it was added in fp32, as the kernel adds."""
+    weight, offset = _narrowest(weight), 0.0
+    for term, number in _both_ways(weight, aten.add.Tensor):
+        if value(weight).dtype == torch.float32 and _is_number(number) and _is_float(term):
+            weight, offset = _narrowest(term), float(nodes.constant(number, "the offset"))
+            break
+    return replace(norm, factor=weight, steps=replace(norm.steps, factor_offset=offset))
+
+
+def _with_other_users(producer: Producer, call: Call) -> Producer | None:
+    """Keep only the intermediates that have other users. None if it cannot write one that has."""
+    operands = {producer.x, producer.residual, producer.factor}
+    inside: set[Node] = set()
+    pending = [call.x]
+    while pending:
+        if (node := pending.pop()) not in inside and node not in operands:
+            inside.add(node)
+            pending += _torch.operands_read(node)
+    ours, written = inside | call.nodes, (producer.total, producer.value)
+    needed: set[Node] = set()
+
+    def needs(reader: Node) -> bool:
+        return reader not in ours or (reader in needed and reader not in written)
+
+    for node in sorted(inside, reverse=True):
+        readers = (user for user in node.users if node in _torch.operands_read(user))
+        if any(map(needs, readers)):
+            needed.add(node)
+    cheap = (_is_view_or_cast(x) or value(x).dim() == 1 or x in written for x in needed)
+    if not all(cheap):
+        return None
+
+    def wanted(node: Node | None) -> Node | None:
+        if node not in needed:
+            return None
+        # A sum that is normalised in fp32 is often kept only as a narrower copy.
+        others = [x for x in node.users if needs(x)]  # type: ignore[union-attr]
+        is_copy = len(others) == 1 and nodes.is_cast(others[0]) and _is_float(others[0])
+        return others[0] if is_copy and others[0] not in ours else node
+
+    total, result = map(wanted, written)
+    return replace(producer, total=total, value=result)
+
+
+def _is_first_quantiser(call: Call, node: Node) -> bool:
+    """Several may read one producer, and only one of them should compute it."""
+    first = min(call.nodes)
+    return not any(is_call(user, QUANTIZE) and user < first for user in node.users)
+
+
+def _rounding(node: Node, through_reshapes: bool = False) -> _Rounding:
+    chain, halves = [node], {value(node).dtype} - {torch.float32}
+    while nodes.is_cast(node) or is_call(node, *_COPIES, *(_RESHAPES if through_reshapes else ())):
+        node = operand(node)
+        if not _is_float(node) or len(halves | {value(node).dtype} - {torch.float32}) > 1:
+            break  # rounding to fp16 and then to bf16 is not one rounding
+        if through_reshapes and (value(node).dim() == 0 or value(node).shape[-1] % BLOCK):
+            break
+        chain.insert(0, node)
+        halves |= {value(node).dtype} - {torch.float32}
+    dtype = halves.pop() if halves else value(chain[0]).dtype
+    return _Rounding(chain[0], dtype, next(x for x in chain if value(x).dtype == dtype))
+
+
+def _narrowest(node: Node) -> Node:
+    """The same values, from before any casts that only widened them."""
+    while nodes.is_cast(node) and _is_float(operand(node)):
+        if value(node).dtype not in (torch.float32, value(operand(node)).dtype):
+            break
+        node = operand(node)
+    return node
+
+
+def _both_ways(node: Node | None, op: object) -> list[tuple[Node, Any]]:
+    """The operands of a plain sum or product, with each tensor first in turn."""
+    if not is_call(node, op) or nodes.arguments(node).get("alpha", 1) != 1 or not _is_float(node):
+        return []
+    left, right = node.args[:2]
+    return [(a, b) for a, b in ((left, right), (right, left)) if _is_float(a)]  # type: ignore[misc]
+
+
+def _is_view_or_cast(node: Node) -> bool:
+    return nodes.is_cast(node) or is_call(node, *_COPIES, *_RESHAPES)
+
+
+def _is_float(node: Any) -> bool:
+    tensor = node.meta.get("val") if isinstance(node, Node) else None
+    return isinstance(tensor, Tensor) and tensor.dtype in DTYPES
+
+
+def _is_number(argument: Any) -> bool:
+    number = value(argument) if isinstance(argument, Node) else argument
+    return isinstance(number, int | float | torch.SymFloat)
+
+
+def _is_weight(node: Node, product: Node) -> bool:
+    return value(node).dim() == 1 and value(node).shape[0] == value(product).shape[-1]
+
+
+def _same_shape(a: Node, b: Node) -> bool:
+    return value(a).shape == value(b).shape
+
+
+def shape_from(source: Node, node: Node) -> Callable[[Tensor], Sequence[int]]:
+    """The shape of `node`, which holds as many elements as `source`, from a tensor like that.
+
+    Each symbolic size must be a run of source's sizes, but for one that is then whatever is left.
+    """
+    sizes = value(source).shape
+    runs = [(i, j) for i in range(len(sizes)) for j in range(i + 1, len(sizes) + 1)]
+
+    def rule(size: Any) -> int | tuple[int, int] | None:
+        if not _torch.is_symbolic(size):
+            return int(size)
+        return next(
+            (run for run in runs if _torch.surely(math.prod(sizes[slice(*run)]) == size)), None
+        )
+
+    rules = [rule(size) for size in value(node).shape]
+    for axis in [axis for axis, each in enumerate(rules) if each is None][1:]:
+        rules[axis] = _torch.guarded(value(node).shape[axis])
+    return functools.partial(_shape_by, rules)
+
+
+def _shape_by(rules: list[int | tuple[int, int] | None], x: Tensor) -> list[int]:
+    known = [
+        math.prod(x.shape[slice(*each)]) if isinstance(each, tuple) else each for each in rules
+    ]
+    product = math.prod(size for size in known if size is not None)
+    return [x.numel() // product if size is None else size for size in known]
