@@ -88,6 +88,8 @@ class Chooser:
     def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
         with _torch.faking(site.captured.fake_mode):
             reason = kernel.refusal(site.problem, target)
+        if not reason and select != "measure" and (doubt := kernel.doubt(site.sized, target)):
+            reason = f'{doubt}: select="measure" checks it on the GPU, and may then use it'
         if not reason and not site.match.required and select != "force":
             reason = kernel.futility(site.sized, target)
             if not reason and select == "heuristic":

@@ -55,6 +55,9 @@ class Shared:
     def permute(self, order: Sequence[int]) -> Shared:
         return self._view(lambda array: array.transpose(order))
 
+    def reshape(self, shape: Sequence[int]) -> Shared:
+        return self._view(lambda array: array.reshape(shape))
+
     def load(self, layout: Any = None) -> tl.tensor:
         if (self.states == _IN_FLIGHT).any():
             raise KernelFault("shared memory was read before the wait for its copy")

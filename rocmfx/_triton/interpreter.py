@@ -17,15 +17,16 @@ import torch
 import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import _implicit_cvt
 from triton.runtime.jit import ConstexprFunction, JITFunction
 
-from rocmfx._triton import gluon_models, models
+from rocmfx._triton import gluon_models, hopper_models, models
 from rocmfx._triton.builder import CpuBuilder
 from rocmfx._triton.translate import translate
 
-_MODELS = models.MODELS | gluon_models.MODELS
+_MODELS = models.MODELS | gluon_models.MODELS | hopper_models.MODELS
 
 _BINARY = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv"},
@@ -43,13 +44,17 @@ def interpret(
         *args, **{k: v for k, v in options.items() if k in kernel.arg_names}
     )
     bound.apply_defaults()
-    builder = CpuBuilder(x for x in tree_leaves(bound.args) if isinstance(x, torch.Tensor))
+    leaves = [x.base if isinstance(x, TensorDescriptor) else x for x in tree_leaves(bound.args)]
+    builder = CpuBuilder(x for x in leaves if isinstance(x, torch.Tensor))
     semantic = TritonSemantic(builder)
 
     def passed(value: Any, specialised: bool) -> Any:
         if isinstance(value, tuple):
             items = [passed(item, specialised) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        if isinstance(value, TensorDescriptor):
+            geometry = value.shape, value.strides, value.block_shape, value.layout
+            return gluon_models.Descriptor(_implicit_cvt(value.base), *geometry)
         if specialised and type(value) is int and value == 1:  # a launch makes 1 a constant
             return 1
         return semantic.to_tensor(value) if isinstance(value, float) else _implicit_cvt(value)
@@ -81,6 +86,7 @@ class Program:
     def __init__(self, semantic: TritonSemantic, num_warps: int) -> None:
         self.semantic, self.num_warps = semantic, num_warps
         self.copies, self.transfers = gluon_models.Queue(), gluon_models.Queue()
+        self.team = hopper_models.Team()
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         callee, args = plain(callee), plain(args)

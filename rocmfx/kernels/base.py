@@ -44,6 +44,10 @@ class Kernel(ABC, Generic[P]):
         Sizes may be symbolic. Comparing one adds a guard, which is safe but may cost a recompile.
         """
 
+    def doubt(self, problem: P, target: Target) -> str | None:
+        """Why this may run only once `select="measure"` has checked it on the GPU; usually None."""
+        return None
+
     def drawback(self, problem: P, target: Target) -> str | None:
         """Why, by fixed rules, this would not beat Inductor; None if it should.
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from rocmfx.kernels import grouped_conv, linear, mxfp4_quant
+from rocmfx.kernels import attention, grouped_conv, linear, mxfp4_quant
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
 
 OPERATIONS: list[Operation[Any]] = [
+    attention.OPERATION,
     grouped_conv.OPERATION,
     linear.OPERATION,
     mxfp4_quant.OPERATION,

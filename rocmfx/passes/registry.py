@@ -1,6 +1,6 @@
 """The passes, in the order in which they run."""
 
-from rocmfx.passes import grouped_conv, linear, merge_linears, mxfp4_quant
+from rocmfx.passes import attention, grouped_conv, linear, merge_linears, mxfp4_quant
 from rocmfx.passes.base import Pass
 
 PASSES: list[Pass] = [
@@ -8,6 +8,7 @@ PASSES: list[Pass] = [
     # quantisers behind for mxfp4_quant to fuse.
     mxfp4_quant.PASS,
     # Attention comes before the Linear passes, which would take its products one by one.
+    attention.PASS,
     grouped_conv.PASS,
     merge_linears.PASS,
     linear.PASS,

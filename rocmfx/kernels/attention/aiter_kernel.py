@@ -1,0 +1,138 @@
+"""aiter's `flash_attn_func`: CK's FlashAttention-2, or an assembly kernel where aiter has one.
+
+It takes fp16 or bf16 views of Q, K and V, GQA, and one additive bias [Sq, Sk] for all batches and
+heads. Its causal triangle ends in the bottom-right corner, where PyTorch's starts in the top-left.
+CK truncates to bf16 where PyTorch rounds.
+"""
+
+import math
+import sys
+
+import torch
+from torch import Tensor
+
+from rocmfx import _torch
+from rocmfx.kernels import aiter_library
+from rocmfx.kernels.attention import rules
+from rocmfx.kernels.base import Kernel, Tensors, Tile, dtype_name
+from rocmfx.kernels.ops import opaque
+from rocmfx.problems.attention import Attention, Edit
+from rocmfx.targets import Target
+
+_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1250")
+_ABSORBING = -1e30  # adding this to a score is the same as replacing the score
+
+
+def _allocate(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
+    return q.new_empty((*q.shape[:3], v.shape[3]))
+
+
+@opaque("attention_aiter", _allocate)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, causal: bool
+) -> Tensor:
+    """In aiter's layout, [B, S, H, D]."""
+    if not q.numel() or not k.numel():
+        return _allocate(q, k, v).zero_()
+    attend = aiter_library.function("flash_attn_func")
+    with torch.no_grad():  # else it insists on also returning what a backward pass needs
+        out = attend(
+            q=q, k=k, v=v, softmax_scale=scale, causal=causal, bias=bias, how_v3_bf16_cvt=0
+        )
+    return out.contiguous()  # it is a slice where aiter has padded the head size
+
+
+def _bias(problem: Attention) -> Tensor | None:
+    if not problem.terms:
+        return None
+    (term,), q = problem.terms, problem.q
+    bias = term.tensor[0, 0]
+    if term.edit != Edit.ADD:
+        hidden = bias if term.edit == Edit.DROP else ~bias
+        fill = _ABSORBING if math.isfinite(term.number) else term.number
+        bias = q.new_zeros(bias.shape).masked_fill(hidden, fill)
+    elif q.dtype == torch.bfloat16:
+        # Scaled to base 2, the lowest finite value would be infinite, and its row would be zero.
+        bias = torch.maximum(bias, bias / 4 - 2.0**124)
+    if not problem.zero_empty_rows:
+        bias = bias.masked_fill(bias.isneginf().all(-1, keepdim=True), math.nan)
+    return bias.expand(q.shape[2], problem.n_keys).contiguous()
+
+
+def _why_not_bias(problem: Attention) -> str | None:
+    if len(problem.terms) > 1:
+        return f"aiter takes one mask or bias, not {len(problem.terms)}"
+    for term in problem.terms:
+        if term.tensor.shape[0] != 1 or term.tensor.shape[1] != 1:
+            return "aiter takes only a mask or bias that all batches and heads share"
+        if term.edit != Edit.ADD:
+            is_held = problem.q.dtype == torch.bfloat16 and term.number <= _ABSORBING
+            if not (is_held or term.number == -math.inf):
+                return f"aiter adds a bias, and cannot replace scores by {term.number:g}"
+        elif term.number != 1:
+            return f"aiter cannot multiply its bias by {term.number:g}"
+        elif term.tensor.dtype != problem.q.dtype:
+            dtypes = dtype_name(term.tensor.dtype), dtype_name(problem.q.dtype)
+            return "the bias is {}, and aiter would read it as {}".format(*dtypes)
+    return None
+
+
+def _lacks_ck() -> bool:
+    if aiter_library.why_missing("flash_attn_func"):
+        return False  # which has a reason of its own
+    module = sys.modules.get(aiter_library.function("flash_attn_func").__module__)
+    return not getattr(module, "ENABLE_CK", True)
+
+
+class AiterAttention(Kernel[Attention]):
+    name = "aiter.flash_attn_func"
+    aiter_functions = ("flash_attn_func",)
+
+    def is_for(self, problem: Attention, target: Target) -> bool:
+        return target.vendor == "amd"
+
+    def refusal(self, problem: Attention, target: Target) -> str | None:
+        if target.name not in _TARGETS:
+            return f"aiter has no attention for {target.name}"
+        if reason := rules.why_illegal(problem) or _why_not_bias(problem):
+            return reason
+        if problem.softcap is not None:
+            return "aiter's flash_attn_func has no soft-capping"
+        if problem.factor is not None or (problem.scale is not None and not problem.scale > 0):
+            return "aiter takes the scale only as a positive number"
+        if problem.table is not None:
+            return "aiter's flash_attn_func does not read pages"
+        if problem.causal and problem.q.shape[2] > problem.n_keys:
+            sizes = _torch.hint(problem.q.shape[2]), _torch.hint(problem.n_keys)
+            return "with {} queries and {} keys, aiter's causal mask is not PyTorch's".format(
+                *sizes
+            )
+        if _lacks_ck():
+            return "this aiter runs without CK (ENABLE_CK=0), so it has no kernel to add to ours"
+        return None
+
+    def doubt(self, problem: Attention, target: Target) -> str | None:
+        sizes = problem.q.shape[3], problem.v.shape[3]
+        if target.name == "gfx1250":
+            is_plain = problem.q.dtype == torch.bfloat16 and not problem.terms
+            if is_plain and sizes == (128, 128):
+                return None
+        elif target.name != "gfx90a":
+            return None
+        return f"CK's attention is unconfirmed on {target.name}"
+
+    def drawback(self, problem: Attention, target: Target) -> str | None:
+        if problem.terms:
+            return "aiter reads a mask in full, and skips none of the tiles that it hides"
+        if rules.is_decoding(problem):
+            return "aiter gives a few queries too few workgroups to fill the GPU"
+        return rules.why_too_small(problem)
+
+    def apply(self, problem: Attention, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        q, k, v, bias = problem.q, problem.k, problem.v, _bias(problem)
+        if problem.causal and not _torch.surely(q.shape[2] == k.shape[2]):
+            # No query sees a later key, and in a square the two triangles are one.
+            k, v = (x.narrow(2, 0, q.shape[2]) for x in (k, v))
+            bias = None if bias is None else bias.narrow(1, 0, q.shape[2])
+        views = (x.transpose(1, 2) for x in (q, k, v))
+        return (_attend(*views, bias, problem.scale, problem.causal).transpose(1, 2),)

@@ -1,0 +1,90 @@
+"""What a flash kernel is told: compile-time facts, and tensors with their strides."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+View = tuple[Any, ...]
+"""A tensor, then its strides. Those of axes that it is broadcast along are 0. An absent one is empty."""
+
+
+class Tile(NamedTuple):
+    rows: int  # queries, or (query, head) pairs, in a workgroup
+    keys: int  # in one step
+    warps: int
+    stages: int  # buffers for K and for V
+    variant: int = 0
+
+
+class Form(NamedTuple):
+    """Everything that a kernel is specialised for."""
+
+    rows: int
+    keys: int
+    edits: tuple[int, ...]
+    numbers: tuple[float, ...]
+    by_row: tuple[bool, ...]  # whether each term differs between queries
+    causal: bool
+    ragged: bool  # the last tile of keys is not whole
+    wide: bool  # an offset within one head may not fit 32 bits
+    size: int = 0  # D
+    size_v: int = 0
+    width: int = 0  # D, rounded up to a power of two
+    width_v: int = 0
+    pack: int = 1  # query heads that share a tile
+    page: int = 0  # keys in a page, if K and V are paged
+    align: int = 1  # divides every stride of Q, K, V and the result but the last
+    split: bool = False  # several workgroups share each row's keys
+    flipped: bool = False  # the scale is not positive, so it does not commute with a maximum
+    capped: bool = False
+    zero_empty_rows: bool = True
+    native_tanh: bool = False
+
+
+class Constants:
+    """A NamedTuple as one `constexpr` argument, whose attributes are compile-time constants."""
+
+    def __init__(self, record: Any) -> None:
+        self._text = repr(record)
+        vars(self).update({name: tl.constexpr(x) for name, x in record._asdict().items()})
+
+    def __repr__(self) -> str:  # what Triton's caches know it by
+        return self._text
+
+
+constants = functools.cache(Constants)
+
+
+def view(tensor: Tensor) -> View:
+    return (tensor, *tensor.stride())
+
+
+def broadcast_view(tensor: Tensor | None) -> View:
+    if tensor is None:
+        return ()
+    return (tensor, *[step if n > 1 else 0 for n, step in zip(tensor.shape, tensor.stride())])
+
+
+def on_boundary(given: View) -> View:
+    """A view that starts on a 16-byte boundary. The graph does not know where a slice starts."""
+    if given[0].data_ptr() % 16:
+        return view(given[0].clone(memory_format=torch.contiguous_format))
+    return given
+
+
+def is_wide(tensor: Tensor) -> bool:
+    """Whether 32 bits may be too few for a byte offset within the last two axes."""
+    (*_, rows, columns), (*_, row_step, column_step) = tensor.shape, tensor.stride()
+    return (rows * row_step + columns * column_step) * tensor.element_size() >= 2**31
+
+
+def by_row(terms: list[Tensor]) -> tuple[bool, ...]:
+    return tuple([term.shape[2] > 1 for term in terms])
+
+
+def padded(size: int) -> int:
+    """The tile width for a head size: matrix instructions take no fewer than 16."""
+    return max(16, 1 << (size - 1).bit_length())

@@ -1,0 +1,272 @@
+"""Flash attention in Gluon: one source for gfx942, gfx950, gfx1250 and NVIDIA.
+
+`flash.py` states the contract. The last stride of K and V must be 1, and their other strides and
+head sizes multiples of 8, so that tiles move 128 bits a lane.
+
+The next tile of K and V is on its way while this one is used. On gfx942 it waits in registers; on
+gfx950 it goes straight to LDS; on gfx1250 the tensor data mover (TDM) brings it; on NVIDIA,
+`cp.async`. `L` is a `layouts.Layouts`.
+"""
+
+from collections.abc import Sequence
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.amd import cdna3, cdna4, gfx1250
+from triton.experimental.gluon.language.nvidia import ampere
+
+from rocmfx import _triton
+from rocmfx.kernels.attention import layouts, rules, steps, tiles
+from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
+from rocmfx.kernels.attention.form import Tile, on_boundary
+from rocmfx.problems.attention import Attention
+from rocmfx.targets import Target
+
+_barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier
+_FURTHEST_ROWS = 2**22  # elements, so that a tile of 128 rows spans less than 2 GiB
+
+
+@gluon.jit
+def _product(a: gl.tensor, b: gl.tensor, acc: gl.tensor, L: gl.constexpr) -> gl.tensor:
+    if L.copy == "cp.async":
+        acc = ampere.mma_v2(a, b, acc)
+    elif L.copy == "tdm":
+        acc = gfx1250.wmma(a, b, acc)
+    else:
+        acc = cdna3.mfma(a, b, acc)
+    return acc
+
+
+@gluon.jit
+def _send(
+    dest: gl.shared_memory_descriptor,
+    view: gl.tuple,
+    source: gl.tuple,
+    start: gl.tensor,
+    SIZE: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    F: gl.constexpr,
+    L: gl.constexpr,
+) -> gl.tensor:
+    """Start a tile of K or V towards `dest`. Gives the tile itself where registers carry it."""
+    table, batch, head, n_keys = source
+    WIDTH: gl.constexpr = dest.shape[1]
+    row = gl.arange(0, F.keys, gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    stride, carried = view[3] // 8 * 8, start
+    if F.page % F.keys != 0:  # the tile straddles pages, so each row has an address of its own
+        key = gl.minimum(start + row, n_keys - 1)
+        pointers = steps.origin(view, steps.page_of(table, batch, key, F), head)
+        pointers = gl.multiple_of(pointers + (key % F.page * stride + column), [16, 16])
+        inside = column < SIZE
+        if L.copy == "registers":
+            carried = gl.load(pointers, inside, 0.0)
+        elif L.copy == "direct":
+            cdna4.async_copy.global_load_to_shared(dest, pointers, inside, 0.0)
+        elif L.copy == "tdm":
+            gfx1250.async_copy.global_to_shared(dest, pointers, inside, 0.0)
+        else:
+            ampere.async_copy.async_copy_global_to_shared(dest, pointers, inside)
+    else:
+        left = n_keys - start
+        if F.page > 0:
+            batch, start = steps.page_of(table, batch, start, F), start % F.page
+        base = steps.origin(view, batch, head) + start.to(gl.int64) * stride
+        offsets, inside = row * stride + column, column < SIZE
+        if F.ragged:
+            inside &= row < left
+        if L.copy == "registers":
+            carried = cdna3.buffer_load(base, offsets, inside)
+        elif L.copy == "direct":
+            cdna4.async_copy.buffer_load_to_shared(dest, base, offsets, inside)
+        elif L.copy == "tdm":
+            block = gfx1250.tdm.make_tensor_descriptor(
+                base, (left, SIZE), (stride, 1), (F.keys, WIDTH), dest.layout
+            )
+            gfx1250.tdm.async_load(block, [0, 0], dest)
+        else:
+            ampere.async_copy.async_copy_global_to_shared(dest, base + offsets, inside)
+    return carried
+
+
+@gluon.jit
+def _fetch(
+    feed: gl.tuple, step: gl.tensor, last: gl.tensor, F: gl.constexpr, L: gl.constexpr
+) -> tuple[gl.tensor, ...]:
+    """Start K and V for a step. Past the end it repeats the last, which saves a branch."""
+    keys, values, k, v, source, route = feed
+    start = steps.tile_at(route, gl.maximum(gl.minimum(step, last - 1), 0)) * F.keys
+    slot = step % keys.shape[0]
+    k_tile = _send(keys.index(slot), k, source, start, F.size, L.k_copied, F, L)
+    v_tile = _send(values.index(slot), v, source, start, F.size_v, L.v_copied, F, L)
+    if L.copy == "direct":
+        cdna4.async_copy.commit_group()
+    elif L.copy == "cp.async":
+        ampere.async_copy.commit_group()
+    elif L.copy == "tdm" and F.page % F.keys != 0:
+        gfx1250.async_copy.commit_group()
+    return start, k_tile, v_tile
+
+
+@gluon.jit
+def _await(F: gl.constexpr, L: gl.constexpr) -> None:
+    if L.copy == "direct":
+        cdna4.async_copy.wait_group(0)
+    elif L.copy == "cp.async":
+        ampere.async_copy.wait_group(0)
+    elif L.copy == "tdm" and F.page % F.keys != 0:
+        gfx1250.async_copy.wait_group(0)
+    elif L.copy == "tdm":
+        gfx1250.tdm.async_wait(0)
+
+
+@gluon.jit
+def _read(tile: gl.shared_memory_descriptor, LAYOUT: gl.constexpr, L: gl.constexpr) -> gl.tensor:
+    # A plain load would make the compiler wait for the copies into the other buffer too.
+    return (
+        cdna4.async_copy.load_shared_relaxed(tile, LAYOUT)
+        if L.copy == "direct"
+        else tile.load(LAYOUT)
+    )
+
+
+@gluon.jit
+def _visit(
+    state: gl.tuple,
+    coming: gl.tuple,
+    feed: gl.tuple,
+    work: gl.tuple,
+    span: gl.tuple,
+    EDIT: gl.constexpr,
+    F: gl.constexpr,
+    L: gl.constexpr,
+) -> tuple[gl.tuple, ...]:
+    acc, peak, total = state
+    start, k_tile, v_tile = coming
+    q, terms, place, n_keys, scale, softcap = work
+    for step in range(span[0], span[1]):
+        k, v = feed[0].index(step % feed[0].shape[0]), feed[1].index(step % feed[0].shape[0])
+        if L.copy == "registers":
+            k.store(k_tile)
+            v.store(v_tile)
+        else:
+            _await(F, L)
+            _barrier()  # every wave's part has landed, and none still reads the other buffer
+        key = start + gl.arange(0, F.keys, gl.SliceLayout(0, L.acc))[None, :]
+        start, k_tile, v_tile = _fetch(feed, step + 1, span[2], F, L)
+
+        products = gl.zeros([F.rows, F.keys], gl.float32, L.acc)
+        products = _product(q, _read(k.permute([1, 0]), L.k, L), products, L)
+        products, unit = steps.scaled(products, scale, softcap, F)
+        if EDIT:
+            read = steps.read_terms(terms, place, key, n_keys, F)
+            scores = steps.edited(products * unit, read, place[2], key, n_keys, F)
+            weights, new_peak = steps.edited_weights(scores, peak)
+        else:
+            weights, new_peak = steps.plain_weights(products, unit, peak)
+        decay = steps.decay(peak, new_peak)
+        peak, total = new_peak, total * decay + gl.sum(weights, 1)
+        operand = gl.convert_layout(weights.to(q.dtype), L.weights)
+        acc = _product(operand, _read(v, L.v, L), acc * decay[:, None], L)
+    return (acc, peak, total), (start, k_tile, v_tile)
+
+
+@gluon.jit
+def _attention(
+    Out: gl.tensor,
+    out_strides: gl.tuple,
+    q: gl.tuple,
+    k: gl.tuple,
+    v: gl.tuple,
+    terms: gl.tuple,
+    factor: gl.tuple,
+    summary: gl.tuple,
+    table: gl.tuple,
+    sizes: gl.tuple,
+    scale: float,
+    softcap: float,
+    F: gl.constexpr,
+    L: gl.constexpr,
+) -> None:
+    _, _, group, n_queries, n_keys, _ = sizes
+    batch, head, block = steps.locate(gl.program_id(0), sizes, F)
+    route, first, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
+    BUFFERS: gl.constexpr = 1 if L.copy == "registers" else 2
+    keys = gl.allocate_shared_memory(q[0].dtype.element_ty, [BUFFERS, F.keys, F.width], L.k_shared)
+    values = gl.allocate_shared_memory(
+        q[0].dtype.element_ty, [BUFFERS, F.keys, F.width_v], L.v_shared
+    )
+    source = table, batch, head // group, n_keys
+    feed = keys, values, steps.aligned(k, F), steps.aligned(v, F), source, route
+    coming = _fetch(feed, first, last, F, L)
+
+    row = block * F.rows + gl.arange(0, F.rows, gl.SliceLayout(1, L.q))[:, None]
+    heads, query = steps.unpack(row, head, n_queries, F)
+    column = gl.arange(0, F.width, gl.SliceLayout(0, L.q))[None, :]
+    pointers = steps.address(steps.aligned(q, F), batch, heads, query, column, F)
+    queries = gl.load(pointers, column < F.size, 0.0)
+
+    row = block * F.rows + gl.arange(0, F.rows, gl.SliceLayout(1, L.acc))[:, None]
+    heads, query = steps.unpack(row, head, n_queries, F)
+    if len(factor) > 0:
+        scale *= gl.load(steps.address(factor, batch, heads, query, batch * 0, F)).to(gl.float32)
+    place = batch, heads, query
+    work = queries, terms, place, n_keys, scale, softcap
+    state = (
+        gl.zeros([F.rows, F.width_v], gl.float32, L.acc),
+        gl.full([F.rows], steps.LOWEST, gl.float32, gl.SliceLayout(1, L.acc)),
+        gl.zeros([F.rows], gl.float32, gl.SliceLayout(1, L.acc)),
+    )
+    if len(summary) > 0 or len(F.edits) == 0:
+        state, coming = _visit(state, coming, feed, work, (first, plain, last), False, F, L)
+    if len(F.edits) > 0 or F.causal or F.ragged:
+        state, coming = _visit(state, coming, feed, work, (plain, last, last), True, F, L)
+    _await(F, L)  # no copy may outlive the memory that it writes
+    out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
+    if not F.split:
+        out = steps.aligned(out, F)
+    column = gl.arange(0, F.width_v, gl.SliceLayout(0, L.acc))[None, :]
+    steps.store(out, state, place, column, row < n_queries * F.pack, F)
+
+
+def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
+    k, v = on_boundary(arguments.k), on_boundary(arguments.v)
+    widths = arguments.F.width.value, arguments.F.width_v.value
+    chosen = layouts.layouts(target, tile, *widths)
+    options = {"waves_per_eu": 2} if target.vendor == "amd" else {}
+    arguments = arguments._replace(k=k, v=v)
+    _triton.launch(_attention, grid, *arguments, chosen, num_warps=tile.warps, **options)
+
+
+class GluonAttention(Flash):
+    name = "gluon.attention"
+    op = flash_op("attention_gluon", _start)
+
+    def is_for(self, problem: Attention, target: Target) -> bool:
+        return problem.table is None
+
+    def refusal(self, problem: Attention, target: Target) -> str | None:
+        if reason := super().refusal(problem, target):
+            return reason
+        if layouts.family(target) not in layouts.COPIES:
+            return f"the Gluon kernel has no layouts for {target.name}"
+        if max(problem.k.stride(2), problem.v.stride(2)) >= _FURTHEST_ROWS:
+            return "the rows of K or V are too far apart for 32-bit offsets within a tile"
+        return rules.why_unaligned(K=problem.k, V=problem.v)
+
+    def futility(self, problem: Attention, target: Target) -> str | None:
+        if target.vendor == "nvidia":
+            return "on NVIDIA it is there to test the AMD source, and triton.attention is faster"
+        return None
+
+    def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
+        return [tiles.pick(tiles.GLUON, problem, target)]
+
+
+class GluonPagedAttention(GluonAttention):
+    """The same source, reading K and V through a table of pages."""
+
+    name = "gluon.paged_attention"
+
+    def is_for(self, problem: Attention, target: Target) -> bool:
+        return problem.table is not None

@@ -1,0 +1,392 @@
+"""Flash attention in Gluon for NVIDIA's Hopper GPUs. `flash.py` states the contract.
+
+The last stride of Q, K and V must be 1 and the others multiples of 8, for the copy engine (TMA).
+
+One workgroup stays on each multiprocessor. A single warp takes jobs from a shared counter, since
+masks make them uneven, and feeds tiles through shared memory to two warpgroups, which own 64 rows
+each. A warpgroup starts the products of one tile before it finishes the softmax of the last.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from rocmfx import _triton
+from rocmfx.kernels.attention import rules, steps, tiles
+from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
+from rocmfx.kernels.attention.form import Tile
+from rocmfx.problems.attention import Attention
+from rocmfx.targets import Target
+
+_ROWS = gl.constexpr(64)  # of one warpgroup's matrix instruction
+_UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)
+
+
+@gluon.jit
+def _ring(source: gl.tensor, STAGES: gl.constexpr, READERS: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """Buffers for blocks of `source`, and barriers that say when each is full and empty."""
+    shape: gl.constexpr = source.block_shape
+    buffers = gl.allocate_shared_memory(
+        source.dtype, [STAGES, 1, 1, shape[2], shape[3]], source.layout
+    )
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=READERS)
+    return buffers, full, empty
+
+
+@gluon.jit
+def _await_empty(ring: gl.tuple, turn: gl.tensor) -> None:
+    STAGES: gl.constexpr = ring[0].shape[0]
+    mbarrier.wait(ring[2].index(turn % STAGES), turn // STAGES & 1 ^ 1)
+
+
+@gluon.jit
+def _fill(
+    ring: gl.tuple, turn: gl.tensor, source: gl.tensor, batch: int, head: int, row: int
+) -> None:
+    shape: gl.constexpr = ring[0].shape
+    _await_empty(ring, turn)
+    full = ring[1].index(turn % shape[0])
+    mbarrier.expect(full, shape[3] * shape[4] * 2)
+    tma.async_copy_global_to_shared(
+        source, [batch, head, row, 0], full, ring[0].index(turn % shape[0])
+    )
+
+
+@gluon.jit
+def _await_full(ring: gl.tuple, turn: gl.tensor) -> None:
+    STAGES: gl.constexpr = ring[0].shape[0]
+    mbarrier.wait(ring[1].index(turn % STAGES), turn // STAGES & 1)
+
+
+@gluon.jit
+def _tile(ring: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = ring[0].shape
+    return ring[0].index(turn % shape[0]).reshape([shape[3], shape[4]])
+
+
+@gluon.jit
+def _release(ring: gl.tuple, turn: gl.tensor) -> None:
+    mbarrier.arrive(ring[2].index(turn % ring[0].shape[0]))
+
+
+@gluon.jit
+def _post(board: gl.shared_memory_descriptor, numbers: gl.tuple) -> None:
+    for i in gl.static_range(len(numbers)):
+        board.index(i).store(
+            gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        )
+
+
+@gluon.jit
+def _posted(board: gl.shared_memory_descriptor, i: gl.constexpr) -> gl.tensor:
+    return gl.sum(board.index(i).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def _produce(
+    Counter: gl.tensor,
+    sources: gl.tuple,
+    rings: gl.tuple,
+    board: gl.shared_memory_descriptor,
+    summary: gl.tuple,
+    sizes: gl.tuple,
+    jobs: int,
+    F: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    q, k, v = sources
+    queries, keys, values = rings
+    job, done, turn = gl.program_id(0), 0, 0
+    while job < jobs:
+        batch, head, block = steps.locate(job, sizes, F)
+        route, _, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
+        start, shared = steps.tile_at(route, 0) * F.keys, head // sizes[2]
+        _fill(keys, turn, k, batch, shared, start)
+        _await_empty(queries, done)  # both warpgroups have read the board
+        _post(board, (last, plain, batch, head, block))
+        _fill(queries, done, q, batch, head, block * F.rows)
+        for step in range(1, last):
+            following = steps.tile_at(route, step) * F.keys
+            _fill(keys, turn + step, k, batch, shared, following)
+            _fill(values, turn + step - 1, v, batch, shared, start)
+            start = following
+        if V & 4:
+            job += gl.num_programs(0)
+        else:
+            job = gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
+        _fill(values, turn + last - 1, v, batch, shared, start)
+        done, turn = done + 1, turn + last
+    _await_empty(queries, done)
+    _post(board, (done * 0,))  # a job with no steps is the end
+    mbarrier.arrive(queries[1].index(0))
+
+
+@gluon.constexpr_function
+def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _start_scores(q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor) -> gl.tensor:
+    KEYS: gl.constexpr = k.shape[0]
+    unused = gl.zeros([_ROWS, KEYS], gl.float32, _accumulator(KEYS))
+    return hopper.warpgroup_mma(q, k.permute([1, 0]), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _softmax(
+    pending: gl.tensor,
+    peak: gl.tensor,
+    work: gl.tuple,
+    turn: gl.tensor,
+    step: gl.tensor,
+    LATER: gl.constexpr,
+    EDIT: gl.constexpr,
+    F: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """Await the scores, which `LATER` products follow. Gives their weights and the new maximum."""
+    keys, route, terms, place, n_keys, scale, softcap = work
+    if EDIT:
+        key = gl.arange(0, F.keys, gl.SliceLayout(0, _accumulator(F.keys)))[None, :]
+        key += steps.tile_at(route, step) * F.keys
+        read = steps.read_terms(terms, place, key, n_keys, F)
+    products = hopper.warpgroup_mma_wait(LATER, [pending])
+    _release(keys, turn + step)
+    products, unit = steps.scaled(products, scale, softcap, F)
+    if EDIT:
+        return steps.edited_weights(
+            steps.edited(products * unit, read, place[2], key, n_keys, F), peak
+        )
+    else:
+        return steps.plain_weights(products, unit, peak)
+
+
+@gluon.jit
+def _operand(weights: gl.tensor, like: gl.shared_memory_descriptor) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _accumulator(like.shape[4]), 2)
+    return gl.convert_layout(weights.to(like.dtype), LAYOUT)
+
+
+@gluon.jit
+def _by_row(numbers: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(numbers, gl.SliceLayout(1, acc.type.layout))
+
+
+@gluon.jit
+def _visit(
+    state: gl.tuple,
+    q: gl.shared_memory_descriptor,
+    values: gl.tuple,
+    baton: gl.tuple,
+    work: gl.tuple,
+    turn: gl.tensor,
+    first: gl.tensor,
+    last: gl.tensor,
+    EDIT: gl.constexpr,
+    F: gl.constexpr,
+    V: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    acc, peak, total, weights, decay, beat = state
+    for step in range(first, last):
+        _await_full(work[0], turn + step)
+        if V & 1:
+            mbarrier.wait(baton[0], beat & 1)
+        scores = _start_scores(q, _tile(work[0], turn + step))
+        if V & 2:
+            acc *= _by_row(decay, acc)[:, None]
+        pending = hopper.warpgroup_mma(weights, _tile(values, turn + step - 1), acc, is_async=True)
+        if V & 1:
+            mbarrier.arrive(baton[1])
+            beat += 1
+        following, new_peak = _softmax(scores, peak, work, turn, step, 1, EDIT, F)
+        decay = steps.decay(peak, new_peak)
+        peak, total = new_peak, total * decay + gl.sum(following, 1)
+        # This wait is a loop, across which the assembler cannot move the next above the softmax.
+        _await_full(values, turn + step)
+        acc, weights, total = hopper.warpgroup_mma_wait(0, [pending, weights, total])
+        _release(values, turn + step - 1)
+        if not V & 2:
+            acc *= _by_row(decay, acc)[:, None]
+        weights = _operand(following, values[0])
+    return acc, peak, total, weights, decay, beat
+
+
+@gluon.jit
+def _consume(
+    out: gl.tuple,
+    rings: gl.tuple,
+    board: gl.shared_memory_descriptor,
+    batons: gl.shared_memory_descriptor,
+    terms: gl.tuple,
+    summary: gl.tuple,
+    sizes: gl.tuple,
+    scale: float,
+    softcap: float,
+    HALF: gl.constexpr,
+    F: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    SCORES: gl.constexpr = _accumulator(F.keys)
+    ACROSS: gl.constexpr = min(F.width_v // 8, 8)
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    queries, keys, values = rings
+    n_queries, n_keys = sizes[3], sizes[4]
+    baton = batons.index(HALF), batons.index(1 - HALF)
+    done, turn, beat = 0, 0, 1 - HALF
+    _await_full(queries, done)
+    q = _tile(queries, done).slice(HALF * _ROWS, _ROWS)
+    last = _posted(board, 0)
+    while last > 0:
+        plain, batch, head, block = (
+            _posted(board, 1),
+            _posted(board, 2),
+            _posted(board, 3),
+            _posted(board, 4),
+        )
+        top = block * F.rows + HALF * _ROWS
+        query = gl.minimum(top + gl.arange(0, _ROWS, gl.SliceLayout(1, SCORES)), n_queries - 1)
+        route = steps.route_of(summary, batch, head, block)
+        work = keys, route, terms, (batch, head, query[:, None]), n_keys, scale, softcap
+
+        peak = gl.full([_ROWS], steps.LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
+        _await_full(keys, turn)
+        k = _tile(keys, turn)
+        if (len(F.edits) > 0 or F.causal or F.ragged) and plain == 0:
+            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, plain, 0, True, F)
+        else:
+            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, 0, 0, False, F)
+        _await_full(values, turn)
+        acc = gl.zeros([_ROWS, F.width_v], gl.float32, _accumulator(F.width_v))
+        state = (
+            acc,
+            peak,
+            gl.sum(weights, 1),
+            _operand(weights, values[0]),
+            gl.zeros_like(peak),
+            beat,
+        )
+        state = _visit(state, q, values, baton, work, turn, 1, plain, False, F, V)
+        if len(F.edits) > 0 or F.causal or F.ragged:
+            state = _visit(
+                state, q, values, baton, work, turn, gl.maximum(plain, 1), last, True, F, V
+            )
+        _release(queries, done)
+        acc, peak, total, operand, decay, beat = state
+        if V & 2:
+            acc *= _by_row(decay, acc)[:, None]
+        done, turn = done + 1, turn + last
+        acc = hopper.warpgroup_mma(operand, _tile(values, turn - 1), acc)
+        _release(values, turn - 1)
+
+        acc = steps.normalised(acc, _by_row(total, acc)[:, None], F.zero_empty_rows)
+        result = gl.convert_layout(acc.to(q.dtype), STORED)
+        row = top + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))[:, None]
+        column = gl.arange(0, F.width_v, gl.SliceLayout(0, STORED))[None, :]
+        packed = out[0], out[1], out[2], out[3], 1
+        pointers = steps.address(steps.aligned(packed, F), batch, head, row, column, F)
+        gl.store(pointers, result, (row < n_queries) & (column < F.size_v))
+        _await_full(queries, done)
+        last = _posted(board, 0)
+
+
+@gluon.jit
+def _attention(
+    Out: gl.tensor,
+    out_strides: gl.tuple,
+    Counter: gl.tensor,
+    q: gl.tensor,
+    k: gl.tensor,
+    v: gl.tensor,
+    terms: gl.tuple,
+    summary: gl.tuple,
+    sizes: gl.tuple,
+    jobs: int,
+    scale: float,
+    softcap: float,
+    F: gl.constexpr,
+    STAGES: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    rings = _ring(q, 1, 2), _ring(k, STAGES, 2), _ring(v, STAGES, 2)
+    board = gl.allocate_shared_memory(gl.int32, [5, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    batons = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for half in gl.static_range(2):
+        mbarrier.init(batons.index(half), count=1)
+    hopper.fence_async_shared()
+    out = Out, out_strides[0], out_strides[1], out_strides[2]
+    gl.warp_specialize(
+        [
+            (
+                _consume,
+                (out, rings, board, batons, terms, summary, sizes, scale, softcap, _UPPER, F, V),
+            ),
+            (
+                _consume,
+                (out, rings, board, batons, terms, summary, sizes, scale, softcap, _LOWER, F, V),
+            ),
+            (_produce, (Counter, (q, k, v), rings, board, summary, sizes, jobs, F, V)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+_LAYOUTS = {
+    width: gl.NVMMASharedLayout(min(128, 2 * width), 16, rank=4) for width in (16, 32, 64, 128, 256)
+}
+
+
+def _described(tensor: Tensor, rows: int, width: int) -> TensorDescriptor:
+    if tensor.data_ptr() % 16:  # a slice's first element, which the graph does not know
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    strides = [step if n > 1 else 8 for n, step in zip(tensor.shape[:3], tensor.stride())]
+    return TensorDescriptor(
+        tensor, tensor.shape, [*strides, 1], [1, 1, rows, width], _LAYOUTS[width]
+    )
+
+
+def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> None:
+    width, width_v = a.F.width.value, a.F.width_v.value
+    q, k = _described(a.q[0], tile.rows, width), _described(a.k[0], tile.keys, width)
+    v = _described(a.v[0], tile.keys, width_v)
+    counter = (
+        a.Out.new_empty(1, dtype=torch.int32)
+        if tile.variant & 4
+        else a.Out.new_zeros(1, dtype=torch.int32)
+    )
+    _triton.launch(
+        _attention,
+        (min(grid[0], target.compute_units),),
+        *(a.Out, a.out_strides, counter, q, k, v, a.terms, a.summary, a.sizes, grid[0]),
+        *(a.scale, a.softcap, a.F, tile.stages, tile.variant),
+        num_warps=4,
+    )
+
+
+class HopperAttention(Flash):
+    name = "gluon.attention_hopper"
+    op = flash_op("attention_hopper", _start)
+
+    def is_for(self, problem: Attention, target: Target) -> bool:
+        return target.name == "sm_90" and problem.table is None and not rules.is_decoding(problem)
+
+    def refusal(self, problem: Attention, target: Target) -> str | None:
+        if not self.is_for(problem, target):
+            return "it serves many queries and unpaged keys, on sm_90"
+        if problem.factor is not None:
+            return "it takes the scale only as a number"
+        reason = super().refusal(problem, target)
+        return reason or rules.why_unaligned(Q=problem.q, K=problem.k, V=problem.v)
+
+    def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
+        return [tiles.HOPPER[tiles.width_of(problem)]]

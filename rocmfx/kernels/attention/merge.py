@@ -1,0 +1,54 @@
+"""Joining the shares of workgroups that split one row's keys between them.
+
+A share is the unnormalised fp32 result, padded to a power of two, then its maximum score, its
+sum of weights, and two unused numbers that keep the next share aligned.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rocmfx import _triton
+from rocmfx.kernels.attention import steps
+from rocmfx.kernels.attention.form import Form, constants
+
+MOST_SHARES = 64
+_COLUMNS = 32
+
+
+def allocate_shares(out: Tensor, count: int, width: int) -> Tensor:
+    return out.new_empty((*out.shape[:3], count * (width + 4)), dtype=torch.float32)
+
+
+@triton.jit
+def _merge(
+    Shares: tl.tensor,
+    out: tl.tuple,
+    heads: int,
+    n_queries: int,
+    count: int,
+    COUNT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    share = tl.arange(0, COUNT)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    shares, present = Shares + (row.to(tl.int64) * count + share) * (F.width_v + 4), share < count
+    peak = tl.load(shares + F.width_v, present, steps.LOWEST)
+    total = tl.load(shares + F.width_v + 1, present, 0.0)
+    acc = tl.load(shares[:, None] + column, present[:, None] & (column < F.size_v), 0.0)
+    weight = steps.decay(peak, tl.max(peak, 0))
+    acc, total = tl.sum(acc * weight[:, None], 0), tl.sum(total * weight, 0)
+    flat = row // n_queries
+    pointers = steps.address(out, flat // heads, flat % heads, row % n_queries, column, F)
+    result = steps.normalised(acc, total, F.zero_empty_rows)
+    tl.store(pointers, result.to(out[0].dtype.element_ty), column < F.size_v)
+
+
+def merge(shares: Tensor, out: Tensor, count: int, form: Form) -> None:
+    batch, heads, n_queries, size = out.shape
+    grid = batch * heads * n_queries, -(-size // _COLUMNS)
+    sizes = heads, n_queries, count, 8 if count <= 8 else MOST_SHARES, _COLUMNS
+    _triton.launch(_merge, grid, shares, (out, *out.stride()), *sizes, constants(form), num_warps=1)

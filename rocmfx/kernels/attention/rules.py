@@ -1,0 +1,75 @@
+"""What the attention kernels can take, and when fixed rules expect them to gain."""
+
+from torch import Tensor
+
+from rocmfx import _torch, _triton
+from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.base import why_not_half
+from rocmfx.problems.attention import Attention
+from rocmfx.targets import Target
+
+LARGEST_HEAD = 256
+DECODE_ROWS = 64
+_FEW_QUERIES = 16
+# Below these, the GPU finishes sooner than Python can launch our kernels.
+_LEAST_SCORES = 2**23
+_LEAST_DECODED_BYTES = 2**26
+
+
+def why_illegal(problem: Attention) -> str | None:
+    if reason := why_not_half(problem.q.dtype):
+        return reason
+    for size in (problem.q.shape[3], problem.v.shape[3]):
+        if not 0 < size <= LARGEST_HEAD:
+            return f"the head size is {_torch.hint(size)}, outside 1 to {LARGEST_HEAD}"
+    return None
+
+
+def why_unbuildable(target: Target) -> str | None:
+    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
+        return "Triton before 3.8 cannot build this kernel for gfx1250: update Triton"
+    return None
+
+
+def why_unaligned(**tensors: Tensor) -> str | None:
+    """Why the rows of one of these cannot be copied 16 bytes at a time."""
+    for name, tensor in tensors.items():
+        if tensor.shape[3] % 8 != 0:
+            return (
+                f"the head size of {name}, {_torch.hint(tensor.shape[3])}, is not a multiple of 8"
+            )
+        steps = [step for step, size in zip(tensor.stride()[:3], tensor.shape) if size != 1]
+        if tensor.stride(3) != 1 or any(step % 8 != 0 for step in steps):
+            strides = tuple(map(_torch.hint, tensor.stride()))
+            return f"the strides of {name}, {strides}, are not multiples of 8 and then 1"
+    return None
+
+
+def is_decoding(problem: Attention) -> bool:
+    """Whether there are surely so few queries that heads must share a tile to fill it."""
+    return _torch.surely(problem.q.shape[2] <= _FEW_QUERIES)
+
+
+def heads_per_tile(problem: Attention) -> int:
+    return int(problem.group) if is_decoding(problem) else 1
+
+
+def is_worth_summarising(problem: Attention, tile: Tile) -> bool:
+    if not problem.terms or _torch.surely(problem.n_keys <= 2 * tile.keys):
+        return False
+    return heads_per_tile(problem) == 1 or all(term.tensor.shape[1] == 1 for term in problem.terms)
+
+
+def why_too_small(problem: Attention) -> str | None:
+    batch, heads, n_queries, size = problem.q.shape
+    scores = batch * heads * n_queries * problem.n_keys
+    moved = 2 * batch * heads * problem.n_keys * (size + problem.v.shape[3])
+    if scores < _LEAST_SCORES and moved < _LEAST_DECODED_BYTES:
+        return f"with {scores} scores it is too small to repay a launch"
+    return None
+
+
+def why_no_gain(problem: Attention) -> str | None:
+    if problem.is_fused_already and not problem.terms:
+        return "with no mask tensor and no copies to save, PyTorch's own flash kernel is as fast"
+    return why_too_small(problem)

@@ -1,0 +1,155 @@
+"""Summaries of masks: for each block of queries, the tiles of keys that are worth a visit.
+
+A summary is int32 [B, H, blocks, 2 + tiles], with size 1 along an axis that no mask varies on.
+Each row holds the count of plain tiles, the count of all tiles to visit, and then their numbers,
+plain ones first. In a plain tile the masks change nothing, so kernels do not read them.
+
+A tile is left out if, in each of its rows, the masks give minus infinity or lie at least `gap`
+below that row's best. So a row that is hidden throughout by a finite value keeps all its tiles,
+and gets the average that PyTorch gives it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rocmfx import _triton
+from rocmfx.kernels.attention import steps
+from rocmfx.kernels.attention.form import Form, broadcast_view, by_row, constants, is_wide
+from rocmfx.kernels.ops import opaque
+
+_CHUNK = 32  # tiles that `_route` sorts at a time
+
+
+def gap_for(dtype: torch.dtype) -> float:
+    """More than any two scores in a row differ by, and less than masks hide keys with."""
+    return 6e4 if dtype == torch.float16 else 1e8
+
+
+@triton.jit
+def _survey(
+    Notes: tl.tensor, terms: tl.tuple, heads: int, n_queries: int, n_keys: int, F: tl.constexpr
+) -> None:
+    """For one tile: each row's highest edit of a zero score, and whether it is left unchanged."""
+    tiles, blocks = (n_keys + F.keys - 1) // F.keys, (n_queries + F.rows - 1) // F.rows
+    job = tl.program_id(0)
+    tile, block, flat = job % tiles, job // tiles % blocks, job // tiles // blocks
+    row = tl.arange(0, F.rows)
+    query = tl.minimum(block * F.rows + row, n_queries - 1)[:, None]
+    key = tile * F.keys + tl.arange(0, F.keys)[None, :]
+    read = steps.read_terms(terms, (flat // heads, flat % heads, query), key, n_keys, F)
+    edits = steps.edited(tl.zeros((F.rows, F.keys), tl.float32), read, query, key, n_keys, F)
+    edits = tl.where(edits == edits, edits, float("inf"))  # NaN must reach the result
+    changed = edits != 0
+    if not _fills_show(F.edits, F.numbers):
+        ones = tl.full((F.rows, F.keys), 1, tl.float32)
+        changed |= steps.edited(ones, read, query, key, n_keys, F) != 1
+    notes = Notes + job.to(tl.int64) * (2 * F.rows) + row
+    tl.store(notes, tl.max(edits, 1))
+    tl.store(notes + F.rows, tl.max(changed.to(tl.float32), 1))
+
+
+@triton.constexpr_function
+def _fills_show(edits: tuple[int, ...], numbers: tuple[float, ...]) -> bool:
+    """Whether a score that was replaced always differs from zero afterwards."""
+    fills = [number for edit, number in zip(edits, numbers) if edit]
+    return all(n == float("-inf") for n in fills) or (len(edits) == 1 and fills[0] != 0)
+
+
+@triton.jit
+def _read(
+    Notes: tl.tensor, tile: tl.tensor, tiles: int, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    notes, inside = Notes + tile[:, None] * (2 * ROWS) + tl.arange(0, ROWS), tile[:, None] < tiles
+    changed = tl.max(tl.load(notes + ROWS, inside, 1.0), 1) != 0
+    return tl.load(notes, inside, float("-inf")), changed
+
+
+@triton.jit
+def _route(
+    Summary: tl.tensor,
+    Notes: tl.tensor,
+    tiles: int,
+    gap: float,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    job = tl.program_id(0).to(tl.int64)
+    Notes += job * tiles * (2 * ROWS)
+    Summary += job * (tiles + 2)
+    best, plain = tl.full((ROWS,), float("-inf"), tl.float32), 0
+    for start in range(0, tiles, CHUNK):
+        tile = start + tl.arange(0, CHUNK)
+        highest, changed = _read(Notes, tile, tiles, ROWS)
+        best = tl.maximum(best, tl.max(highest, 0))
+        plain = _append(Summary, plain, tile, ~changed)
+    count = plain
+    for start in range(0, tiles, CHUNK):
+        tile = start + tl.arange(0, CHUNK)
+        highest, changed = _read(Notes, tile, tiles, ROWS)
+        faint = (highest == float("-inf")) | (best[None, :] - highest >= gap)
+        count = _append(Summary, count, tile, changed & (tl.min(faint.to(tl.int32), 1) == 0))
+    tl.store(Summary, plain)
+    tl.store(Summary + 1, tl.maximum(count, 1))  # pipelined kernels take at least one step
+    tl.store(Summary + 2, 0, count == 0)
+
+
+@triton.jit
+def _append(Summary: tl.tensor, count: tl.tensor, tile: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    tl.store(Summary + 1 + count + tl.cumsum(chosen.to(tl.int32), 0), tile, chosen)
+    return count + tl.sum(chosen.to(tl.int32), 0)
+
+
+def _allocate(
+    terms: list[Tensor],
+    edits: list[int],
+    numbers: list[float],
+    causal: bool,
+    n_queries: int,
+    n_keys: int,
+    gap: float,
+    rows: int,
+    keys: int,
+) -> Tensor:
+    batch, heads = torch.broadcast_shapes(*[term.shape[:2] for term in terms])
+    shape = batch, heads, (n_queries + rows - 1) // rows, 2 + (n_keys + keys - 1) // keys
+    return terms[0].new_empty(shape, dtype=torch.int32)
+
+
+@opaque("summarise_masks", _allocate)
+def summarise(
+    terms: list[Tensor],
+    edits: list[int],
+    numbers: list[float],
+    causal: bool,
+    n_queries: int,
+    n_keys: int,
+    gap: float,
+    rows: int,
+    keys: int,
+) -> Tensor:
+    summary = _allocate(terms, edits, numbers, causal, n_queries, n_keys, gap, rows, keys)
+    batch, heads, blocks, tiles = *summary.shape[:3], summary.shape[3] - 2
+    rows = min(rows, triton.next_power_of_2(max(n_queries, 1)))
+    wide = any(map(is_wide, terms))
+    form = Form(
+        rows, keys, tuple(edits), tuple(numbers), by_row(terms), causal, n_keys % keys != 0, wide
+    )
+    jobs = batch * heads * blocks
+    notes = summary.new_empty((jobs * tiles, 2, rows), dtype=torch.float32)
+    views = tuple(map(broadcast_view, terms))
+    warps = 8 if rows * keys > 4096 else 4
+    _triton.launch(
+        _survey,
+        (jobs * tiles,),
+        notes,
+        views,
+        heads,
+        n_queries,
+        n_keys,
+        constants(form),
+        num_warps=warps,
+    )
+    _triton.launch(_route, (jobs,), summary, notes, tiles, gap, rows, _CHUNK)
+    return summary

@@ -1,0 +1,39 @@
+"""Tile sizes, by architecture and by the wider of the two head sizes.
+
+Those for sm_90 were timed. Those for AMD are the largest that compile without spills and leave
+two waves on each SIMD.
+"""
+
+from rocmfx.kernels.attention import rules
+from rocmfx.kernels.attention.form import Tile
+from rocmfx.problems.attention import Attention
+from rocmfx.targets import Target
+
+Table = dict[int, tuple[Tile, Tile]]
+"""The widest head that a row serves -> a tile for many queries, and one for a few."""
+
+_PORTABLE: Table = {
+    64: (Tile(64, 32, 4, 1), Tile(16, 32, 4, 1)),
+    128: (Tile(64, 32, 4, 1), Tile(16, 32, 4, 1)),
+    256: (Tile(32, 16, 4, 1), Tile(16, 16, 4, 1)),
+}
+
+TRITON: dict[str, Table] = {
+    "sm_90": {
+        64: (Tile(128, 64, 4, 3, 1), Tile(16, 64, 4, 3)),
+        128: (Tile(128, 64, 8, 3, 1), Tile(16, 64, 4, 3)),
+        256: (Tile(64, 32, 4, 2, 1), Tile(16, 32, 4, 3)),
+    },
+}
+
+GLUON: dict[str, Table] = {}
+
+HOPPER = {64: Tile(128, 128, 4, 3, 3), 128: Tile(128, 128, 4, 2, 3), 256: Tile(128, 64, 4, 2, 3)}
+
+
+def width_of(problem: Attention) -> int:
+    return next(n for n in (64, 128, 256) if problem.q.shape[3] <= n and problem.v.shape[3] <= n)
+
+
+def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
+    return tables.get(target.name, _PORTABLE)[width_of(problem)][rules.is_decoding(problem)]

@@ -1,0 +1,154 @@
+"""Flash attention in Triton, for every GPU. `flash.py` states the contract; any strides will do."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+
+from rocmfx import _triton
+from rocmfx.kernels.attention import steps, tiles
+from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
+from rocmfx.kernels.attention.form import Tile
+from rocmfx.problems.attention import Attention
+from rocmfx.targets import Target
+
+
+@triton.jit
+def _load(
+    view: tl.tuple,
+    source: tl.tuple,
+    start: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tensor:
+    """A tile of K or V, with zeros past its edges."""
+    table, batch, head, n_keys = source
+    key, column = start + tl.arange(0, F.keys)[:, None], tl.arange(0, WIDTH)[None, :]
+    if F.page == 0:
+        pointers = steps.address(view, batch, head, key, column, F)
+    else:
+        page = steps.page_of(table, batch, tl.minimum(key, n_keys - 1), F)
+        pointers = steps.address(view, page, head, key % F.page, column, F)
+    if RAGGED:
+        tile = tl.load(pointers, (key < n_keys) & (column < SIZE), 0.0)
+    elif SIZE < WIDTH:
+        tile = tl.load(pointers, column < SIZE, 0.0)
+    else:
+        tile = tl.load(pointers)
+    return tile
+
+
+@triton.jit
+def _visit(
+    state: tl.tuple,
+    work: tl.tuple,
+    softcap: float,
+    route: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    plain: tl.tensor,
+    EDIT: tl.constexpr,
+    CARRY: tl.constexpr,
+    F: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    acc, peak, total = state
+    q, k, v, source, terms, place, scale = work
+    RAGGED: tl.constexpr = F.ragged and EDIT != 0
+    if CARRY:
+        tile = steps.tile_at(route, tl.maximum(tl.minimum(first, last - 1), 0))
+    for step in range(first, last):
+        if CARRY:
+            start = tile * F.keys
+            tile = steps.tile_at(route, tl.minimum(step + 1, last - 1))
+        else:
+            start = steps.tile_at(route, step) * F.keys
+        products = tl.dot(q, _load(k, source, start, F.size, F.width, RAGGED, F).T)
+        products, unit = steps.scaled(products, scale, softcap, F)
+        key = start + tl.arange(0, F.keys)[None, :]
+        if EDIT == 2:
+            products *= unit
+            if step >= plain:
+                read = steps.read_terms(terms, place, key, source[3], F)
+                products = steps.edited(products, read, place[2], key, source[3], F)
+            weights, new_peak = steps.edited_weights(products, peak)
+        elif EDIT == 1:
+            read = steps.read_terms(terms, place, key, source[3], F)
+            scores = steps.edited(products * unit, read, place[2], key, source[3], F)
+            weights, new_peak = steps.edited_weights(scores, peak)
+        else:
+            weights, new_peak = steps.plain_weights(products, unit, peak)
+        decay = steps.decay(peak, new_peak)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        values = _load(v, source, start, F.size_v, F.width_v, RAGGED, F)
+        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None])
+    return acc, peak, total
+
+
+@triton.jit
+def _attention(
+    Out: tl.tensor,
+    out_strides: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    terms: tl.tuple,
+    factor: tl.tuple,
+    summary: tl.tuple,
+    table: tl.tuple,
+    sizes: tl.tuple,
+    scale: float,
+    softcap: float,
+    F: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    _, _, group, n_queries, n_keys, _ = sizes
+    batch, head, block = steps.locate(tl.program_id(0), sizes, F)
+    route, first, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
+    row = block * F.rows + tl.arange(0, F.rows)[:, None]
+    heads, query = steps.unpack(row, head, n_queries, F)
+    column = tl.arange(0, F.width)[None, :]
+    pointers = steps.address(steps.aligned(q, F), batch, heads, query, column, F)
+    queries = tl.load(pointers, column < F.size, 0.0)
+    if len(factor) > 0:
+        scale *= tl.load(steps.address(factor, batch, heads, query, batch * 0, F)).to(tl.float32)
+
+    place, source = (batch, heads, query), (table, batch, head // group, n_keys)
+    work = queries, steps.aligned(k, F), steps.aligned(v, F), source, terms, place, scale
+    state = (
+        tl.zeros((F.rows, F.width_v), tl.float32),
+        tl.full((F.rows,), steps.LOWEST, tl.float32),
+        tl.zeros((F.rows,), tl.float32),
+    )
+    CARRY: tl.constexpr = VARIANT % 2
+    if VARIANT >= 2:
+        state = _visit(state, work, softcap, route, first, last, plain, 2, CARRY, F)
+    else:
+        if len(summary) > 0 or len(F.edits) == 0:
+            state = _visit(state, work, softcap, route, first, plain, plain, 0, CARRY, F)
+        if len(F.edits) > 0 or F.causal or F.ragged:
+            state = _visit(state, work, softcap, route, plain, last, plain, 1, CARRY, F)
+    out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
+    if not F.split:
+        out = steps.aligned(out, F)
+    steps.store(out, state, place, tl.arange(0, F.width_v)[None, :], row < n_queries * F.pack, F)
+
+
+def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
+    _triton.launch(
+        _attention,
+        grid,
+        *arguments,
+        tile.variant if tile.rows > 32 else 0,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+class TritonAttention(Flash):
+    name = "triton.attention"
+    op = flash_op("attention_triton", _start)
+
+    def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
+        return [tiles.pick(tiles.TRITON, problem, target)]

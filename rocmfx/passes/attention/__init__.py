@@ -1,0 +1,117 @@
+"""Attention: `scaled_dot_product_attention`, and a softmax between two products."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from rocmfx.options import Options
+from rocmfx.passes import nodes
+from rocmfx.passes.attention import products, reading, scores
+from rocmfx.passes.attention.matching import Found, match
+from rocmfx.passes.attention.operands import Operand
+from rocmfx.passes.attention.products import PRODUCTS
+from rocmfx.passes.attention.reading import Inputs, name_of, same
+from rocmfx.passes.base import Match, NearMiss, Pass
+from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.problems.attention import Edit
+
+_SDPA = aten.scaled_dot_product_attention.default
+_SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
+_FUSED_MODULES = (
+    aten._transformer_encoder_layer_fwd.default,
+    aten._native_multi_head_attention.default,
+)
+_LONGEST = 8  # nodes from the softmax to the second product
+
+
+def recognise(anchor: Node, options: Options) -> Iterator[Match]:
+    if anchor.target in _FUSED_MODULES:
+        raise NearMiss(
+            "PyTorch runs this module as one op, which hides its attention: "
+            "call torch.backends.mha.set_fastpath_enabled(False)"
+        )
+    if found := _sdpa(anchor) if anchor.target == _SDPA else _hand_written(anchor):
+        yield match(found)
+
+
+def _sdpa(node: Node) -> Found:
+    given, shape = nodes.arguments(node), value(node).shape
+    if dropout := nodes.constant(given["dropout_p"], "dropout_p"):
+        raise NearMiss(f"dropout is on (dropout_p={dropout:g}): pass 0 for inference")
+    q, k, v = (Operand.of_matrices(given[x], len(shape) - 2) for x in ("query", "key", "value"))
+    q_lead, k_lead = (x.lead_sizes(value(x.node)) for x in (q, k))
+    if not same([b if reading.is_one(a) else a for a, b in zip(q_lead, k_lead)], shape[:-2]):
+        raise NearMiss("its scores are shared by several batches or heads of V")
+    scale = None if given["scale"] is None else float(nodes.constant(given["scale"], "scale"))
+    read = scores.Scores(Inputs(), scale)
+    if (mask := given["attn_mask"]) is not None:
+        if value(mask).dtype == torch.bool:
+            read.add(mask, Edit.KEEP, -math.inf)
+        else:
+            read.add(mask, Edit.ADD, 1.0)
+    causal = bool(nodes.constant(given["is_causal"], "is_causal"))
+    return Found(q, k, v, read, node, list(range(len(shape))), is_sdpa=True, causal=causal)
+
+
+def _hand_written(softmax: Node) -> Found | None:
+    """None for a softmax that is not between two products."""
+    last = scores.unshifted(operand(softmax))
+    trails, onward = list(scores.trails(last)), _onward([softmax])
+    if not trails or not onward:
+        return None
+    axis, rank = nodes.constant(softmax.args[1], "dim"), value(softmax).dim()
+    if axis % rank != rank - 1:
+        raise NearMiss(f"the softmax is over axis {axis}, not over the keys (the last axis)")
+    if len(reading.readers(operand(softmax))) > 1:
+        other = next(x for x in reading.readers(operand(softmax)) if x is not softmax)
+        raise NearMiss(f"its scores are also used by {name_of(other)}")
+    misses = []
+    for trail in trails:  # a bias may come from a product too
+        try:
+            return _between(trail, onward)
+        except NearMiss as miss:
+            misses.append(miss)
+    raise misses[0]
+
+
+def _onward(path: list[Node]) -> list[Node] | None:
+    """A way on from the softmax to a product, which ends it."""
+    for user in reading.readers(path[-1]):
+        if is_call(user, *PRODUCTS):
+            return [*path, user]
+        if len(path) < _LONGEST and scores.is_light(user) and (way := _onward([*path, user])):
+            return way
+    return None
+
+
+def _between(trail: list[Node], onward: list[Node]) -> Found:
+    read = scores.read_scores(trail, Inputs())
+    *_, weights, product = onward
+    for before, node in zip(onward, onward[1:]):
+        if others := [x for x in reading.readers(before) if x is not node]:
+            use = "returned" if others[0].op == "output" else f"used by {name_of(others[0])}"
+            raise NearMiss(f"its probabilities are also {use}, so they have to be stored")
+        if node is not product:
+            _read_onward(read, node)
+    if product.target == aten.baddbmm.default:
+        raise NearMiss("its second product is baddbmm, which adds to the result")
+    q, k = products.queries_and_keys(trail[0])
+    v, order = products.values(product, weights)
+    lead = [value(product).shape[order.index(axis)] for axis in range(len(order) - 2)]
+    if not same(lead, value(weights).shape[:-2]):
+        raise NearMiss("its scores are shared by several batches or heads of V")
+    return Found(q, k, v, read, product, order)
+
+
+def _read_onward(read: scores.Scores, node: Node) -> None:
+    if reading.keeps_matrices(node):
+        read.reshapes.append(read.inputs.replay(node))
+    elif is_call(node, *nodes.DROPOUTS) and not nodes.is_inactive_dropout(node):
+        raise NearMiss(f"dropout is on (p={nodes.arguments(node)['p']}): call model.eval()")
+    elif not scores.is_transparent(node):
+        raise NearMiss(f"its probabilities pass through {name_of(node)}, which no kernel applies")
+
+
+PASS = Pass("attention", (_SDPA, *_SOFTMAXES, *_FUSED_MODULES), recognise)

@@ -1,0 +1,87 @@
+"""The two products of attention, by `matmul`, `bmm`, `baddbmm` or `einsum`, as labelled axes."""
+
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from rocmfx.passes import nodes
+from rocmfx.passes.attention.operands import Operand
+from rocmfx.passes.base import NearMiss
+from rocmfx.passes.nodes import aten, value
+
+PRODUCTS = (
+    *(aten.matmul.default, aten.bmm.default, aten.mm.default),
+    *(aten.baddbmm.default, aten.einsum.default),
+)
+
+Labels = list[str | int]
+
+
+@dataclass(frozen=True)
+class _Factor:
+    node: Node
+    labels: Labels
+
+    def operand(self, lead: Labels, rows: str | int, columns: str | int) -> Operand:
+        if not {*self.labels} <= {*lead, rows, columns}:
+            raise NearMiss("a product sums over more than one axis")
+        axes = tuple((self.labels.index(x),) if x in self.labels else () for x in lead)
+        return Operand(self.node, axes, (self.labels.index(rows),), self.labels.index(columns))
+
+
+def queries_and_keys(product: Node) -> tuple[Operand, Operand]:
+    """Q and K of the product whose result's last axis is the keys."""
+    (q, k), result = _factors(product)
+    if len(result) < 2:
+        raise NearMiss("its scores are a vector, not a matrix")
+    *lead, query, key = result
+    q, k = (k, q) if key in q.labels else (q, k)
+    summed = [label for label in q.labels if label not in result]
+    if key in q.labels or query in k.labels or not summed or summed[0] not in k.labels:
+        raise NearMiss("the last two axes of its scores are not queries and keys")
+    if (
+        value(q.node).shape[q.labels.index(summed[0])]
+        != value(k.node).shape[k.labels.index(summed[0])]
+    ):
+        raise NearMiss("its first product broadcasts the axis that it sums over")
+    return q.operand(lead, query, summed[0]), k.operand(lead, key, summed[0])
+
+
+def values(product: Node, weights: Node) -> tuple[Operand, list[int]]:
+    """V, and for each axis of the product which of [..., query, feature] it is."""
+    (p, v), result = _factors(product)
+    p, v = (p, v) if p.node is weights else (v, p)
+    *lead, query, key = p.labels
+    features = [label for label in result if label not in p.labels]
+    if v.node is weights or key in result or key not in v.labels or query in v.labels:
+        raise NearMiss("the second product does not sum the probabilities over their keys")
+    if len(features) != 1 or len(result) != len(p.labels):
+        raise NearMiss("the second product does not keep the batch and heads of the first")
+    if value(v.node).shape[v.labels.index(key)] != value(weights).shape[-1]:
+        raise NearMiss("its second product broadcasts the axis that it sums over")
+    order = [*lead, query, *features]
+    return v.operand(lead, key, features[0]), [order.index(label) for label in result]
+
+
+def _factors(product: Node) -> tuple[list[_Factor], Labels]:
+    """Axes that an ellipsis or broadcasting covers are labelled by their distance from the end."""
+    if product.target == aten.einsum.default:
+        given = nodes.arguments(product)
+        equation, operands = given["equation"].replace(" ", ""), given["tensors"]
+    else:
+        first = 1 if product.target == aten.baddbmm.default else 0
+        equation, operands = "...ij,...jk->...ik", product.args[first : first + 2]
+    if len(operands) != 2 or any(value(x).dim() < 2 for x in operands):
+        raise NearMiss("a product is not of two matrices")
+    left, arrow, right = equation.partition("->")
+    if not arrow:
+        right = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
+    factors = [_Factor(x, _labels(text, x)) for x, text in zip(operands, left.split(","))]
+    if any(len({*factor.labels}) < len(factor.labels) for factor in factors):
+        raise NearMiss("a product takes a diagonal")
+    return factors, _labels(right, product)
+
+
+def _labels(text: str, node: Node) -> Labels:
+    before, _, after = text.partition("...")
+    return [*before, *range(len(before) + len(after) - value(node).dim(), 0), *after]

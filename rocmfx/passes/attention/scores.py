@@ -1,0 +1,203 @@
+"""From the first product to the softmax: scales, soft-capping, masks and biases."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from rocmfx import _torch
+from rocmfx.passes import nodes
+from rocmfx.passes.attention import reading
+from rocmfx.passes.attention.products import PRODUCTS
+from rocmfx.passes.attention.reading import Inputs, Values, name_of, same
+from rocmfx.passes.base import NearMiss
+from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.problems.attention import Edit
+
+_LONGEST = 20
+_ADDS = (aten.add.Tensor, aten.add_.Tensor)
+_SUBTRACTS = (aten.sub.Tensor, aten.sub_.Tensor)
+_FILLS = (
+    *(aten.masked_fill.Scalar, aten.masked_fill_.Scalar),
+    *(aten.masked_fill.Tensor, aten.masked_fill_.Tensor),
+)
+_WHERES = (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf)
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A tensor that acts on the scores after `reshapes` of their reshapes."""
+
+    read: Callable[[Values], Tensor]
+    reshapes: int
+    edit: Edit = Edit.ADD
+    number: float = 1.0
+
+
+@dataclass
+class Scores:
+    """`outer * tanh(scale * factors * q @ k.mT)` and then the terms; None is no tanh."""
+
+    inputs: Inputs
+    scale: float | None = 1.0
+    outer: float | None = None
+    factors: list[Applied] = field(default_factory=list)
+    terms: list[Applied] = field(default_factory=list)
+    reshapes: list[Callable[[Tensor, Values], Tensor]] = field(default_factory=list)
+
+    def add(self, node: Node, edit: Edit, number: float) -> None:
+        self.terms.append(Applied(self.inputs.read(node), len(self.reshapes), edit, number))
+
+    def multiply(self, number: float) -> None:
+        if self.outer is not None:
+            self.outer *= number
+        elif self.scale is not None:
+            self.scale *= number
+        self.terms = [Applied(x.read, x.reshapes, x.edit, x.number * number) for x in self.terms]
+
+
+def trails(node: Node) -> Iterator[list[Node]]:
+    """Each way from a product to this node through tensors of its size, the product first."""
+    seen: set[Node] = set()
+    pending = [[node]]
+    while pending:
+        first, *_ = trail = pending.pop()
+        if is_call(first, *PRODUCTS):
+            yield trail
+        elif first not in seen and len(trail) < _LONGEST and is_light(first):
+            seen.add(first)
+            earlier = [x for x in _torch.operands_read(first) if _holds_scores(x, first)]
+            pending += ([x, *trail] for x in reversed(earlier))
+
+
+def is_light(node: Node) -> bool:
+    """Whether the node keeps one number for each score, so that attention may go on past it."""
+    others = (*_FILLS, *_WHERES, *nodes.CASTS, *nodes.DROPOUTS, *reading.COPIES, *reading.RESHAPES)
+    return _torch.is_elementwise(node) or _torch.is_view(node) or is_call(node, *others)
+
+
+def _holds_scores(node: Node, user: Node) -> bool:
+    tensors = value(node), value(user)
+    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors):
+        return False
+    return same([tensors[0].numel()], [tensors[1].numel()])
+
+
+def unshifted(node: Node) -> Node:
+    """The `x` of `x - x.amax(-1, keepdim=True)`, which means nothing to a softmax."""
+    if not is_call(node, aten.sub.Tensor) or nodes.arguments(node)["alpha"] != 1:
+        return node
+    peak = node.args[1]
+    while is_call(peak, *reading.ALIASES) and len(peak.users) == 1:
+        peak = operand(peak)
+    if not is_call(peak, aten.amax.default) or peak.args[0] is not node.args[0]:
+        return node
+    given, last = nodes.arguments(peak), value(node).dim() - 1
+    is_shift = given["keepdim"] and list(given["dim"]) in ([-1], [last])
+    is_private = len(peak.users) == 1 and len(reading.readers(operand(node))) == 2
+    return operand(node) if is_shift and is_private else node
+
+
+def read_scores(trail: list[Node], inputs: Inputs) -> Scores:
+    scores = Scores(inputs)
+    if trail[0].target == aten.baddbmm.default:
+        given = nodes.arguments(trail[0])
+        scores.multiply(nodes.constant(given["alpha"], "alpha"))
+        if beta := nodes.constant(given["beta"], "beta"):  # with 0, even NaN in it is ignored
+            scores.add(given["self"], Edit.ADD, float(beta))
+    for before, node in zip(trail, trail[1:]):
+        if others := [x for x in reading.readers(before) if x is not node]:
+            raise NearMiss(f"its scores are also used by {name_of(others[0])}")
+        _read_step(scores, before, node)
+    return scores
+
+
+def _read_step(scores: Scores, before: Node, node: Node) -> None:
+    if reading.keeps_matrices(node):
+        scores.reshapes.append(scores.inputs.replay(node))
+        return
+    if reading.permutation(node) or not same(value(node).shape, value(before).shape):
+        raise NearMiss(f"{name_of(node)} moves the axes of its scores before the softmax")
+    if sum(argument is before for argument in node.args) > 1:
+        raise _unsupported(node)
+    if is_transparent(node) and node.args[0] is before:
+        return
+    if number := reading.multiplier(node, before):
+        scores.multiply(number)
+    elif is_call(node, *reading.MULTIPLIES, *reading.DIVIDES):
+        _read_factor(scores, before, node)
+    elif is_call(node, aten.tanh.default, aten.tanh_.default):
+        if scores.terms or scores.outer is not None:
+            raise NearMiss("tanh comes after a mask, a bias or another tanh, not before them")
+        scores.outer = 1.0
+    elif is_call(node, *_ADDS, *_SUBTRACTS):
+        _read_sum(scores, before, node)
+    elif is_call(node, *_FILLS) and node.args[0] is before:
+        _read_choice(scores, node, operand(node, 1), Edit.DROP, node.args[2])
+    elif is_call(node, *_WHERES):
+        edit, other = (Edit.KEEP, 2) if node.args[1] is before else (Edit.DROP, 1)
+        _read_choice(scores, node, operand(node), edit, node.args[other])
+    else:
+        raise _unsupported(node)
+
+
+def is_transparent(node: Node) -> bool:
+    """Whether the node changes nothing but the precision, which is 16 bits or more, or strides."""
+    if nodes.is_cast(node):
+        return value(node).is_floating_point() and value(node).element_size() > 1
+    return is_call(node, *reading.COPIES, *reading.ALIASES) or nodes.is_inactive_dropout(node)
+
+
+def _unsupported(node: Node) -> NearMiss:
+    return NearMiss(f"its scores pass through {name_of(node)}, which no kernel applies")
+
+
+def _other_tensor(before: Node, node: Node) -> Node:
+    other = node.args[1 if node.args[0] is before else 0]
+    if not (isinstance(other, Node) and isinstance(value(other), Tensor)):
+        raise _unsupported(node)
+    return other
+
+
+def _read_factor(scores: Scores, before: Node, node: Node) -> None:
+    other, divides = _other_tensor(before, node), node.target in reading.DIVIDES
+    if divides and node.args[0] is not before:
+        raise _unsupported(node)
+    if value(other).dim() and not reading.is_one(value(other).shape[-1]):
+        raise NearMiss("its scores are scaled by a tensor that differs from key to key")
+    if scores.terms or scores.outer is not None:
+        raise NearMiss("a tensor scales its scores after a mask or tanh: scale them first")
+    read = scores.inputs.read(other)
+    factor = (lambda values: read(values).float().reciprocal()) if divides else read
+    scores.factors.append(Applied(factor, len(scores.reshapes)))
+
+
+def _read_sum(scores: Scores, before: Node, node: Node) -> None:
+    other, alpha = (
+        _other_tensor(before, node),
+        nodes.constant(nodes.arguments(node)["alpha"], "alpha"),
+    )
+    weight = float(-alpha if node.target in _SUBTRACTS else alpha)
+    if node.args[0] is not before:
+        if not weight:
+            raise _unsupported(node)
+        scores.multiply(weight)
+        weight = 1.0
+    scores.add(other, Edit.ADD, weight)
+
+
+def _read_choice(scores: Scores, node: Node, mask: Node, edit: Edit, fill: object) -> None:
+    if (number := reading.number_in(fill)) is not None:
+        scores.add(mask, edit, reading.rounded(number, value(node).dtype))
+        return
+    assert isinstance(fill, Node)
+    scores.add(mask, edit, 0.0)
+    read_mask, read_fill = scores.inputs.read(mask), scores.inputs.read(fill)
+
+    def filling(values: Values) -> Tensor:
+        choices = (0, read_fill(values)) if edit == Edit.KEEP else (read_fill(values), 0)
+        return torch.where(read_mask(values), *choices)
+
+    scores.terms.append(Applied(filling, len(scores.reshapes)))

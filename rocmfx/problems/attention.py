@@ -1,0 +1,71 @@
+"""Attention, however it was spelt."""
+
+import enum
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rocmfx.problems import Problem
+
+
+class Edit(enum.IntEnum):
+    """What a term does to the scores."""
+
+    ADD = 0  # scores + number * tensor
+    KEEP = 1  # where(tensor, scores, number)
+    DROP = 2  # where(tensor, number, scores)
+
+
+@dataclass(frozen=True, eq=False)
+class Term(Problem):
+    """A mask or a bias. Its tensor has four axes, and broadcasts to [B, H, Sq, Sk]."""
+
+    edit: Edit
+    tensor: Tensor
+    number: float
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Problem):
+    """`softmax(scores) @ v`, of shape [B, H, Sq, Dv].
+
+    The scores are `scale * factor * q @ k.mT`; then `softcap * tanh(scores / softcap)`; then
+    each term in order; then minus infinity above the diagonal, if `causal`.
+    """
+
+    q: Tensor
+    """[B, H, Sq, D]."""
+    k: Tensor
+    """[B, Hk, Sk, D], where query head h reads head `h // (H // Hk)`."""
+    v: Tensor
+    """[B, Hk, Sk, Dv]."""
+    scale: float | None = None
+    """None is `D ** -0.5`."""
+    factor: Tensor | None = None
+    """A scale held in a tensor of four axes, which broadcasts to [B, H, Sq, 1]."""
+    softcap: float | None = None
+    terms: tuple[Term, ...] = ()
+    causal: bool = False
+    """Query i sees key j where `j <= i`, whatever Sq and Sk are."""
+    zero_empty_rows: bool = True
+    """A row of scores that are all minus infinity gives zeros, as in SDPA, and not NaN."""
+    heads_inner: bool = False
+    """The result is wanted in memory as [B, Sq, H, Dv]."""
+    table: Tensor | None = None
+    """[B, n] page numbers. With it, `k` and `v` are [pages, Hk, page size, D], and Sk is n pages."""
+    is_fused_already: bool = False
+    """The graph calls SDPA, on a K and V that it has not repeated or gathered."""
+
+    @property
+    def n_keys(self) -> int:
+        return self.k.shape[2] * (1 if self.table is None else self.table.shape[1])
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a head of K and V."""
+        return self.q.shape[1] // self.k.shape[1]
+
+    def flops(self) -> int:
+        batch, heads, n_queries, size = self.q.shape
+        dense = 2 * batch * heads * n_queries * self.n_keys * (size + self.v.shape[3])
+        return dense // 2 if self.causal else dense
