@@ -35,6 +35,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """
     if 0 in grid:
         return
+    if kernel.fn not in _prepared:
+        _prepare(kernel)
     if job := _cross_compiling.get():
         from rocmfx._triton.cross_compile import compile_for
 
@@ -48,6 +50,21 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     else:
         with torch.cuda.device(args[0].device):
             kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+_prepared: set[object] = set()
+
+
+def _prepare(kernel: Any) -> None:
+    """Let `int` in a kernel's signature mean any integer, as no annotation does.
+
+    Triton would force it to 32 bits, and no longer make a stride of 1 a constant, without which
+    nothing is loaded in vectors.
+    """
+    for parameter in kernel.params:
+        if parameter._param.annotation is int:
+            parameter.annotation_type = ""
+    _prepared.add(kernel.fn)
 
 
 @contextlib.contextmanager
