@@ -44,4 +44,12 @@ def random_problem(
 
 
 def examples(device: torch.device) -> Iterator[GroupedConv]:
-    yield random_problem(device, (4, 128, 28, 28), 32, norm=True, activation="relu")
+    block: dict[str, Any] = {"norm": True, "activation": "relu"}
+    yield random_problem(device, (4, 128, 28, 28), 32, **block)
+    yield random_problem(device, (4, 72, 28, 28), 3, stride=(2, 2), dtype=torch.float16, **block)
+    yield random_problem(device, (4, 120, 14, 14), 3, **block)
+    yield random_problem(device, (4, 64, 20, 20), 8, bias=True, channels_last=False)
+    yield random_problem(device, (4, 96, 28, 28), 96, norm=True, activation="hardswish")
+    yield random_problem(device, (4, 96, 14, 14), 96, (7, 7), bias=True)
+    causal: dict[str, Any] = {"padding": ((0, 0), (3, 0)), "channels_last": False}
+    yield random_problem(device, (2, 256, 1, 512), 256, (1, 4), activation="silu", **causal)

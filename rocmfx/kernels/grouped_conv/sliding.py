@@ -95,7 +95,6 @@ def _add_step(
 ) -> tuple[tl.tensor, ...]:
     """Begin a row of sums and add the step's inputs to every row. The last row is then whole."""
     SPAN: tl.constexpr = (COLUMNS - 1) * L.stride_w + L.taps_w
-    FRESH: tl.constexpr = len(zero.shape) == 2 and zero.shape[0] >= 64
     ROW: tl.constexpr = len(taps) // L.taps_h  # a row of the filter, chunk by chunk
     CHUNKS: tl.constexpr = ROW // L.taps_w
     operands = ()
@@ -104,7 +103,7 @@ def _add_step(
     result = ()
     for age in tl.static_range((L.taps_h + L.stride_h - 1) // L.stride_h):
         for j in tl.static_range(COLUMNS):
-            total = zero if age == 0 or FRESH else sums[(age - 1) * COLUMNS + j]
+            total = zero if age == 0 else sums[(age - 1) * COLUMNS + j]
             for phase in tl.static_range(min(L.stride_h, L.taps_h - age * L.stride_h)):
                 for i in tl.static_range(ROW):
                     operand = operands[(phase * SPAN + j * L.stride_w) * CHUNKS + i]
@@ -114,10 +113,6 @@ def _add_step(
                     else:
                         total = tl.dot(operand, tap, total)
             result += (total,)
-    if FRESH:
-        fresh, result = result, result[:COLUMNS]
-        for i in tl.static_range(len(sums)):
-            result += (fresh[COLUMNS + i] + sums[i],)
     return result
 
 
@@ -232,29 +227,29 @@ def merged_conv(
     patch = tl.program_id(0) // SETS * PATCHES + tl.arange(0, PATCHES)[:, None]
     image, top, left = _corner(patch, out_height, out_width, rows, COLUMNS, L)
 
-    if BLOCKS == 1:
-        block, zero = first, tl.zeros((PATCHES, BLOCK_OUT), tl.float32)
-        source, result = tl.arange(0, BLOCK_IN)[:, None], tl.arange(0, BLOCK_OUT)[None, :]
-    else:  # Triton gives each block of a batched product to its own waves
-        block = first + tl.arange(0, BLOCKS)[:, None, None]
-        zero = tl.zeros((BLOCKS, PATCHES, BLOCK_OUT), tl.float32)
-        source = tl.arange(0, BLOCK_IN)[None, :, None]
-        result = tl.arange(0, BLOCK_OUT)[None, None, :]
-    taps = ()
-    for down in tl.static_range(L.taps_h):
-        for across in tl.static_range(L.taps_w):
-            for chunk in tl.static_range(CHUNKS):
-                tap = weight + (down * L.weight_h + across * L.weight_w)
-                taps += (merged_tap(tap, block, chunk * BLOCK_IN + source, result, MERGE, L),)
-    channel = block * (MERGE * L.group_out) + result
-    scale, shift = affine(bias, mean, variance, gamma, beta, channel, L)
-
     k, n = tl.arange(0, BLOCKS * BLOCK_IN)[None, :], tl.arange(0, BLOCKS * BLOCK_OUT)[None, :]
     inputs = ()
     for chunk in tl.static_range(CHUNKS):
         place = chunk * BLOCK_IN + k % BLOCK_IN
         inputs += (block_channels(first + k // BLOCK_IN, place, L.group_in, MERGE, L),)
-    outputs = block_channels(first + n // BLOCK_OUT, n % BLOCK_OUT, L.group_out, MERGE, L)
+    block, result = first + n // BLOCK_OUT, n % BLOCK_OUT
+    outputs = block_channels(block, result, L.group_out, MERGE, L)
+
+    # Triton gives each block of a batched product to its own waves.
+    if BLOCKS == 1:
+        zero, channel = tl.zeros((PATCHES, BLOCK_OUT), tl.float32), outputs[0]
+    else:
+        zero = tl.zeros((BLOCKS, PATCHES, BLOCK_OUT), tl.float32)
+        channel = outputs[0].reshape(BLOCKS, 1, BLOCK_OUT)
+    scale, shift = affine(bias, mean, variance, gamma, beta, channel, L)
+    taps = ()
+    for down in tl.static_range(L.taps_h):
+        for across in tl.static_range(L.taps_w):
+            tap = weight + (down * L.weight_h + across * L.weight_w)
+            for chunk in tl.static_range(CHUNKS):
+                source = chunk * BLOCK_IN + tl.arange(0, BLOCK_IN)[:, None]
+                taps += (_operand(merged_tap(tap, block, source, result, MERGE, L), zero),)
+
     sizes = batch, height, width, out_height, out_width, rows
     corner = image, top, left
     witness = _slide(

@@ -1,9 +1,22 @@
-"""Tile sizes for each target."""
+"""Tile sizes for each target.
 
+NVIDIA's were timed on an H200. AMD's were chosen by their machine code: no spills, two waves or
+more on a SIMD, and 16 patches a wave, which selects the 16x16 MFMA and keeps the sums small.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rocmfx.kernels.grouped_conv.layer import Layer
 from rocmfx.targets import Target
+
+Shape = tuple[int, ...]
+
+MOST_DEPTHWISE_TAPS = 49
+MOST_MERGED_TAPS = {16: 49, 32: 25, 64: 9}
+"""By the width of a block: the largest filter that fits a wave's registers beside its sums."""
+
+_WARPS_PER_UNIT = 6  # fewer leave memory idle; more only repeat the filter's load and the halo
 
 
 class MergedTile(NamedTuple):
@@ -13,7 +26,7 @@ class MergedTile(NamedTuple):
     columns: int
     rows: int
     warps: int
-    stages: int
+    stages: int  # 0 loads the next row into registers; more is Triton's pipelining
 
 
 class DepthwiseTile(NamedTuple):
@@ -26,7 +39,7 @@ class DepthwiseTile(NamedTuple):
 
 class StreamedTile(NamedTuple):
     channels: int
-    block_in: int
+    depth: int  # input channels in a step
     pixels: int
     warps: int
     stages: int
@@ -36,27 +49,124 @@ class PlanarTile(NamedTuple):
     warps: int
 
 
-MOST_DEPTHWISE_TAPS = 49
+class Block(NamedTuple):
+    """Groups that share a matrix, which takes their inputs in `chunks` of `depth`."""
+
+    merge: int
+    depth: int
+    chunks: int
+    outputs: int
 
 
-def most_merged_taps(group_width: int) -> int:
-    return 49 if group_width <= 16 else 25 if group_width <= 32 else 9
+def ceil(size: int, step: int) -> int:
+    return -(-size // step)
 
 
-def merged(layer: Layer, shape: tuple[int, ...], target: Target) -> list[MergedTile]:
-    return [MergedTile(16, 4, 16, 2, 14, 4, 3)]
+def padded(channels: int) -> int:
+    """The side of the smallest matrix tile that holds this many."""
+    return max(16, 1 << (channels - 1).bit_length())
 
 
-def depthwise(layer: Layer, shape: tuple[int, ...], target: Target) -> list[DepthwiseTile]:
-    return [DepthwiseTile(2, 4, 14, 4, 0)]
+def block_of(layer: Layer, channels: int) -> Block:
+    fitting = max(1, channels // max(layer.group_in, layer.group_out))
+    merge = min(layer.groups, 1 << fitting.bit_length() - 1)  # a power of two aligns the blocks
+    inputs = merge * layer.group_in
+    depth = 16 if 32 < inputs <= 48 else padded(inputs)
+    return Block(merge, depth, ceil(inputs, depth), padded(merge * layer.group_out))
 
 
-def streamed(layer: Layer, shape: tuple[int, ...], target: Target) -> list[StreamedTile]:
-    return [StreamedTile(16, 64, 128, 4, 3)]
+def patches(layer: Layer, shape: Shape, rows: int, columns: int) -> int:
+    batch, _, height, width = shape
+    down = ceil(height, rows * layer.dilation_h) * layer.dilation_h
+    return batch * down * ceil(width, columns * layer.dilation_w) * layer.dilation_w
 
 
-def planar(layer: Layer, shape: tuple[int, ...], target: Target) -> list[PlanarTile]:
+def _heights(layer: Layer, shape: Shape, warps: float, target: Target) -> list[int]:
+    """Patch heights, the best first, where `warps` would cover the image in one strip."""
+    height = ceil(shape[2], layer.dilation_h)
+    tallest = 16 + 8 * ((layer.taps_h - 1) // layer.stride_h)
+    wanted = ceil(_WARPS_PER_UNIT * target.compute_units * 64, max(1, int(warps * 64)))
+    strips = max(ceil(height, tallest), min(wanted, ceil(height, 2)), 1)
+    return list(dict.fromkeys(max(1, ceil(height, n)) for n in (strips, 2 * strips)))
+
+
+def _inputs_of_a_step(layer: Layer, columns: int) -> int:
+    return min(layer.stride_h, layer.taps_h) * ((columns - 1) * layer.stride_w + layer.taps_w)
+
+
+def filter_bytes(layer: Layer, block: Block) -> int:
+    return 2 * layer.taps_h * layer.taps_w * block.depth * block.chunks * block.outputs
+
+
+def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
+    taps, is_amd = layer.taps_h * layer.taps_w, target.vendor == "amd"
+    # gfx1250's WMMA is 32 deep, and would be half empty on a block of 16.
+    channels = 32 if target.name == "gfx1250" and taps <= 9 else 16
+    block = block_of(layer, channels)
+    warps = block.outputs // 16
+    columns = 2 if shape[3] > 1 and _inputs_of_a_step(layer, 2) * block.chunks <= 12 else 1
+    if not layer.channels_last:  # lanes follow a row, and each load takes 2 bytes a lane
+        tile = MergedTile(channels, 1, 32 if taps <= 9 and warps == 1 else 16, 1, 0, warps, 0)
+        tile = tile._replace(warps=warps * tile.patches // 16)
+    else:
+        # A program covers 128 bytes of each pixel, which is a cache line.
+        blocks = 1 if warps > 1 or block.depth > 16 else 4 if taps <= 9 else 2
+        blocks = min(blocks, 1 << (ceil(layer.groups, block.merge) - 1).bit_length())
+        tile = MergedTile(channels, blocks, 16, columns, 0, blocks * warps, 0)
+        if is_amd and taps > 9:
+            tile = tile._replace(columns=1)
+        elif is_amd and blocks == 4 and layer.stride_h == layer.stride_w == 1:
+            tile = tile._replace(patches=32)  # 128 bits a lane
+        elif not is_amd:
+            tile = tile._replace(stages=_stages(layer, block, tile, target))
+    sets = ceil(layer.groups, block.merge * tile.blocks)
+    across = patches(layer, shape, max(shape[2], 1), tile.columns) / tile.patches
+    heights = _heights(layer, shape, across * sets * tile.warps, target)
+    return [tile._replace(rows=rows) for rows in heights]
+
+
+def _stages(layer: Layer, block: Block, tile: MergedTile, target: Target) -> int:
+    """As many rows in flight as leave room for several programs on a multiprocessor."""
+    step = 2 * _inputs_of_a_step(layer, tile.columns) * tile.patches * block.depth * block.chunks
+    room = target.shared_bytes // tile.blocks - filter_bytes(layer, block) - 2 * step
+    wanted = 3 if block.outputs > 16 else 4 if step <= 2048 else 2
+    return min(wanted, 1 + room // step) if room >= step else 0
+
+
+def depthwise(layer: Layer, shape: Shape, target: Target) -> list[DepthwiseTile]:
+    taps, width, is_amd = layer.taps_h * layer.taps_w, shape[3], target.vendor == "amd"
+    many = 7 if width % 7 == 0 else 8
+    if not layer.channels_last:  # more columns save loads, but spread a wave over more lines
+        columns = 8 if shape[2] == 1 and taps > 8 else 4 if taps > 9 and width > 32 else 2
+        tile = DepthwiseTile(1, columns, 0, 4, 0 if shape[2] > 1 else 1)
+    elif width == 1:
+        tile = DepthwiseTile(4 if taps <= 9 else 2, 1, 0, 2, 0 if is_amd else 6)
+    elif layer.stride_h > 1 or layer.stride_w > 1:
+        tile = DepthwiseTile(2 if taps <= 25 else 1, 2, 0, 4, 0)
+    elif taps > 9:  # a thread holds the whole filter of each of its channels in fp32
+        tile = DepthwiseTile(1, many, 0, 4, 0)
+    else:
+        tile = DepthwiseTile(8, 2, 0, 4, 0) if is_amd else DepthwiseTile(4, 4, 0, 2, 3)
+    if shape[1] % tile.vector or layer.pitch % tile.vector or layer.group_out > 1:
+        tile = tile._replace(vector=1, stages=0)
+    lanes = patches(layer, shape, max(shape[2], 1), tile.columns) * shape[1] / tile.vector
+    heights = _heights(layer, shape, lanes / target.lanes / 2, target)
+    return [tile._replace(rows=rows) for rows in heights]
+
+
+def streamed(layer: Layer, shape: Shape, target: Target) -> list[StreamedTile]:
+    if target.name == "sm_90" and layer.channels_last:
+        return [StreamedTile(16, 64, 128, 4, 3), StreamedTile(16, 64, 256, 8, 3)]
+    return [StreamedTile(16, 64 if layer.channels_last else 32, 128, 4, 2)]
+
+
+def planar(layer: Layer, shape: Shape, target: Target) -> list[PlanarTile]:
     return [PlanarTile(4)]
 
 
-TABLES = {"merged": merged, "depthwise": depthwise, "streamed": streamed, "planar": planar}
+TABLES: dict[str, Callable[[Layer, Shape, Target], Sequence[Shape]]] = {
+    "merged": merged,
+    "depthwise": depthwise,
+    "streamed": streamed,
+    "planar": planar,
+}

@@ -16,16 +16,17 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from rocmfx import _torch, layouts
+from rocmfx import _torch, _triton, layouts
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu, why_not_half
 from rocmfx.kernels.grouped_conv import tiles
 from rocmfx.kernels.grouped_conv.launch import grouped_conv
 from rocmfx.kernels.grouped_conv.layer import Layer
 from rocmfx.problems.grouped_conv import GroupedConv
-from rocmfx.targets import Target
+from rocmfx.targets import KIB, Target
 
 # Offsets are 32-bit, and so are the indices of lanes past the end of the last tile.
 _MOST_ELEMENTS = 2**31 - 2**24
+_FEWEST_OUTPUTS = 2**19
 
 
 class _Conv(Kernel[GroupedConv]):
@@ -46,27 +47,35 @@ class _Conv(Kernel[GroupedConv]):
         """What this kernel refuses that the others may take."""
         return None
 
+    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+        if (outputs := math.prod(problem.output_shape)) < _FEWEST_OUTPUTS:
+            return f"{outputs} outputs are too few to repay a launch (under {_FEWEST_OUTPUTS})"
+        return None
+
     def works_channels_last(self, problem: GroupedConv) -> bool:
         return layouts.has_channels_last(problem.x)
 
     def tiles(self, problem: GroupedConv, target: Target) -> Sequence[Tile]:
-        problem, channels_last, _ = self._arranged(problem)
-        fields = *_geometry(problem), channels_last, problem.x.shape[1], *problem.weight.stride()
-        layer = Layer._make([*fields, problem.epsilon, problem.activation])
-        return tiles.TABLES[self.method](layer, problem.output_shape, target)
+        p, channels_last, _ = self._arranged(problem)
+        layer = _layer(p, channels_last, _pitch(p.x, channels_last))
+        return tiles.TABLES[self.method](layer, p.output_shape, target)
 
     def apply(self, problem: GroupedConv, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         p, channels_last, is_upright = self._arranged(problem)
-        x, pitch = _addressable(p.x, channels_last)
+        x, weight, pitch = p.x, p.weight, _pitch(p.x, channels_last)
+        if pitch is None:
+            x = layouts.relayout(x, _order(channels_last))
+        if p.group_in >= 16:  # every program reads its weights, so let them come in vectors
+            weight = layouts.relayout(weight, layouts.CHANNELS_LAST)
         vectors = (p.bias, p.mean, p.variance, p.gamma, p.beta)
         y = grouped_conv(
             x,
-            p.weight,
+            weight,
             *(None if vector is None else vector.contiguous() for vector in vectors),
             list(p.output_shape),
             _geometry(p),
             channels_last,
-            pitch,
+            pitch or int(x.shape[1]),
             p.epsilon,
             p.activation,
             self.method,
@@ -92,22 +101,29 @@ def _geometry(p: GroupedConv) -> list[int]:
     return [p.groups, p.group_in, p.group_out, *p.taps, *p.stride, *p.dilation, top, left]
 
 
-def _addressable(x: Tensor, channels_last: bool) -> tuple[Tensor, int]:
-    """`x` as some channels of a dense tensor, copied only if it is not, and that tensor's channels."""
-    order = layouts.CHANNELS_LAST if channels_last else layouts.CONTIGUOUS
+def _layer(p: GroupedConv, channels_last: bool, pitch: int | None) -> Layer:
+    """For choosing tiles, which the weight's strides do not affect."""
+    layout = channels_last, pitch or int(p.x.shape[1]), 0, 0, 0, 0
+    return Layer._make([*_geometry(p), *layout, p.epsilon, p.activation])
+
+
+def _order(channels_last: bool) -> tuple[int, ...]:
+    return layouts.CHANNELS_LAST if channels_last else layouts.CONTIGUOUS
+
+
+def _pitch(x: Tensor, channels_last: bool) -> int | None:
+    """If `x` is some of the channels of a dense tensor, how many that tensor has."""
     batch, channels, height, width = x.shape
-    if not layouts.is_dense(x, order) and _torch.hint(x.numel()):
-        if channels_last:
-            pitch = _torch.hint(x.stride(2 if _torch.surely(width == 1) else 3))
-        else:
-            pitch = _torch.hint(x.stride(0)) // _torch.hint(height * width)
-        whole = batch, pitch, height, width
-        is_slice = pitch > int(channels) and layouts.has_strides(
-            x, layouts.dense_strides(whole, order)
-        )
-        if is_slice and math.prod(whole) <= _MOST_ELEMENTS:
-            return x, pitch
-    return layouts.relayout(x, order), int(channels)
+    if layouts.is_dense(x, _order(channels_last)) or _torch.hint(x.numel()) == 0:
+        return None
+    if channels_last:
+        pitch = _torch.hint(x.stride(2 if _torch.surely(width == 1) else 3))
+    else:
+        pitch = _torch.hint(x.stride(0)) // _torch.hint(height * width)
+    whole = batch, pitch, height, width
+    strides = layouts.dense_strides(whole, _order(channels_last))
+    is_slice = pitch > int(channels) and layouts.has_strides(x, strides)
+    return pitch if is_slice and math.prod(whole) <= _MOST_ELEMENTS else None
 
 
 def _why_not_depthwise(problem: GroupedConv) -> str | None:
@@ -123,12 +139,33 @@ def _why_too_many_taps(problem: GroupedConv, most: int) -> str | None:
     return None
 
 
+def _why_no_matrix_unit(target: Target) -> str | None:
+    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
+        return "Triton before 3.8 has no matrix instructions for gfx1250: upgrade it"
+    return None
+
+
+def _width(problem: GroupedConv) -> int:
+    return max(problem.group_in, problem.group_out)
+
+
+def _suits_planar(problem: GroupedConv) -> bool:
+    """Whether rows load in whole vectors, and few enough of them are read twice."""
+    is_aligned = problem.x.shape[3] % 8 == 0 and problem.taps[0] <= 3
+    return is_aligned and not layouts.has_channels_last(problem.x)
+
+
 class DepthwiseConv(_Conv):
     name = "triton.depthwise_conv"
     method = "depthwise"
 
     def limit(self, problem: GroupedConv, target: Target) -> str | None:
         return _why_not_depthwise(problem) or _why_too_many_taps(problem, tiles.MOST_DEPTHWISE_TAPS)
+
+    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+        if _suits_planar(problem) and PlanarConv().limit(problem, target) is None:
+            return "its rows are contiguous and aligned, which suits triton.planar_conv"
+        return super().drawback(problem, target)
 
 
 class PlanarConv(_Conv):
@@ -143,6 +180,11 @@ class PlanarConv(_Conv):
             return f"the dilation along a row is {dilation}, not 1"
         return f"the stride along a row is {stride}, more than 4" if stride > 4 else None
 
+    def futility(self, problem: GroupedConv, target: Target) -> str | None:
+        if layouts.has_channels_last(problem.x) and DepthwiseConv().limit(problem, target) is None:
+            return "it would have to transpose a channels-last input"
+        return None
+
     def works_channels_last(self, problem: GroupedConv) -> bool:
         return False
 
@@ -152,12 +194,44 @@ class MergedConv(_Conv):
     method = "merged"
 
     def limit(self, problem: GroupedConv, target: Target) -> str | None:
-        width = max(problem.group_in, problem.group_out)
+        width = _width(problem)
         if width > 64:
             return f"a group has {width} channels, more than the 64 whose filter stays on the chip"
-        return _why_too_many_taps(problem, tiles.most_merged_taps(width))
+        if reason := _why_too_many_taps(problem, tiles.MOST_MERGED_TAPS[tiles.padded(width)]):
+            return reason
+        layer = _layer(problem, True, None)
+        needed, room = tiles.filter_bytes(layer, tiles.block_of(layer, 16)), target.shared_bytes
+        if target.vendor == "nvidia" and needed > room * 3 // 4:  # AMD keeps it in registers
+            return f"its filter takes {needed // KIB} of {room // KIB} KiB of shared memory"
+        return _why_no_matrix_unit(target)
+
+    def futility(self, problem: GroupedConv, target: Target) -> str | None:
+        if problem.group_in == problem.group_out == 1:
+            return "a depthwise filter fills a sixteenth of a matrix tile"
+        return None
+
+    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+        if _width(problem) > 32 and problem.stride != (1, 1):
+            return f"with a stride, groups of {_width(problem)} channels gain little from sliding"
+        return super().drawback(problem, target)
 
 
 class StreamedConv(_Conv):
     name = "triton.streamed_conv"
     method = "streamed"
+
+    def limit(self, problem: GroupedConv, target: Target) -> str | None:
+        return _why_no_matrix_unit(target)
+
+    def futility(self, problem: GroupedConv, target: Target) -> str | None:
+        if (narrowest := min(problem.group_in, problem.group_out)) >= 128:
+            return f"groups of {narrowest} channels already fill the library's tiles"
+        rivals = DepthwiseConv(), PlanarConv(), *([MergedConv()] if _width(problem) <= 32 else [])
+        if any(rival.limit(problem, target) is None for rival in rivals):
+            return "it reads the input once for each tap, and another kernel does not"
+        return None
+
+    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+        if _width(problem) >= 64:
+            return f"groups of {_width(problem)} channels nearly fill the library's tiles"
+        return super().drawback(problem, target)
