@@ -52,7 +52,7 @@ class Attention(Problem):
     heads_inner: bool = False
     """The result is wanted in memory as [B, Sq, H, Dv]."""
     table: Tensor | None = None
-    """[B, n] page numbers. With it, `k` and `v` are [pages, Hk, page size, D], and Sk is n pages."""
+    """[B, n] page numbers. Then `k` and `v` are [pages, Hk, page size, D], and Sk is n pages."""
     is_fused_already: bool = False
     """The graph calls SDPA, on a K and V that it has not repeated or gathered."""
 

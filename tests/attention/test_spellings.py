@@ -222,7 +222,7 @@ def test_layers_share_one_summary(launches):
 
     q, k, v = (normal(1, 2, 300, D) for _ in "qkv")
     check(layers, q, k, v, torch.ones(1, 1, 300, 300, dtype=torch.bool).tril())
-    assert launches == ["_survey", "_route", "_attention", "_attention", "_attention"]
+    assert launches == ["_survey", "_route", *["_attention"] * 3]
 
 
 def test_rows_hidden_throughout_keep_the_meaning_of_each_spelling():

@@ -1,5 +1,6 @@
 """Random attention problems."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -43,5 +44,27 @@ def additive(mask: Tensor, dtype: torch.dtype = torch.bfloat16) -> Term:
     return Term(Edit.ADD, torch.where(mask, 0, torch.finfo(dtype).min).to(dtype), 1.0)
 
 
+def paged(problem: Attention, page: int) -> Attention:
+    """The same problem, with K and V cut into pages that lie in a random order."""
+    batch = problem.q.shape[0]
+    order = torch.randperm(batch * problem.n_keys // page, device=problem.q.device)
+
+    def cache(tensor: Tensor) -> Tensor:
+        pages = tensor.transpose(1, 2).unflatten(1, (-1, page)).flatten(0, 1)
+        return pages[order.argsort()].transpose(1, 2)
+
+    table = order.view(batch, -1)
+    return dataclasses.replace(problem, k=cache(problem.k), v=cache(problem.v), table=table)
+
+
 def examples(device: torch.device) -> Iterator[Attention]:
-    yield random_problem(device, 1, (2, 2), (512, 512), 64, causal=True)
+    mask = visible(device, 400, [400, 170])
+    hidden, low, last = hiding(mask), additive(mask), hiding(mask[:, :, -1:])
+    yield random_problem(device, 2, (2, 2), (400, 400), 64, torch.float16, terms=(hidden,))
+    yield random_problem(device, 1, (4, 2), (512, 512), 128, causal=True)
+    yield random_problem(device, 2, (2, 1), (400, 400), 256, softcap=50.0, terms=(low,))
+    yield random_problem(device, 2, (8, 1), (4, 1024), 64)
+    yield random_problem(device, 2, (8, 2), (1, 400), 256, terms=(last,))
+    yield random_problem(device, 2, (8, 2), (1, 1024), 128)
+    for page in (16, 128):
+        yield paged(random_problem(device, 2, (8, 2), (1, 1024), 128), page)

@@ -1,4 +1,4 @@
-"""The host side that our flash kernels share: the op, its limits, and how work is divided.
+"""The host side that our flash kernels share: the op and its limits.
 
 Every kernel computes `problems.attention.Attention` for fp16 or bf16 operands with any head sizes
 up to 256. Scores, softmax and sums are fp32; the weights are rounded to V's dtype for the second
@@ -6,31 +6,20 @@ product. The score matrix is never stored. NaN in a visible score gives NaN in t
 that the masks hide are not read, so NaN there gives none. No keys give zeros.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from rocmfx import targets
 from rocmfx.kernels import base
 from rocmfx.kernels.attention import merge, rules, summary
-from rocmfx.kernels.attention.form import (
-    Form,
-    Tile,
-    broadcast_view,
-    by_row,
-    constants,
-    is_wide,
-    padded,
-    view,
-)
+from rocmfx.kernels.attention.form import Tile, broadcast_view, geometry, padded, view
+from rocmfx.kernels.attention.plan import make_plan
 from rocmfx.kernels.base import Kernel, Tensors
 from rocmfx.kernels.ops import opaque
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
-
-_CACHED_BYTES = 2**24  # of K and V, for the heads that run at the same time
-_LEAST_STEPS = 2  # that make a share of the keys worth a workgroup
 
 
 class Arguments(NamedTuple):
@@ -84,68 +73,35 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         target: str,
         tile: list[int],
     ) -> Tensor:
-        out, gpu, shape = (
-            _allocate(q, k, v, heads_inner),
-            targets.of_architecture(target),
-            Tile(*tile),
-        )
-        (batch, heads, n_queries, size), (n_pages, kv_heads, page, size_v) = q.shape, v.shape
-        n_keys = page if table is None else page * table.shape[1]
-        if not n_keys or not out.numel():
+        out = _allocate(q, k, v, heads_inner)
+        if not k.numel() or not out.numel() or (table is not None and not table.numel()):
             return out.zero_()
-        jobs = batch * heads // pack * -(-n_queries * pack // shape.rows)
-        shares = _shares(jobs, -(-n_keys // shape.keys), gpu, shape)
-        written = out if shares == 1 else merge.allocate_shares(out, shares, padded(size_v))
-        scale = size**-0.5 if scale is None else scale
-        views = view(q), view(k), view(v)
-        odd = size_v
-        for each in views:
-            odd |= each[1] | each[2] | each[3]
-        form = Form(
-            *(shape.rows, shape.keys, tuple(edits), tuple(numbers), by_row(terms), causal),
-            ragged=n_keys % shape.keys != 0,
-            wide=any(map(is_wide, (q, k, v, written, *terms))),
-            size=size,
-            size_v=size_v,
-            width=padded(size),
-            width_v=padded(size_v),
-            pack=pack,
-            page=0 if table is None else page,
-            align=1 if odd % 8 else 8,
-            split=shares > 1,
-            flipped=factor is not None or not scale > 0,
-            capped=softcap is not None,
-            zero_empty_rows=zero_empty_rows,
-            native_tanh=gpu.vendor == "nvidia",
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        plan = make_plan(
+            *(geometry(q), geometry(k), geometry(v), out.stride(), tuple(map(geometry, terms))),
+            *(tuple(edits), tuple(numbers), 0 if table is None else table.shape[1]),
+            *(factor is not None or not scale > 0, softcap is not None, causal, zero_empty_rows),
+            *(pack, target, tuple(tile)),
         )
-        group = heads // kv_heads
-        cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))
-        together = min(32, max(8, cached // 8 * 8))
+        shares = plan.grid[1]
+        written = out if shares == 1 else merge.allocate_shares(out, shares, padded(v.shape[3]))
         arguments = Arguments(
-            *(written, written.stride(), *views),
+            *(written, written.stride(), view(q), view(k), view(v)),
             terms=tuple(map(broadcast_view, terms)),
             factor=broadcast_view(factor),
-            summary=broadcast_view(route),
-            table=() if table is None else (table, *table.stride(), n_pages),
-            sizes=(batch, heads, group, n_queries, n_keys, together),
+            summary=summary.summary_view(route, plan.steps),
+            table=() if table is None else (table, *table.stride(), k.shape[0]),
+            sizes=plan.sizes,
             scale=scale,
             softcap=softcap or 0.0,
-            F=constants(form),
+            F=plan.form,
         )
-        start((jobs, shares), arguments, gpu, shape)
+        start(plan.grid, arguments, plan.target, plan.tile)
         if shares > 1:
-            merge.merge(written, out, shares, form)
+            merge.merge(written, out, shares, plan.form)
         return out
 
     return attend
-
-
-def _shares(jobs: int, steps: int, target: Target, tile: Tile) -> int:
-    """Among how many workgroups to split each row's keys, so that a few rows fill the GPU."""
-    if tile.rows > rules.DECODE_ROWS:
-        return 1
-    wanted = (tile.variant or 2) * target.compute_units // jobs
-    return max(1, min(wanted, steps // _LEAST_STEPS, merge.MOST_SHARES))
 
 
 class Flash(Kernel[Attention]):
@@ -161,9 +117,9 @@ class Flash(Kernel[Attention]):
     def drawback(self, problem: Attention, target: Target) -> str | None:
         return rules.why_no_gain(problem)
 
+    @abstractmethod
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
         """As the summary is cut to the tile, this is asked for symbolic lengths too."""
-        raise NotImplementedError
 
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: base.Tile) -> Tensors:
         p, shape = problem, Tile(*tile) if tile else self.tiles(problem, target)[0]

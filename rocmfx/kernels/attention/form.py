@@ -1,14 +1,20 @@
 """What a flash kernel is told: compile-time facts, and tensors with their strides."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from rocmfx.targets import Target
+
 View = tuple[Any, ...]
-"""A tensor, then its strides. Those of axes that it is broadcast along are 0. An absent one is empty."""
+"""A tensor, then its strides. Those of broadcast axes are 0. An absent tensor is `()`."""
+
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+"""Shape, strides and bytes an element."""
 
 
 class Tile(NamedTuple):
@@ -16,7 +22,10 @@ class Tile(NamedTuple):
     keys: int  # in one step
     warps: int
     stages: int  # buffers for K and for V
-    variant: int = 0
+
+    def side(self, target: Target) -> int:
+        """The rows of one matrix instruction: 32 only where each wave has that many."""
+        return 32 if target.lanes == 64 and self.rows >= 32 * self.warps else 16
 
 
 class Form(NamedTuple):
@@ -75,14 +84,18 @@ def on_boundary(given: View) -> View:
     return given
 
 
-def is_wide(tensor: Tensor) -> bool:
+def geometry(tensor: Tensor) -> Geometry:
+    return tensor.shape, tensor.stride(), tensor.element_size()
+
+
+def is_wide(given: Geometry) -> bool:
     """Whether 32 bits may be too few for a byte offset within the last two axes."""
-    (*_, rows, columns), (*_, row_step, column_step) = tensor.shape, tensor.stride()
-    return (rows * row_step + columns * column_step) * tensor.element_size() >= 2**31
+    shape, strides, element_size = given
+    return (shape[2] * strides[2] + shape[3] * strides[3]) * element_size >= 2**31
 
 
-def by_row(terms: list[Tensor]) -> tuple[bool, ...]:
-    return tuple([term.shape[2] > 1 for term in terms])
+def by_row(terms: Iterable[Geometry]) -> tuple[bool, ...]:
+    return tuple(shape[2] > 1 for shape, _, _ in terms)
 
 
 def padded(size: int) -> int:

@@ -1,7 +1,7 @@
 """Flash attention in Gluon: one source for gfx942, gfx950, gfx1250 and NVIDIA.
 
-`flash.py` states the contract. The last stride of K and V must be 1, and their other strides and
-head sizes multiples of 8, so that tiles move 128 bits a lane.
+`flash.py` states the contract. The last stride of Q, K and V must be 1, and their other strides
+and head sizes multiples of 8, so that tiles move 128 bits a lane.
 
 The next tile of K and V is on its way while this one is used. On gfx942 it waits in registers; on
 gfx950 it goes straight to LDS; on gfx1250 the tensor data mover (TDM) brings it; on NVIDIA,
@@ -252,11 +252,11 @@ class GluonAttention(Flash):
             return f"the Gluon kernel has no layouts for {target.name}"
         if max(problem.k.stride(2), problem.v.stride(2)) >= _FURTHEST_ROWS:
             return "the rows of K or V are too far apart for 32-bit offsets within a tile"
-        return rules.why_unaligned(K=problem.k, V=problem.v)
+        return rules.why_unaligned(Q=problem.q, K=problem.k, V=problem.v)
 
     def futility(self, problem: Attention, target: Target) -> str | None:
-        if target.vendor == "nvidia":
-            return "on NVIDIA it is there to test the AMD source, and triton.attention is faster"
+        if target.vendor == "nvidia" and not rules.is_decoding(problem):
+            return "on NVIDIA it keeps up with triton.attention only for a few queries"
         return None
 
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:

@@ -10,7 +10,6 @@ each. A warpgroup starts the products of one tile before it finishes the softmax
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -20,7 +19,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from rocmfx import _triton
 from rocmfx.kernels.attention import rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
-from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.attention.form import Tile, View, on_boundary
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -94,7 +93,7 @@ def _posted(board: gl.shared_memory_descriptor, i: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _produce(
-    Counter: gl.tensor,
+    counter: gl.tuple,
     sources: gl.tuple,
     rings: gl.tuple,
     board: gl.shared_memory_descriptor,
@@ -102,7 +101,6 @@ def _produce(
     sizes: gl.tuple,
     jobs: int,
     F: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:
     q, k, v = sources
     queries, keys, values = rings
@@ -120,10 +118,10 @@ def _produce(
             _fill(keys, turn + step, k, batch, shared, following)
             _fill(values, turn + step - 1, v, batch, shared, start)
             start = following
-        if V & 4:
+        if len(counter) == 0:
             job += gl.num_programs(0)
         else:
-            job = gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
+            job = gl.num_programs(0) + gl.atomic_add(counter[0], 1, sem="relaxed")
         _fill(values, turn + last - 1, v, batch, shared, start)
         done, turn = done + 1, turn + last
     _await_empty(queries, done)
@@ -187,27 +185,18 @@ def _visit(
     state: gl.tuple,
     q: gl.shared_memory_descriptor,
     values: gl.tuple,
-    baton: gl.tuple,
     work: gl.tuple,
     turn: gl.tensor,
     first: gl.tensor,
     last: gl.tensor,
     EDIT: gl.constexpr,
     F: gl.constexpr,
-    V: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
-    acc, peak, total, weights, decay, beat = state
+    acc, peak, total, weights = state
     for step in range(first, last):
         _await_full(work[0], turn + step)
-        if V & 1:
-            mbarrier.wait(baton[0], beat & 1)
         scores = _start_scores(q, _tile(work[0], turn + step))
-        if V & 2:
-            acc *= _by_row(decay, acc)[:, None]
         pending = hopper.warpgroup_mma(weights, _tile(values, turn + step - 1), acc, is_async=True)
-        if V & 1:
-            mbarrier.arrive(baton[1])
-            beat += 1
         following, new_peak = _softmax(scores, peak, work, turn, step, 1, EDIT, F)
         decay = steps.decay(peak, new_peak)
         peak, total = new_peak, total * decay + gl.sum(following, 1)
@@ -215,10 +204,9 @@ def _visit(
         _await_full(values, turn + step)
         acc, weights, total = hopper.warpgroup_mma_wait(0, [pending, weights, total])
         _release(values, turn + step - 1)
-        if not V & 2:
-            acc *= _by_row(decay, acc)[:, None]
+        acc *= _by_row(decay, acc)[:, None]
         weights = _operand(following, values[0])
-    return acc, peak, total, weights, decay, beat
+    return acc, peak, total, weights
 
 
 @gluon.jit
@@ -226,7 +214,6 @@ def _consume(
     out: gl.tuple,
     rings: gl.tuple,
     board: gl.shared_memory_descriptor,
-    batons: gl.shared_memory_descriptor,
     terms: gl.tuple,
     summary: gl.tuple,
     sizes: gl.tuple,
@@ -234,25 +221,19 @@ def _consume(
     softcap: float,
     HALF: gl.constexpr,
     F: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:
     SCORES: gl.constexpr = _accumulator(F.keys)
     ACROSS: gl.constexpr = min(F.width_v // 8, 8)
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
     queries, keys, values = rings
     n_queries, n_keys = sizes[3], sizes[4]
-    baton = batons.index(HALF), batons.index(1 - HALF)
-    done, turn, beat = 0, 0, 1 - HALF
+    done, turn = 0, 0
     _await_full(queries, done)
     q = _tile(queries, done).slice(HALF * _ROWS, _ROWS)
     last = _posted(board, 0)
     while last > 0:
-        plain, batch, head, block = (
-            _posted(board, 1),
-            _posted(board, 2),
-            _posted(board, 3),
-            _posted(board, 4),
-        )
+        plain, batch = _posted(board, 1), _posted(board, 2)
+        head, block = _posted(board, 3), _posted(board, 4)
         top = block * F.rows + HALF * _ROWS
         query = gl.minimum(top + gl.arange(0, _ROWS, gl.SliceLayout(1, SCORES)), n_queries - 1)
         route = steps.route_of(summary, batch, head, block)
@@ -267,23 +248,12 @@ def _consume(
             weights, peak = _softmax(_start_scores(q, k), peak, work, turn, 0, 0, False, F)
         _await_full(values, turn)
         acc = gl.zeros([_ROWS, F.width_v], gl.float32, _accumulator(F.width_v))
-        state = (
-            acc,
-            peak,
-            gl.sum(weights, 1),
-            _operand(weights, values[0]),
-            gl.zeros_like(peak),
-            beat,
-        )
-        state = _visit(state, q, values, baton, work, turn, 1, plain, False, F, V)
+        state = acc, peak, gl.sum(weights, 1), _operand(weights, values[0])
+        state = _visit(state, q, values, work, turn, 1, plain, False, F)
         if len(F.edits) > 0 or F.causal or F.ragged:
-            state = _visit(
-                state, q, values, baton, work, turn, gl.maximum(plain, 1), last, True, F, V
-            )
+            state = _visit(state, q, values, work, turn, gl.maximum(plain, 1), last, True, F)
         _release(queries, done)
-        acc, peak, total, operand, decay, beat = state
-        if V & 2:
-            acc *= _by_row(decay, acc)[:, None]
+        acc, peak, total, operand = state
         done, turn = done + 1, turn + last
         acc = hopper.warpgroup_mma(operand, _tile(values, turn - 1), acc)
         _release(values, turn - 1)
@@ -303,7 +273,7 @@ def _consume(
 def _attention(
     Out: gl.tensor,
     out_strides: gl.tuple,
-    Counter: gl.tensor,
+    counter: gl.tuple,
     q: gl.tensor,
     k: gl.tensor,
     v: gl.tensor,
@@ -315,29 +285,19 @@ def _attention(
     softcap: float,
     F: gl.constexpr,
     STAGES: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:
     rings = _ring(q, 1, 2), _ring(k, STAGES, 2), _ring(v, STAGES, 2)
     board = gl.allocate_shared_memory(gl.int32, [5, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    batons = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for half in gl.static_range(2):
-        mbarrier.init(batons.index(half), count=1)
     hopper.fence_async_shared()
     out = Out, out_strides[0], out_strides[1], out_strides[2]
     gl.warp_specialize(
         [
-            (
-                _consume,
-                (out, rings, board, batons, terms, summary, sizes, scale, softcap, _UPPER, F, V),
-            ),
-            (
-                _consume,
-                (out, rings, board, batons, terms, summary, sizes, scale, softcap, _LOWER, F, V),
-            ),
-            (_produce, (Counter, (q, k, v), rings, board, summary, sizes, jobs, F, V)),
+            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _UPPER, F)),
+            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _LOWER, F)),
+            (_produce, (counter, (q, k, v), rings, board, summary, sizes, jobs, F)),
         ],
         [4, 1],
-        [232, 40],
+        [232, 40],  # registers: the three partitions share 504 a thread
     )
 
 
@@ -346,29 +306,24 @@ _LAYOUTS = {
 }
 
 
-def _described(tensor: Tensor, rows: int, width: int) -> TensorDescriptor:
-    if tensor.data_ptr() % 16:  # a slice's first element, which the graph does not know
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    strides = [step if n > 1 else 8 for n, step in zip(tensor.shape[:3], tensor.stride())]
-    return TensorDescriptor(
-        tensor, tensor.shape, [*strides, 1], [1, 1, rows, width], _LAYOUTS[width]
-    )
+def _described(given: View, rows: int, width: int) -> TensorDescriptor:
+    tensor, *strides = on_boundary(given)
+    # Only an axis of size 1 can have a stride that is out of line, and there it is never used.
+    strides = [step & -8 for step in strides[:3]] + [1]
+    return TensorDescriptor(tensor, tensor.shape, strides, [1, 1, rows, width], _LAYOUTS[width])
 
 
 def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> None:
     width, width_v = a.F.width.value, a.F.width_v.value
-    q, k = _described(a.q[0], tile.rows, width), _described(a.k[0], tile.keys, width)
-    v = _described(a.v[0], tile.keys, width_v)
-    counter = (
-        a.Out.new_empty(1, dtype=torch.int32)
-        if tile.variant & 4
-        else a.Out.new_zeros(1, dtype=torch.int32)
-    )
+    q, k = _described(a.q, tile.rows, width), _described(a.k, tile.keys, width)
+    v = _described(a.v, tile.keys, width_v)
+    is_uneven = (a.summary or a.F.causal.value) and grid[0] > target.compute_units
+    counter = (a.Out.new_zeros(1, dtype=torch.int32),) if is_uneven else ()
     _triton.launch(
         _attention,
         (min(grid[0], target.compute_units),),
         *(a.Out, a.out_strides, counter, q, k, v, a.terms, a.summary, a.sizes, grid[0]),
-        *(a.scale, a.softcap, a.F, tile.stages, tile.variant),
+        *(a.scale, a.softcap, a.F, tile.stages),
         num_warps=4,
     )
 

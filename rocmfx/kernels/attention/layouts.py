@@ -34,7 +34,7 @@ def family(target: Target) -> str:
 def layouts(target: Target, tile: Tile, width: int, width_v: int) -> Any:
     """The constants of a `Layouts`."""
     name = family(target)
-    side = 32 if target.lanes == 64 and tile.rows >= 32 * tile.warps else 16  # of one instruction
+    side = tile.side(target)
     down = min(tile.warps, tile.rows // side)
     acc = _accumulator(name, side, down, tile.warps // down)
     # The first product reads 128 bits a lane. In the second, a lane takes as many keys together

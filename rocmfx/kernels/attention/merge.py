@@ -4,6 +4,8 @@ A share is the unnormalised fp32 result, padded to a power of two, then its maxi
 sum of weights, and two unused numbers that keep the next share aligned.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,6 @@ from torch import Tensor
 
 from rocmfx import _triton
 from rocmfx.kernels.attention import steps
-from rocmfx.kernels.attention.form import Form, constants
 
 MOST_SHARES = 64
 _COLUMNS = 32
@@ -47,8 +48,8 @@ def _merge(
     tl.store(pointers, result.to(out[0].dtype.element_ty), column < F.size_v)
 
 
-def merge(shares: Tensor, out: Tensor, count: int, form: Form) -> None:
+def merge(shares: Tensor, out: Tensor, count: int, form: Any) -> None:
     batch, heads, n_queries, size = out.shape
     grid = batch * heads * n_queries, -(-size // _COLUMNS)
     sizes = heads, n_queries, count, 8 if count <= 8 else MOST_SHARES, _COLUMNS
-    _triton.launch(_merge, grid, shares, (out, *out.stride()), *sizes, constants(form), num_warps=1)
+    _triton.launch(_merge, grid, shares, (out, *out.stride()), *sizes, form, num_warps=1)

@@ -4,13 +4,12 @@ from torch import Tensor
 
 from rocmfx import _torch, _triton
 from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.attention.plan import FEW_QUERIES
 from rocmfx.kernels.base import why_not_half
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
 LARGEST_HEAD = 256
-DECODE_ROWS = 64
-_FEW_QUERIES = 16
 # Below these, the GPU finishes sooner than Python can launch our kernels.
 _LEAST_SCORES = 2**23
 _LEAST_DECODED_BYTES = 2**26
@@ -47,7 +46,7 @@ def why_unaligned(**tensors: Tensor) -> str | None:
 
 def is_decoding(problem: Attention) -> bool:
     """Whether there are surely so few queries that heads must share a tile to fill it."""
-    return _torch.surely(problem.q.shape[2] <= _FEW_QUERIES)
+    return _torch.surely(problem.q.shape[2] <= FEW_QUERIES)
 
 
 def heads_per_tile(problem: Attention) -> int:

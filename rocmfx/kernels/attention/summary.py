@@ -1,7 +1,7 @@
 """Summaries of masks: for each block of queries, the tiles of keys that are worth a visit.
 
-A summary is int32 [B, H, blocks, 2 + tiles], with size 1 along an axis that no mask varies on.
-Each row holds the count of plain tiles, the count of all tiles to visit, and then their numbers,
+A summary is int32 [B, H, blocks * (2 + tiles)], with a count of 1 wherever no mask varies.
+Each block holds the count of plain tiles, the count of all tiles to visit, and then their numbers,
 plain ones first. In a plain tile the masks change nothing, so kernels do not read them.
 
 A tile is left out if, in each of its rows, the masks give minus infinity or lie at least `gap`
@@ -16,7 +16,15 @@ from torch import Tensor
 
 from rocmfx import _triton
 from rocmfx.kernels.attention import steps
-from rocmfx.kernels.attention.form import Form, broadcast_view, by_row, constants, is_wide
+from rocmfx.kernels.attention.form import (
+    Form,
+    View,
+    broadcast_view,
+    by_row,
+    constants,
+    geometry,
+    is_wide,
+)
 from rocmfx.kernels.ops import opaque
 
 _CHUNK = 32  # tiles that `_route` sorts at a time
@@ -112,9 +120,17 @@ def _allocate(
     rows: int,
     keys: int,
 ) -> Tensor:
-    batch, heads = torch.broadcast_shapes(*[term.shape[:2] for term in terms])
-    shape = batch, heads, (n_queries + rows - 1) // rows, 2 + (n_keys + keys - 1) // keys
-    return terms[0].new_empty(shape, dtype=torch.int32)
+    batch, heads = (next((x.shape[i] for x in terms if x.shape[i] != 1), 1) for i in (0, 1))
+    # Blocks have no axis of their own, since whether that has size 1 would be guarded on.
+    length = (n_queries + rows - 1) // rows * (2 + (n_keys + keys - 1) // keys)
+    return terms[0].new_empty((batch, heads, length), dtype=torch.int32)
+
+
+def summary_view(summary: Tensor | None, tiles: int) -> View:
+    """As [B, H, blocks], pointing at the start of each block."""
+    if summary is None:
+        return ()
+    return (*broadcast_view(summary)[:3], 2 + tiles if summary.shape[2] > 2 + tiles else 0)
 
 
 @opaque("summarise_masks", _allocate)
@@ -130,12 +146,11 @@ def summarise(
     keys: int,
 ) -> Tensor:
     summary = _allocate(terms, edits, numbers, causal, n_queries, n_keys, gap, rows, keys)
-    batch, heads, blocks, tiles = *summary.shape[:3], summary.shape[3] - 2
-    rows = min(rows, triton.next_power_of_2(max(n_queries, 1)))
-    wide = any(map(is_wide, terms))
-    form = Form(
-        rows, keys, tuple(edits), tuple(numbers), by_row(terms), causal, n_keys % keys != 0, wide
-    )
+    batch, heads, blocks, tiles = *summary.shape[:2], -(-n_queries // rows), -(-n_keys // keys)
+    rows = min(rows, 1 << (n_queries - 1).bit_length())
+    geometries = list(map(geometry, terms))
+    edges = causal, n_keys % keys != 0, any(map(is_wide, geometries))
+    form = Form(rows, keys, tuple(edits), tuple(numbers), by_row(geometries), *edges)
     jobs = batch * heads * blocks
     notes = summary.new_empty((jobs * tiles, 2, rows), dtype=torch.float32)
     views = tuple(map(broadcast_view, terms))

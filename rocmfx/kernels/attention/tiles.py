@@ -4,6 +4,7 @@ Those for sm_90 were timed. Those for AMD are the largest that compile without s
 two waves on each SIMD.
 """
 
+from rocmfx import _torch
 from rocmfx.kernels.attention import rules
 from rocmfx.kernels.attention.form import Tile
 from rocmfx.problems.attention import Attention
@@ -20,15 +21,21 @@ _PORTABLE: Table = {
 
 TRITON: dict[str, Table] = {
     "sm_90": {
-        64: (Tile(128, 64, 4, 3, 1), Tile(16, 64, 4, 3)),
-        128: (Tile(128, 64, 8, 3, 1), Tile(16, 64, 4, 3)),
-        256: (Tile(64, 32, 4, 2, 1), Tile(16, 32, 4, 3)),
+        64: (Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
+        128: (Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
+        256: (Tile(128, 64, 8, 2), Tile(16, 32, 4, 3)),
     },
 }
 
-GLUON: dict[str, Table] = {}
+GLUON: dict[str, Table] = {
+    "sm_90": {
+        64: (Tile(128, 64, 8, 2), Tile(16, 128, 4, 2)),
+        128: (Tile(128, 64, 8, 2), Tile(16, 64, 4, 2)),
+        256: (Tile(64, 32, 4, 2), Tile(16, 32, 4, 2)),
+    },
+}
 
-HOPPER = {64: Tile(128, 128, 4, 3, 3), 128: Tile(128, 128, 4, 2, 3), 256: Tile(128, 64, 4, 2, 3)}
+HOPPER = {64: Tile(128, 128, 4, 3), 128: Tile(128, 128, 4, 2), 256: Tile(128, 64, 4, 2)}
 
 
 def width_of(problem: Attention) -> int:
@@ -36,4 +43,9 @@ def width_of(problem: Attention) -> int:
 
 
 def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
-    return tables.get(target.name, _PORTABLE)[width_of(problem)][rules.is_decoding(problem)]
+    width = width_of(problem)
+    many, few = tables.get(target.name, _PORTABLE)[width]
+    if not rules.is_decoding(problem):
+        return many
+    rows = problem.q.shape[2] * rules.heads_per_tile(problem)
+    return few._replace(rows=32) if width < 256 and _torch.surely(rows > 16) else few

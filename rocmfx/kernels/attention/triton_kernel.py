@@ -48,32 +48,21 @@ def _visit(
     route: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
-    plain: tl.tensor,
     EDIT: tl.constexpr,
-    CARRY: tl.constexpr,
     F: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     acc, peak, total = state
     q, k, v, source, terms, place, scale = work
-    RAGGED: tl.constexpr = F.ragged and EDIT != 0
-    if CARRY:
-        tile = steps.tile_at(route, tl.maximum(tl.minimum(first, last - 1), 0))
+    RAGGED: tl.constexpr = F.ragged and EDIT
+    # Looking one step ahead keeps the summary's latency out of the loads' pipeline.
+    coming = steps.tile_at(route, tl.maximum(tl.minimum(first, last - 1), 0))
     for step in range(first, last):
-        if CARRY:
-            start = tile * F.keys
-            tile = steps.tile_at(route, tl.minimum(step + 1, last - 1))
-        else:
-            start = steps.tile_at(route, step) * F.keys
+        start = (coming if route.dtype.is_ptr() else step) * F.keys
+        coming = steps.tile_at(route, tl.minimum(step + 1, last - 1))
         products = tl.dot(q, _load(k, source, start, F.size, F.width, RAGGED, F).T)
         products, unit = steps.scaled(products, scale, softcap, F)
-        key = start + tl.arange(0, F.keys)[None, :]
-        if EDIT == 2:
-            products *= unit
-            if step >= plain:
-                read = steps.read_terms(terms, place, key, source[3], F)
-                products = steps.edited(products, read, place[2], key, source[3], F)
-            weights, new_peak = steps.edited_weights(products, peak)
-        elif EDIT == 1:
+        if EDIT:
+            key = start + tl.arange(0, F.keys)[None, :]
             read = steps.read_terms(terms, place, key, source[3], F)
             scores = steps.edited(products * unit, read, place[2], key, source[3], F)
             weights, new_peak = steps.edited_weights(scores, peak)
@@ -101,7 +90,6 @@ def _attention(
     scale: float,
     softcap: float,
     F: tl.constexpr,
-    VARIANT: tl.constexpr,
 ) -> None:
     _, _, group, n_queries, n_keys, _ = sizes
     batch, head, block = steps.locate(tl.program_id(0), sizes, F)
@@ -121,14 +109,10 @@ def _attention(
         tl.full((F.rows,), steps.LOWEST, tl.float32),
         tl.zeros((F.rows,), tl.float32),
     )
-    CARRY: tl.constexpr = VARIANT % 2
-    if VARIANT >= 2:
-        state = _visit(state, work, softcap, route, first, last, plain, 2, CARRY, F)
-    else:
-        if len(summary) > 0 or len(F.edits) == 0:
-            state = _visit(state, work, softcap, route, first, plain, plain, 0, CARRY, F)
-        if len(F.edits) > 0 or F.causal or F.ragged:
-            state = _visit(state, work, softcap, route, plain, last, plain, 1, CARRY, F)
+    if len(summary) > 0 or len(F.edits) == 0:
+        state = _visit(state, work, softcap, route, first, plain, False, F)
+    if len(F.edits) > 0 or F.causal or F.ragged:
+        state = _visit(state, work, softcap, route, plain, last, True, F)
     out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
     if not F.split:
         out = steps.aligned(out, F)
@@ -136,14 +120,10 @@ def _attention(
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
-    _triton.launch(
-        _attention,
-        grid,
-        *arguments,
-        tile.variant if tile.rows > 32 else 0,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if target.vendor == "amd":
+        options |= {"waves_per_eu": 2, "matrix_instr_nonkdim": tile.side(target)}
+    _triton.launch(_attention, grid, *arguments, **options)
 
 
 class TritonAttention(Flash):

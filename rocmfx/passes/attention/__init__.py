@@ -1,5 +1,6 @@
 """Attention: `scaled_dot_product_attention`, and a softmax between two products."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -89,7 +90,7 @@ def _onward(path: list[Node]) -> list[Node] | None:
 def _between(trail: list[Node], onward: list[Node]) -> Found:
     read = scores.read_scores(trail, Inputs())
     *_, weights, product = onward
-    for before, node in zip(onward, onward[1:]):
+    for before, node in itertools.pairwise(onward):
         if others := [x for x in reading.readers(before) if x is not node]:
             use = "returned" if others[0].op == "output" else f"used by {name_of(others[0])}"
             raise NearMiss(f"its probabilities are also {use}, so they have to be stored")

@@ -1,5 +1,6 @@
 """From the first product to the softmax: scales, soft-capping, masks and biases."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -107,7 +108,7 @@ def read_scores(trail: list[Node], inputs: Inputs) -> Scores:
         scores.multiply(nodes.constant(given["alpha"], "alpha"))
         if beta := nodes.constant(given["beta"], "beta"):  # with 0, even NaN in it is ignored
             scores.add(given["self"], Edit.ADD, float(beta))
-    for before, node in zip(trail, trail[1:]):
+    for before, node in itertools.pairwise(trail):
         if others := [x for x in reading.readers(before) if x is not node]:
             raise NearMiss(f"its scores are also used by {name_of(others[0])}")
         _read_step(scores, before, node)

@@ -1,0 +1,80 @@
+"""How a flash kernel divides its work, and what it is specialised for."""
+
+import functools
+from typing import Any, NamedTuple
+
+from rocmfx import targets
+from rocmfx.kernels.attention import merge
+from rocmfx.kernels.attention.form import Form, Geometry, Tile, by_row, constants, is_wide, padded
+from rocmfx.targets import Target
+
+FEW_QUERIES = 16
+_CACHED_BYTES = 2**24  # of K and V, for the heads that run at the same time
+_LEAST_STEPS = 2  # that make a share of the keys worth a workgroup
+_MOST_RESIDENT = 4  # workgroups on a compute unit
+
+
+class Plan(NamedTuple):
+    grid: tuple[int, int]  # jobs, and shares of each job's keys
+    steps: int  # tiles of keys
+    sizes: tuple[int, ...]
+    form: Any
+    target: Target
+    tile: Tile
+
+
+@functools.lru_cache(maxsize=256)  # every layer of a model asks for the same plan
+def make_plan(
+    q: Geometry,
+    k: Geometry,
+    v: Geometry,
+    out_strides: tuple[int, ...],
+    terms: tuple[Geometry, ...],
+    edits: tuple[int, ...],
+    numbers: tuple[float, ...],
+    pages: int,
+    flipped: bool,
+    capped: bool,
+    causal: bool,
+    zero_empty_rows: bool,
+    pack: int,
+    architecture: str,
+    tile_sizes: tuple[int, ...],
+) -> Plan:
+    """`pages` is the number for each sequence, and 0 where K and V are not paged."""
+    target, tile = targets.of_architecture(architecture), Tile(*tile_sizes)
+    (batch, heads, n_queries, size), (_, kv_heads, page, size_v) = q[0], v[0]
+    n_keys, group = page * (pages or 1), heads // kv_heads
+    jobs = batch * (heads // pack) * -(-n_queries * pack // tile.rows)
+    steps, shares = -(-n_keys // tile.keys), 1
+    if n_queries <= FEW_QUERIES and tile.rows <= 64:
+        shares = _shares(jobs, steps, padded(size) + padded(size_v), target, tile)
+    out = (batch, heads, n_queries, size_v), out_strides, 2
+    strides = [step for each in (q, k, v, out) for n, step in zip(each[0][:3], each[1]) if n > 1]
+    form = Form(
+        *(tile.rows, tile.keys, edits, numbers, by_row(terms), causal),
+        ragged=n_keys % tile.keys != 0,
+        wide=any(map(is_wide, (q, k, v, out, *terms))),
+        size=size,
+        size_v=size_v,
+        width=padded(size),
+        width_v=padded(size_v),
+        pack=pack,
+        page=page if pages else 0,
+        align=1 if any(step % 8 for step in strides) else 8,
+        split=shares > 1,
+        flipped=flipped,
+        capped=capped,
+        zero_empty_rows=zero_empty_rows,
+        native_tanh=target.vendor == "nvidia",
+    )
+    cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))
+    sizes = batch, heads, group, n_queries, n_keys, min(32, max(8, cached // 8 * 8))
+    return Plan((jobs, shares), steps, sizes, constants(form), target, tile)
+
+
+def _shares(jobs: int, steps: int, columns: int, target: Target, tile: Tile) -> int:
+    """Among how many workgroups to split each job's keys, so as to fill the GPU once."""
+    resident = target.shared_bytes // (tile.stages * tile.keys * columns * 2)
+    wanted = min(max(resident, 1), _MOST_RESIDENT) * target.compute_units // jobs
+    return max(1, min(wanted, steps // _LEAST_STEPS, merge.MOST_SHARES))

@@ -1,0 +1,65 @@
+"""What fixed rules choose at real sizes, and what a GPU then runs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rocmfx
+from rocmfx import accuracy
+from rocmfx.kernels.attention.examples import visible
+from tests.support import applied, normal, refused
+
+sdpa = F.scaled_dot_product_attention
+
+
+def dense(q, k, v, mask):
+    return sdpa(q, k, v, enable_gqa=True)
+
+
+def masked(q, k, v, mask):
+    return sdpa(q, k, v, mask, enable_gqa=True)
+
+
+def repeated(q, k, v, mask):
+    return sdpa(q, k.repeat_interleave(4, 1), v.repeat_interleave(4, 1))
+
+
+def operands(n_queries, n_keys, device):
+    q, k, v = (
+        normal(2, n, heads, 128, device=device).transpose(1, 2)
+        for n, heads in ((n_queries, 32), (n_keys, 8), (n_keys, 8))
+    )
+    return q, k, v, visible(q.device, n_keys, [n_keys, n_keys // 3])[:, :, -n_queries:]
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths", "target", "outcome"),
+    [
+        (masked, (2048, 2048), "sm_90", "gluon.attention_hopper"),
+        (masked, (2048, 2048), "sm_80", "triton.attention"),
+        (masked, (2048, 2048), "gfx950", "gluon.attention"),
+        (masked, (2048, 2048), "gfx90a", "triton.attention"),
+        (dense, (2048, 2048), "gfx942", "aiter.flash_attn_func"),
+        (repeated, (1, 8192), "gfx942", "gluon.attention"),
+        (dense, (2048, 2048), "sm_90", "PyTorch's own flash kernel"),
+        (dense, (1, 8192), "sm_90", "PyTorch's own flash kernel"),
+        (masked, (32, 32), "sm_90", "too small"),
+    ],
+)
+def test_fixed_rules(function, lengths, target, outcome):
+    report = rocmfx.explain(function, *operands(*lengths, "meta"), target=target)
+    (said,) = applied("attention", report) + refused("attention", report)
+    assert said == outcome if "." in outcome else outcome in said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_compiled_graph_follows_new_masks_and_lengths(mode):
+    options = {"select": "force", "strict": True, "mode": mode, "providers": ["gluon", "triton"]}
+    run = torch.compile(masked, backend="rocmfx", options=options)
+    for length in (640, 640, 640, 701, 333):
+        q, k, v, _ = operands(length, length, "cuda")
+        mask = visible(q.device, length, torch.randint(1, length, (2,)).tolist())
+        truth = masked(q.float(), k.float(), v.float(), mask)
+        assert accuracy.error(run(q, k, v, mask), truth) < 0.004
+    assert len(applied("attention")) == 2  # static, then symbolic

@@ -1,0 +1,236 @@
+"""Our kernels against float64: interpreted for each target, and for real where there is a GPU."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+import torch
+
+from rocmfx import accuracy, targets
+from rocmfx.kernels.attention import OPERATION, rules, summary
+from rocmfx.kernels.attention.examples import additive, hiding, paged, random_problem, visible
+from rocmfx.kernels.attention.reference import reference
+from rocmfx.problems.attention import Attention, Edit, Term
+from tests.support import GLUON_TARGETS, in_float64, normal, solve
+
+KERNELS = {kernel.name: kernel for kernel in OPERATION.kernels}
+CPU, INF = torch.device("cpu"), math.inf
+OURS = ["triton.attention", "gluon.attention", "gluon.attention_hopper"]
+EMULATED = [
+    ("triton.attention", "gfx90a"),
+    ("triton.attention", "sm_90"),
+    *(("gluon.attention", target) for target in (*GLUON_TARGETS, "sm_90")),
+    ("gluon.attention_hopper", "sm_90"),
+]
+PLACES = [
+    *(pytest.param((name, target), id=f"{name}-{target}") for name, target in EMULATED),
+    *(pytest.param((name, None), id=f"{name}-gpu", marks=pytest.mark.gpu) for name in OURS),
+]
+
+
+@dataclasses.dataclass
+class Place:
+    name: str
+    target: targets.Target
+    device: torch.device
+
+    def solve(self, problem):
+        if reason := KERNELS[self.name].refusal(problem, self.target):
+            pytest.skip(reason)
+        return solve(KERNELS[self.name], problem, self.target)[0]
+
+    def check(self, problem):
+        got, (eager,), (truth,) = self.solve(problem), reference(problem), truth_of(problem)
+        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
+        assert torch.equal(got.isnan(), truth.isnan())
+        # Eager rounds its masked scores to 16 bits, which in a hidden row leaves nothing of them.
+        own = min(accuracy.error(eager.nan_to_num(), truth.nan_to_num()), 0.01)
+        assert accuracy.error(got, truth) <= max(2 * own, torch.finfo(got.dtype).eps / 2)
+
+
+def truth_of(problem):
+    return reference(problem.map(in_float64))
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    name, emulated = request.param
+    device = CPU if emulated else torch.device("cuda")
+    target = targets.named(emulated) if emulated else targets.of_device(device)
+    if reason := rules.why_unbuildable(target):
+        pytest.skip(reason)
+    return Place(name, target, device)
+
+
+def strided(rng, shape, dtype, device, is_aligned):
+    """Random numbers, with the axes in any order and gaps between rows."""
+    order = [*rng.sample(range(3), 3), 3] if is_aligned else rng.sample(range(4), 4)
+    gap = rng.choice([0, 8] if is_aligned else [0, 3])
+    sizes = [shape[axis] for axis in order]
+    whole = normal(*sizes[:3], sizes[3] + gap, dtype=dtype, device=device)
+    return whole[..., gap:].permute([order.index(axis) for axis in range(4)])
+
+
+def random_term(rng, shape, dtype, device):
+    batch, heads, n_queries, n_keys = (rng.choice([1, size]) for size in shape)
+    n_queries, n_keys = rng.choice([n_queries, shape[2]]), shape[3]
+    query, key = torch.arange(n_queries)[:, None], torch.arange(n_keys)
+    ends = torch.randint(n_keys + 1, (batch, heads, 1, 1))
+    mask = rng.choice(
+        [
+            lambda: (key < ends) | (query < 0),
+            lambda: (key >= ends) & (key <= query + n_keys - n_queries),
+            lambda: ((key - query).abs() < 90) | (key < ends // 16),
+            lambda: (key // 64 + query // 64 + ends) % 3 == 0,
+            lambda: torch.rand(batch, heads, n_queries, n_keys) < 0.5,
+        ]
+    )().to(device)
+    low = rng.choice([-INF, torch.finfo(dtype).min if dtype == torch.bfloat16 else -INF, -30.0])
+    return rng.choice(
+        [
+            Term(Edit.KEEP, mask, low),
+            Term(Edit.DROP, ~mask, low),
+            Term(Edit.ADD, torch.where(mask, 0, low).to(dtype), 1.0),
+            Term(Edit.ADD, normal(*mask.shape, dtype=torch.float32, device=device), -0.5),
+        ]
+    )
+
+
+def random_case(rng, place):
+    is_aligned = place.name != "triton.attention" or rng.random() < 0.5
+    is_hopper, device = place.name.endswith("hopper"), place.device
+    dtype = rng.choice([torch.bfloat16, torch.float16])
+    batch, kv_heads, group = rng.choice([(1, 1, 3), (2, 1, 1), (1, 2, 2), (2, 1, 2)])
+    n_queries = rng.choice([17, 64, 150] if is_hopper else [1, 3, 11, 17, 64, 150])
+    n_keys = rng.choice([1, 50, 128, 300, 384])
+    sizes = [8, 40, 64, 72, 80, 96, 128, 160, 256] if is_aligned else [1, 20, 65]
+    size, size_v = rng.choice(sizes), rng.choice(sizes)
+    shape = batch, kv_heads * group, n_queries, n_keys
+    terms = [random_term(rng, shape, dtype, device) for _ in range(rng.choice([0, 1, 1, 2]))]
+    if len(terms) == 2:  # two of the lowest finite values have a finite sum only in float64
+        terms[1] = Term(Edit.KEEP, terms[1].tensor.bool(), -INF)
+    has_factor = not is_hopper and rng.random() < 0.2
+    return Attention(
+        strided(rng, (*shape[:3], size), dtype, device, is_aligned),
+        strided(rng, (batch, kv_heads, n_keys, size), dtype, device, is_aligned),
+        strided(rng, (batch, kv_heads, n_keys, size_v), dtype, device, is_aligned),
+        scale=rng.choice([None, 0.1, -0.1]),
+        factor=normal(1, shape[1], 1, 1, dtype=dtype, device=device) if has_factor else None,
+        softcap=rng.choice([None, None, 3.0]),
+        terms=tuple(terms),
+        causal=rng.random() < 0.3,
+        zero_empty_rows=rng.random() < 0.5,
+        heads_inner=rng.random() < 0.5,
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_problems(place, seed):
+    place.check(random_case(random.Random(f"{seed} {place.name} {place.target.name}"), place))
+
+
+def test_left_padding_with_the_lowest_finite_value_averages_every_key(place):
+    mask = visible(place.device, 300, [300]) & (torch.arange(300, device=place.device) >= 170)
+    problem = random_problem(place.device, 1, (1, 1), (300, 300), 32, terms=(additive(mask),))
+    place.check(problem)
+    assert accuracy.error(place.solve(problem)[0, 0, 0], problem.v[0, 0].double().mean(0)) < 0.005
+
+
+def test_hidden_tiles_are_not_read(place):
+    mask = visible(place.device, 512, [100])[:, :, -40:]
+    problem = random_problem(place.device, 1, (1, 1), (40, 512), 32, terms=(additive(mask),))
+    (truth,) = truth_of(problem)
+    problem.k[:, :, 128:], problem.v[:, :, 128:] = math.nan, math.nan
+    assert accuracy.error(place.solve(problem), truth) < 0.005
+
+
+def test_nan_in_a_mask_or_a_query_reaches_its_row_alone(place):
+    term = additive(visible(place.device, 384, [100])[:, :, -40:])
+    problem = random_problem(place.device, 1, (1, 1), (40, 384), 32, terms=(term,))
+    term.tensor[0, 0, 3, 380], problem.q[0, 0, 5, 0] = math.nan, math.nan
+    rows = place.solve(problem)[0, 0].isnan()
+    assert rows.all(1).nonzero().flatten().tolist() == rows.any(1).nonzero().flatten().tolist()
+    assert rows.all(1).nonzero().flatten().tolist() == [3, 5]
+
+
+def test_operands_off_a_boundary_and_shared_by_the_batch(place):
+    problem = random_problem(place.device, 2, (2, 2), (20, 70), 32)
+    k = normal(2 * 70 * 32 + 1, device=place.device)[1:].view(1, 2, 70, 32)
+    place.check(
+        dataclasses.replace(
+            problem, k=k.expand(2, -1, -1, -1), v=problem.v[:1].expand_as(problem.v)
+        )
+    )
+
+
+def test_offsets_past_32_bits(place):
+    problem = random_problem(place.device, 1, (1, 1), (17, 3), 64)
+    spread = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=place.device)
+    q = spread.as_strided((1, 1, 17, 64), (0, 0, 2**27, 1)).copy_(problem.q)
+    got = place.solve(dataclasses.replace(problem, q=q))
+    assert accuracy.error(got, truth_of(problem)[0]) < 0.005
+
+
+@pytest.mark.parametrize(("n_queries", "page"), [(1, 16), (2, 128), (40, 24)])
+def test_pages(place, n_queries, page):
+    mask = visible(place.device, 384, [384, 50])[:, :, -n_queries:]
+    problem = random_problem(place.device, 2, (4, 2), (n_queries, 384), 72, terms=(hiding(mask),))
+    assert torch.equal(reference(paged(problem, page))[0], reference(problem)[0])
+    place.check(paged(problem, page))
+
+
+def test_more_jobs_than_workgroups(place, monkeypatch):
+    length = 300 if place.device == CPU else 4096
+    if place.device == CPU:
+        small = dataclasses.replace(place.target, compute_units=2)
+        monkeypatch.setitem(targets.TARGETS, small.name, small)
+    place.check(
+        random_problem(
+            place.device,
+            1,
+            (3, 1) if place.device == CPU else (18, 3),
+            (length, length),
+            16,
+            causal=True,
+        )
+    )
+
+
+def visits(*terms, causal=False):
+    """The plain tiles and the edited tiles of each block of 16 queries, in tiles of 16 keys."""
+    given = [x.tensor for x in terms], [x.edit for x in terms], [x.number for x in terms]
+    blocks = summary.summarise(*given, causal, 64, 64, 1e8, 16, 16).view(4, 6).tolist()
+    return [(rest[:plain], rest[plain:count]) for plain, count, *rest in blocks]
+
+
+@pytest.mark.parametrize("spell", [hiding, additive])
+def test_summary_of_a_window(spell):
+    expected = [([], [0]), ([0], [1]), ([1], [0, 2]), ([2], [1, 3])]
+    assert visits(spell(visible(CPU, 64, [64], window=32))) == expected
+
+
+def test_summary_judges_masks_together():
+    causal, unpadded = visible(CPU, 64, [64]), (torch.arange(64) >= 20).view(1, 1, 1, 64)
+    lowest = Term(Edit.KEEP, unpadded, torch.finfo(torch.bfloat16).min)
+    everything = [], [0, 1, 2, 3]  # a row before 20 has all its keys at the lowest value
+    assert visits(additive(causal), lowest)[:3] == [everything, everything, ([], [1, 2])]
+
+
+def test_summary_keeps_tiles_that_a_mild_mask_only_dims():
+    assert visits(Term(Edit.DROP, ~visible(CPU, 64, [64]), -1e4))[0] == ([], [0, 1, 2, 3])
+    assert visits(Term(Edit.KEEP, visible(CPU, 64, [64]), 0.0))[1] == ([0], [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "size", "reason"),
+    [
+        ("gluon.attention", "gfx90a", 64, "no layouts for gfx90a"),
+        ("gluon.attention", "gfx942", 20, "20, is not a multiple of 8"),
+        ("triton.attention", "gfx942", 264, "264, outside 1 to 256"),
+        ("triton.attention", "cpu", 64, "not on a GPU"),
+    ],
+)
+def test_refusals(name, target, size, reason):
+    problem = random_problem(CPU, 1, (1, 1), (32, 32), size)
+    assert reason in KERNELS[name].refusal(problem, targets.named(target))

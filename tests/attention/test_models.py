@@ -1,0 +1,121 @@
+"""Unmodified library models, in which every attention is taken."""
+
+import pytest
+import torch
+
+from tests.support import applied, assert_as_accurate, compiled, normal, refused
+
+transformers = pytest.importorskip("transformers")
+
+ONLY_ATTENTION = {"linear": False, "merge_linears": False, "grouped_conv": False}
+TEXT = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+DECODER = TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+CONFIGS = {
+    "llama": DECODER,
+    "gemma2": DECODER | {"sliding_window": 16, "attn_logit_softcapping": 5.0},
+    "gpt2": {"vocab_size": 99, "n_embd": 64, "n_head": 2, "n_layer": 2},
+    "bert": TEXT | {"num_attention_heads": 2},
+    "t5": {"vocab_size": 99, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1},
+    "vit": TEXT | {"num_attention_heads": 2, "image_size": 32, "patch_size": 8},
+}
+
+
+class Calling(torch.nn.Module):
+    """Passes positional arguments by name, and gives the first output."""
+
+    def __init__(self, model, *names):
+        super().__init__()
+        self.model, self.names = model.eval().bfloat16(), names
+
+    def forward(self, *args):
+        return self.model(**dict(zip(self.names, args)))[0]
+
+
+def assert_all_taken(model, *args, count):
+    """Compares with fp32, since libraries' masks and softmaxes mishandle float64."""
+    got, eager = compiled(model, **ONLY_ATTENTION)(*args), model(*args)
+    truth = model.float()(*(x.float() if x.is_floating_point() else x for x in args))
+    assert_as_accurate(got, eager, truth)
+    assert (len(applied("attention")), refused("attention")) == (count, [])
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_transformers(name, implementation):
+    config = transformers.AutoConfig.for_model(name, use_cache=False, **CONFIGS[name])
+    try:
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation)
+    except ValueError:
+        pytest.skip(f"this version of {name} has no {implementation} attention")
+    tokens, mask = (
+        torch.randint(99, (2, 40)),
+        (torch.arange(40) < torch.tensor([[40], [23]])).long(),
+    )
+    if name == "vit":
+        assert_all_taken(Calling(model, "pixel_values"), normal(2, 3, 32, 32), count=2)
+    elif name == "t5":
+        model = Calling(model, "input_ids", "attention_mask", "decoder_input_ids")
+        assert_all_taken(model, tokens, mask, tokens[:, :20], count=3)
+    else:
+        assert_all_taken(Calling(model, "input_ids", "attention_mask"), tokens, mask, count=2)
+
+
+def test_flux():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"in_channels": 8, "joint_attention_dim": 16, "pooled_projection_dim": 16}
+    heads = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 6, 6)}
+    flux = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes, **heads)
+    inputs = {
+        "hidden_states": normal(1, 36, 8),
+        "encoder_hidden_states": normal(1, 7, 16),
+        "pooled_projections": normal(1, 16),
+        "timestep": torch.tensor([0.5]).bfloat16(),
+        "img_ids": torch.randint(6, (36, 3)),
+        "txt_ids": torch.zeros(7, 3, dtype=torch.long),
+    }
+    assert_all_taken(Calling(flux, *inputs), *inputs.values(), count=2)
+
+
+@pytest.mark.parametrize("processor", ["AttnProcessor2_0", "AttnProcessor"])
+def test_stable_diffusion_unet(processor):
+    diffusers = pytest.importorskip("diffusers")
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(80,),
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        layers_per_block=1,
+        norm_num_groups=8,
+        attention_head_dim=2,  # the number of heads, which makes them 40 wide
+        cross_attention_dim=24,
+    )
+    unet.set_attn_processor(getattr(diffusers.models.attention_processor, processor)())
+    model = Calling(unet, "sample", "timestep", "encoder_hidden_states")
+    assert_all_taken(model, normal(2, 4, 8, 8), torch.tensor([7]), normal(2, 11, 24), count=2)
+
+
+@pytest.mark.parametrize(("implementation", "cache"), [("sdpa", "dynamic"), ("eager", "static")])
+def test_generate_gives_the_greedy_tokens(implementation, cache):
+    name = "distilbert/distilgpt2"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float16, attn_implementation=implementation
+        )
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["The capital of France is the city of", "Once upon a"]
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True)
+    inputs.update(max_new_tokens=4, do_sample=False, cache_implementation=cache)
+    inputs.update(return_dict_in_generate=True, output_logits=True, disable_compile=True)
+    eager = model.generate(**inputs)
+    model.forward = compiled(model.forward, dynamic=None, **ONLY_ATTENTION)
+    ours = model.generate(**inputs)
+
+    assert len(applied("attention")) >= 2 * model.config.n_layer and not refused("attention")
+    for row in range(len(prompts)):
+        for logits, token in zip(eager.logits, ours.sequences[row, -4:]):
+            if token != logits[row].argmax():  # after a tie, the two continue differently
+                best = logits[row].max()
+                assert best - logits[row, token] <= 2 * torch.finfo(torch.float16).eps * best.abs()
+                break
