@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
 
 from rocmfx import _torch, targets
 from rocmfx._torch import dynamo
@@ -85,15 +84,11 @@ def _run(
             made[id(tensor)] = stand_in(tensor)
         return made[id(tensor)]
 
-    def run_eagerly(graph: GraphModule, *unused: Any) -> Callable[..., Any]:
-        compiled_code.append(dynamo.current_code())
-        return graph.forward
-
     modules = _modules_of(model, args, kwargs)
-    with dynamo.leaving_no_trace() as compiled_code, torch.no_grad(), _standing_in(modules, once):
+    with dynamo.leaving_no_trace(), torch.no_grad(), _standing_in(modules, once):
         args, kwargs = _torch.tree_map(functools.partial(_argument, stand_in=once), (args, kwargs))
         entry = types.FunctionType(_call.__code__.replace(), globals())  # with no history in Dynamo
-        backend = Backend(run_eagerly, report.extend, dry_run=target)
+        backend = Backend(lambda graph, *unused: graph.forward, report.extend, dry_run=target)
         with dynamo.naming_from(modules):
             torch.compile(entry, backend=backend, dynamic=False, options=options)(
                 model, args, kwargs

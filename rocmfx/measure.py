@@ -1,8 +1,9 @@
 """Checking and timing candidates beside the nodes that they would replace."""
 
+import dataclasses
 import functools
+import timeit
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _DIFFERING_CODES = 0.05
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Trial:
     kernel: Kernel
     tile: Tile
@@ -87,6 +88,19 @@ def _attempt(job: Callable[[], Outcome]) -> Outcome:
         return _Passing(f"it failed when tried, with {messages.one_line(error)}")
 
 
+def _entry_cost() -> float:
+    """The host's microseconds for a call to a compiled graph that does nothing."""
+    return min(timeit.repeat(_empty_graph(), number=10, repeat=3)) * 1e5
+
+
+@functools.cache
+def _empty_graph() -> Callable[[], object]:
+    x = torch.empty(0)
+    return functools.partial(
+        inductor.compile_aside(torch.fx.symbolic_trace(lambda x: (x,)), [x], {}), x
+    )
+
+
 class _Bench:
     """One site's original nodes, and sample values for them, made when first needed."""
 
@@ -143,7 +157,9 @@ class _Bench:
     def time_original(self) -> Outcome:
         settings = inductor.without_attention_fusion(self.settings)
         compiled = inductor.compile_aside(self.unfused, self.copies[0], settings)
-        return timing.time_calls([functools.partial(compiled, *values) for values in self.copies])
+        took = timing.time_calls([functools.partial(compiled, *values) for values in self.copies])
+        # A model pays for entering a compiled graph once, and not at each of its sites.
+        return dataclasses.replace(took, host=max(took.host - _entry_cost(), 0))
 
     def check_and_time(self, trial: Trial) -> Outcome:
         site, kernel, target = self.site, trial.kernel, self.target

@@ -104,7 +104,7 @@ def _folder(given: Any, name: str) -> Path:
 
 
 def _inductor(given: Any, name: str) -> dict[str, Any]:
-    from torch._inductor import list_options
+    from rocmfx._torch.inductor import list_options
 
     if isinstance(given, str) and re.match(r"\s*[\w.]+\s*=", given):
         pairs = (pair.partition("=") for pair in _texts(given, name))
@@ -165,7 +165,7 @@ def read_options(given: Mapping[str, Any] | None = None) -> Options:
 
 
 def _unknown_option(name: str, valid: Iterable[str]) -> ValueError:
-    from torch._inductor import list_options
+    from rocmfx._torch.inductor import list_options
 
     if name in list_options():
         mend = f'options={{"inductor": {{"{name}": ...}}}}'

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rocmfx import _torch, messages
+from rocmfx._torch import foreach
 
 Tensors = tuple[Tensor, ...]
 
@@ -76,6 +77,8 @@ def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
         stamp = [(record.writes, _torch.version(part)) for record, part in zip(records, parts)]
         key = _key(recipe, parts)
         if (pack := _packs.get(key)) is None:
+            if parts[0].is_cuda:
+                foreach.expose_writes()
             pack = _packs[key] = _Pack(_make(recipe, weights), stamp, recipe, [])
             for record in records:
                 record.packs.add(key)

@@ -44,8 +44,22 @@ CARDS = {
     **dict.fromkeys(("h100", "h200", "sm90"), "sm_90"),
 }
 
-_OTHER_AMD = re.compile(r"gfx(9[0-5][0-9a-c]|1[0-3][0-5][0-9])")
-_OTHER_NVIDIA = re.compile(r"sm_([5-8][0-9]|1[0-2][0-9])")
+# These get the portable kernels, as does any other architecture that is really present.
+_OTHERS = (
+    *("gfx908", "gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200"),
+    *(
+        "gfx1201",
+        "sm_75",
+        "sm_80",
+        "sm_86",
+        "sm_87",
+        "sm_89",
+        "sm_100",
+        "sm_103",
+        "sm_120",
+        "sm_121",
+    ),
+)
 
 
 @functools.cache
@@ -53,10 +67,8 @@ def named(name: str) -> Target:
     """The target for an architecture or a card, as people type it."""
     key = name.strip().lower().partition(":")[0]
     key = CARDS.get(re.sub(r"[\s_-]", "", key), key)
-    if key in TARGETS:
-        return TARGETS[key]
-    if _OTHER_AMD.fullmatch(key) or _OTHER_NVIDIA.fullmatch(key):
-        return _portable(key)
+    if key in TARGETS or key in _OTHERS:
+        return of_architecture(key)
     raise unknown("target", name, [*TARGETS, *CARDS])
 
 

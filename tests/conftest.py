@@ -1,12 +1,16 @@
 import os
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 import rocmfx
+from rocmfx import timing
+from rocmfx._torch import inductor
 from rocmfx.kernels import aiter_library
+from rocmfx.measure import Measurer
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -55,3 +59,25 @@ def aiter(install_aiter):
     import aiter
 
     return aiter
+
+
+@pytest.fixture
+def stopwatch(monkeypatch):
+    """Lets `select="measure"` run on a CPU: calls are made, and `times()` says what each took.
+
+    By default the first thing timed, which is the original, is the slowest.
+    """
+    watch = types.SimpleNamespace(
+        count=0, host=0.0, times=lambda: 100.0 if watch.count == 1 else 50.0
+    )
+
+    def time_calls(calls):
+        calls[0]()
+        watch.count += 1
+        return timing.Timing(watch.times(), 0.0, watch.host if watch.count > 1 else 0.0)
+
+    monkeypatch.setattr(timing, "time_calls", time_calls)
+    monkeypatch.setattr(timing, "cold_copies", lambda nbytes, device: 2)
+    monkeypatch.setattr(inductor, "compile_aside", lambda module, inputs, settings: module)
+    monkeypatch.setattr(Measurer, "can_measure", staticmethod(lambda device: True))
+    return watch

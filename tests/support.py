@@ -1,11 +1,13 @@
 """What the tests share."""
 
 import contextlib
+import copy
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rocmfx
-from rocmfx import accuracy, targets
+from rocmfx import accuracy, targets, timing
 
 GLUON_TARGETS = ("gfx942", "gfx950", "gfx1250")
 OUR_PROVIDERS = ["gluon", "triton"]
@@ -71,3 +73,21 @@ def assert_as_accurate(got, eager, truth):
         assert all(a == b for a, b in strides), f"strides {got.stride()}, not {eager.stride()}"
     allowed = max(2 * accuracy.error(eager, truth), torch.finfo(got.dtype).eps / 2)
     assert accuracy.error(got, truth) <= allowed < 1
+
+
+def normal(*shape, dtype=torch.bfloat16, device="cpu"):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def check(model, *args, run=None, **options):
+    """Compile `model`, unless `run` is that already, and compare it with eager and with float64."""
+
+    def fresh(widen):  # the model may write to its inputs
+        return tree_map_only(torch.Tensor, lambda x: widen(timing.copy_of(x)), args)
+
+    wide = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    truths, eagers = wide(*fresh(in_float64)), model(*fresh(lambda x: x))
+    results = (compiled(model, **options) if run is None else run)(*args)
+    for triple in zip(*map(tree_leaves, (results, eagers, truths)), strict=True):
+        assert_as_accurate(*triple)
+    return results

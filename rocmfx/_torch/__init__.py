@@ -133,6 +133,13 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
     return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
 
 
+def inner_tensor(tensor: Tensor, name: str) -> Tensor:
+    """A part of a wrapper subclass, read so that a traced graph reads it too."""
+    import torch.export.custom_ops  # defines the op
+
+    return torch.ops.export.access_subclass_inner_tensor.default(tensor, name)
+
+
 def is_plain(tensor: Tensor) -> bool:
     plain_types = (Tensor, torch.nn.Parameter, FakeTensor)
     return type(tensor) in plain_types and tensor.layout == torch.strided and not tensor.is_nested

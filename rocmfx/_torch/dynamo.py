@@ -83,23 +83,21 @@ def unwrapped(model: Any) -> Any:
     return getattr(model, "_torchdynamo_orig_callable", model)
 
 
-def current_code() -> types.CodeType:
-    return InstructionTranslator.current_tx().f_code
-
-
 @contextlib.contextmanager
-def leaving_no_trace() -> Iterator[list[types.CodeType]]:
+def leaving_no_trace() -> Iterator[None]:
     """Compile without spending the recompile budget of any frame, or making its sizes dynamic.
 
-    Frames first seen here are forgotten afterwards, as is any code added to the yielded list.
+    Each frame that is compiled or first seen here is forgotten afterwards.
     """
     known, sizes_seen = set(convert_frame.input_codes.seen_ids), pgo._CODE_STATE
     pgo._CODE_STATE = None
     compiled: list[types.CodeType] = []
+    hook = convert_frame.register_bytecode_hook(lambda old, new: compiled.append(old))
     try:
         with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
-            yield compiled
+            yield
     finally:
+        hook.remove()
         pgo._CODE_STATE = sizes_seen
         seen = filter(None, (reference() for reference in convert_frame.input_codes.seen))
         for code in [*compiled, *(code for code in seen if id(code) not in known)]:

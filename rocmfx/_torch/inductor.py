@@ -20,6 +20,8 @@ aten = torch.ops.aten
 
 Settings = Mapping[str, Any]
 
+list_options = _inductor.list_options
+
 
 def settings_for(mode: str | None, overrides: Settings | None) -> dict[str, Any]:
     return {**_inductor.list_mode_options(mode or "default"), **(overrides or {})}

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from torch.utils._pytree import tree_leaves
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import _implicit_cvt
 from triton.runtime.jit import ConstexprFunction, JITFunction
 
+from rocmfx._torch import tree_leaves
 from rocmfx._triton import gluon_models, hopper_models, models
 from rocmfx._triton.builder import CpuBuilder
 from rocmfx._triton.translate import translate

@@ -54,9 +54,7 @@ def _weight_tile(
     BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, SHUFFLED: tl.constexpr, EVEN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The tile at `W`, where `width` outputs and `left` of K remain. Spare rows repeat real ones."""
-    if (
-        SHUFFLED == 1
-    ):  # a panel of 16 outputs is contiguous, so read it whole and unshuffle it after
+    if SHUFFLED:  # a panel of 16 outputs is contiguous, so read it whole and unshuffle it after
         panels = tl.minimum(tl.arange(0, BN // 16), width // 16 - 1)[:, None]
         along = tl.arange(0, 16 * BK)[None, :]
         tile = _load(W + panels * 16 * n_stride + along, along < 16 * left, EVEN)
@@ -66,11 +64,6 @@ def _weight_tile(
             return tl.reshape(tile, (BN, BK))
         else:
             return tl.reshape(tile, (SLICES, BN, BK // SLICES))
-    elif SHUFFLED == 2:
-        n, k = tl.minimum(tl.arange(0, BN), width - 1)[:, None], _depths(BK, SLICES)
-        return _load(
-            W + n // 16 * 16 * n_stride + n % 16 * 8 + k // 8 * 128 + k % 8, k < left, EVEN
-        )
     else:
         n, k = tl.minimum(tl.arange(0, BN), width - 1)[:, None], _depths(BK, SLICES)
         return _load(W + n * n_stride + k * k_stride, k < left, EVEN)
@@ -248,7 +241,7 @@ def linear(
 
     if x.stride(1) != 1 or x.stride(0) > _WIDEST_STRIDE:
         x = x.contiguous()
-    sizes = GemmTile(*tile) if tile else tiles(rows, sum(widths), depth, gpu)[0]
+    sizes = GemmTile(*tile) if tile else tiles(rows, sum(widths), depth, shuffled, gpu)[0]
     is_split = sizes.splits > 1
     sums = [x.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in widths if is_split]
     blocks = sum(-(-out.shape[-1] // sizes.outputs) for out in sums or outs)
@@ -269,7 +262,7 @@ def linear(
         SLICES=sizes.slices,
         SPLITS=sizes.splits,
         STAGES=sizes.stages,
-        SHUFFLED=shuffled and 1 + sizes.pdl // 4,
+        SHUFFLED=shuffled,
         EVEN=depth % sizes.depth == 0,
         ACTIVATION="none" if is_split else activation,
         GATED=gated and not is_split,
@@ -307,6 +300,8 @@ def _finish(
 
 
 class _TritonLinear(Kernel[Linear]):
+    shuffled: bool
+
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if reason := layout.why_ineligible(problem) or why_not_gpu(target):
             return reason
@@ -324,7 +319,7 @@ class _TritonLinear(Kernel[Linear]):
 
     def tiles(self, problem: Linear, target: Target) -> Sequence[Tile]:
         rows, depth = problem.x.shape
-        return tiles(rows, sum(problem.widths), depth, target)
+        return tiles(rows, sum(problem.widths), depth, self.shuffled, target)
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         weights, epilogue = (
@@ -332,7 +327,7 @@ class _TritonLinear(Kernel[Linear]):
             (problem.activation, problem.gated, problem.scale),
         )
         return tuple(
-            linear(problem.x, weights, problem.biases, bool(packs), *epilogue, target.name, tile)
+            linear(problem.x, weights, problem.biases, self.shuffled, *epilogue, target.name, tile)
         )
 
 
@@ -340,7 +335,14 @@ class ShuffledLinear(_TritonLinear):
     """Reads preshuffled copies of the weights."""
 
     name = "triton.linear"
+    shuffled = True
     needs_static_sizes = True  # with only the copy at hand, many rows cannot go to the vendor
+
+    def drawback(self, problem: Linear, target: Target) -> str | None:
+        in_place = target.vendor == "nvidia" and not InPlaceLinear().refusal(problem, target)
+        return super().drawback(problem, target) or (
+            "a packed copy is no faster on NVIDIA GPUs" if in_place else None
+        )
 
     def pack(self, problem: Linear, target: Target) -> Tensors:
         return tuple(map(layout.shuffle_weight, problem.weights))
@@ -350,6 +352,7 @@ class InPlaceLinear(_TritonLinear):
     """Reads the model's own weights, so it costs no memory and has nothing to keep fresh."""
 
     name = "triton.linear_in_place"
+    shuffled = False
 
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if reason := super().refusal(problem, target):

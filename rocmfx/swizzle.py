@@ -1,0 +1,76 @@
+"""`apply_swizzle`: aiter's preshuffled GEMM for people who do not compile."""
+
+import functools
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rocmfx import _torch, packs, targets
+from rocmfx.kernels import aiter_library
+from rocmfx.kernels.base import Kernel
+from rocmfx.kernels.linear import OPERATION, layout
+from rocmfx.options import read_options
+from rocmfx.problems.linear import Linear
+from rocmfx.targets import Target
+
+M = TypeVar("M", bound=nn.Module)
+
+_KERNELS = [kernel for kernel in OPERATION.kernels if kernel.provider == "aiter"]
+_SHUFFLE = packs.Recipe("shuffle_weight", lambda weight: (layout.shuffle_weight(weight),))
+
+
+def apply_swizzle(model: M) -> M:
+    """Make the model's large `nn.Linear` layers use aiter's preshuffled GEMM, and return it.
+
+    The weights and `state_dict()` stay as they were: each layer keeps a shuffled copy, which
+    follows its weight. A call that aiter cannot take, or that needs gradients, runs as before.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"rocmfx: apply_swizzle needs an nn.Module, not a {type(model).__name__}")
+    missing = [aiter_library.why_missing(*kernel.aiter_functions) for kernel in _KERNELS]
+    if all(missing):
+        raise ImportError(f"rocmfx: apply_swizzle needs AMD's aiter, but {missing[0]}.")
+    # CPU tensors have no target of their own. gfx942's GEMM takes the most shapes.
+    on_cpu = read_options().emulate or targets.named("gfx942")
+    for layer in model.modules():
+        if type(layer).forward is nn.Linear.forward and "forward" not in vars(layer):
+            shape = layer.out_features, layer.in_features
+            if not (layout.why_not_shuffled(*shape) or layout.why_too_small(*shape)):
+                layer.forward = functools.partial(_forward, layer, on_cpu)
+    return model
+
+
+def _forward(layer: nn.Linear, on_cpu: Target, input: Tensor) -> Tensor:
+    weight, bias = layer.weight, layer.bias
+    if not torch.compiler.is_compiling() and _is_plain_inference(input, weight, bias):
+        problem = Linear(input.reshape(-1, weight.shape[1]), (weight,), (bias,))
+        target = targets.of_device(input.device) if input.is_cuda else on_cpu
+        if (kernel := _kernel_for(problem, target)) and not packs.why_unwatchable(weight):
+            (product,) = kernel.apply(problem, packs.packed(_SHUFFLE, [weight]), target, ())
+            return product.view(*input.shape[:-1], weight.shape[0])
+    return F.linear(input, weight, bias)
+
+
+def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return False
+    if not all(_torch.is_plain(t) and (t.dtype, t.device) == (x.dtype, x.device) for t in tensors):
+        return False
+    # A CPU run is an emulation, which a real aiter on a machine with a GPU could not take.
+    if not x.is_cuda and (torch.version.hip or x.device.type != "cpu"):
+        return False
+    kind = x.device.type
+    is_recast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype
+    return not is_recast and x.shape[-1:] == weight.shape[1:]
+
+
+def _kernel_for(problem: Linear, target: Target) -> Kernel[Linear] | None:
+    for kernel in _KERNELS:
+        if not (
+            kernel.refusal(problem, target) or aiter_library.why_missing(*kernel.aiter_functions)
+        ):
+            return kernel
+    return None

@@ -1,0 +1,150 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import rocmfx
+from tests.support import applied, assert_as_accurate, check, normal, refused
+
+
+def explained(n, k, target, dtype=torch.bfloat16, rows=512, **options):
+    layer, x = (
+        nn.Linear(k, n, dtype=dtype, device="meta"),
+        torch.empty(rows, k, dtype=dtype, device="meta"),
+    )
+    (decision,) = rocmfx.explain(layer, x, target=target, options=options).decisions
+    return decision
+
+
+@pytest.mark.parametrize(
+    ("target", "kernel"),
+    [
+        ("gfx942", "aiter.hipb_mm"),
+        ("gfx950", "aiter.gemm_a16w16_asm"),
+        ("gfx90a", None),
+        ("gfx1250", None),
+        ("sm_90", None),
+    ],
+)
+def test_each_target_gets_its_own_gemm_by_default(target, kernel):
+    assert explained(4096, 4096, target).kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "target", "dtype", "reason"),
+    [
+        (4096, 4112, "gfx942", torch.bfloat16, "K=4112 is not a multiple of 32"),
+        (1024, 992, "gfx942", torch.bfloat16, "N*K=1015808 (N=1024, K=992) is under 1048576"),
+        (4096, 4096, "gfx950", torch.float16, "its kernels are bf16, and the dtype is fp16"),
+        (4096, 4128, "gfx950", torch.bfloat16, "K=4128 is not a multiple of 64"),
+    ],
+)
+def test_refusals_name_their_numbers(n, k, target, dtype, reason):
+    decision = explained(n, k, target, dtype)
+    assert not decision.applied and reason in decision.reason
+
+
+def test_without_aiter_our_kernel_serves_few_rows():
+    assert (
+        explained(4096, 4096, "gfx942", rows=4, providers="gluon, triton").kernel == "triton.linear"
+    )
+
+
+@pytest.mark.parametrize(("target", "name"), [("gfx942", "hipb_mm"), ("gfx950", "gemm_a16w16_asm")])
+def test_aiter_is_given_only_what_its_contract_allows(aiter, target, name):
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64, bias=False)).bfloat16()
+    inputs = (
+        normal(3, 5, 64),
+        normal(64, 7).t(),
+        normal(1, 64).expand(4, 64),
+        normal(64, 1).t(),
+        normal(256, 64),
+    )
+    for x in (*inputs, normal(0, 64)):
+        check(model, x, emulate=target)
+    assert set(applied("linear")) == {f"aiter.{name}"}
+    assert aiter.calls.count(name) == 2 * len(inputs)
+
+
+def test_alpha_goes_to_our_kernel_instead(aiter):
+    layer = nn.Linear(64, 64, dtype=torch.bfloat16)
+    check(lambda x: torch.addmm(layer.bias.to(x), x, layer.weight.to(x), alpha=2), normal(3, 64))
+    assert "aiter.hipb_mm: it cannot apply alpha=2" in rocmfx.report().decisions[0].reason
+
+
+def test_measuring_tries_hipblaslts_solutions(aiter, stopwatch):
+    stopwatch.times = lambda: 1.0 if getattr(aiter, "last_solution", None) == 702 else 9.0
+    check(
+        nn.Linear(1024, 1024, dtype=torch.bfloat16),
+        normal(3, 1024),
+        select="measure",
+        providers="aiter",
+    )
+    assert rocmfx.report().decisions[0].tile == "Solution(solution_index=702)"
+    assert aiter.last_solution == 702
+
+
+NOT_AITER = {
+    "is not AMD's": {"__init__.py": "raise SystemExit('a namesake must not be imported')"},
+    "failed to import (RuntimeError: no ROCm)": {
+        "__init__.py": "raise RuntimeError('no ROCm')",
+        "ops/shuffle.py": "",
+    },
+    "has no hipb_mm": {"__init__.py": "", "ops/shuffle.py": ""},
+}
+
+
+@pytest.mark.parametrize("reason", NOT_AITER)
+def test_an_unusable_aiter_is_explained(reason, tmp_path, install_aiter):
+    (tmp_path / "aiter" / "ops").mkdir(parents=True)
+    for name, text in NOT_AITER[reason].items():
+        (tmp_path / "aiter" / name).write_text(text)
+    install_aiter(tmp_path)
+    layer = nn.Linear(64, 32, dtype=torch.bfloat16)
+    check(layer, normal(3, 64))
+    assert applied("linear") == ["triton.linear"] and reason in str(rocmfx.report())
+    check(layer, normal(3, 64), providers="aiter")
+    assert reason in refused("linear")[0]
+
+
+def large_and_small():
+    return nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 32)).bfloat16()
+
+
+def test_apply_swizzle_without_aiter_says_how_to_install_it():
+    with pytest.raises(ImportError, match="install it from source"):
+        rocmfx.apply_swizzle(large_and_small())
+
+
+def test_apply_swizzle_takes_large_layers_and_keeps_the_state_dict(aiter):
+    model, x = large_and_small(), normal(2, 3, 1024)
+    plain = copy.deepcopy(model)
+    assert rocmfx.apply_swizzle(model) is model
+    forward = model[0].forward
+    assert rocmfx.apply_swizzle(model)[0].forward is forward
+    assert_as_accurate(model(x), plain(x), copy.deepcopy(plain).double()(x.double()))
+    assert aiter.calls.count("hipb_mm") == 1
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_swizzled_model_follows_new_weights(aiter, duplicate):
+    model, other, x = rocmfx.apply_swizzle(large_and_small()), large_and_small(), normal(3, 1024)
+    model(x)
+    model = duplicate(model)
+    model.load_state_dict(other.state_dict())
+    assert_as_accurate(model(x), other(x), other.double()(x.double()))
+    assert aiter.calls.count("hipb_mm") == 2
+
+
+def test_a_swizzled_model_still_trains_and_changes_dtype(aiter):
+    model = rocmfx.apply_swizzle(large_and_small())
+    with torch.enable_grad():
+        model(normal(3, 1024)).sum().backward()
+    assert model[0].weight.grad.any()
+    assert model.float()(torch.randn(3, 1024)).dtype == torch.float32
+    assert aiter.calls == []

@@ -1,0 +1,244 @@
+"""Each way in which a plain retrace of Dynamo's graph goes wrong."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import rocmfx
+from rocmfx.backend import Backend
+from tests.support import applied, assert_as_accurate, check, compiled, normal, refused
+
+
+@pytest.fixture
+def layer():
+    return nn.Linear(32, 32, dtype=torch.bfloat16)
+
+
+class Around(nn.Module):
+    """Calls `function(layer, *inputs)`."""
+
+    def __init__(self, function, layer):
+        super().__init__()
+        self.function, self.layer = function, layer
+
+    def forward(self, *inputs):
+        return self.function(self.layer, *inputs)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def hooked(layer, x):
+    x.register_hook(lambda gradient: 3 * gradient)
+    return layer(x)
+
+
+@pytest.mark.parametrize("function", [lambda layer, x: layer(Reversed.apply(x)), hooked])
+def test_training_goes_to_inductor_whole_with_right_gradients(layer, function):
+    def gradients(model, run):
+        x = torch.ones(3, 32, dtype=torch.bfloat16, requires_grad=True)
+        with torch.enable_grad():
+            run(x).float().sum().backward()
+        return x.grad, model.layer.weight.grad
+
+    ours, theirs = Around(function, layer), Around(function, copy.deepcopy(layer))
+    got = gradients(ours, compiled(ours, with_inductor=True))
+    torch.testing.assert_close(got, gradients(theirs, theirs))
+    assert not applied("linear") and "needs gradients" in refused("graph")[0]
+
+
+def test_eval_without_no_grad_warns_once(layer):
+    run = compiled(layer.eval())
+    with torch.enable_grad(), pytest.warns(UserWarning, match="torch.no_grad") as caught:
+        assert run(normal(3, 32)).requires_grad and run(normal(2, 3, 32)).requires_grad
+    assert len(caught) == 1
+
+
+def test_training_mode_does_not_warn(layer):
+    with torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "rocmfx")
+        compiled(layer)(normal(3, 32))
+    assert len(refused("graph")) == 1
+
+
+def test_no_grad_inside_the_function_is_enough(layer):
+    with torch.enable_grad():
+        got = compiled(Around(torch.no_grad()(lambda layer, x: layer(x)), layer))(normal(3, 32))
+        assert torch.is_grad_enabled() and not got.requires_grad
+    assert applied("linear") == ["triton.linear"]
+
+
+def test_literals_with_other_values_do_not_hit_inductors_cache(layer):
+    x = normal(3, 32)
+    for number in (1.0, 2.0):
+        torch.compiler.reset()
+
+        def function(layer, x, number=number):
+            y = layer(x)
+            y[:, 0] = number
+            return y, torch.tensor([number, 5.0])
+
+        y, literal = compiled(Around(function, layer), with_inductor=True)(x)
+        assert (y[:, 0] == number).all() and literal.tolist() == [number, 5.0]
+    assert len(applied("linear")) == 2
+
+
+def test_an_autocast_region_is_replayed_with_its_dtypes():
+    def function(layer, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            inside = layer(x)
+        return inside, x @ torch.eye(32)
+
+    model, x = Around(function, nn.Linear(32, 32)), torch.randn(3, 32)
+    inside, outside = compiled(model, with_inductor=True)(x)
+    assert_as_accurate(inside, model(x)[0], model.layer(x))
+    assert torch.equal(outside, x)
+    assert len(applied("linear")) == 1 and "fp32" in refused("linear")[0]
+
+
+def test_data_attribute_stays_live(layer):
+    model = Around(lambda layer, x: F.linear(x, layer.weight.data), layer)
+    run = compiled(model)
+    for _ in range(2):
+        check(model, normal(3, 32), run=run)
+        layer.weight.mul_(2)
+    assert applied("linear") == ["triton.linear"]
+
+
+def test_a_subclass_made_in_the_graph_is_not_frozen_into_it(layer):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model = Around(lambda layer, x: TwoTensor(layer(x), 2 * x) + 1, layer)
+    run = compiled(model, with_inductor=True)
+    for x in (normal(3, 32), normal(3, 32)):
+        got, eager = run(x), model(x)
+        torch.testing.assert_close((got.a, got.b), (eager.a, eager.b), atol=0.02, rtol=0.02)
+
+
+def test_a_subclass_operand_is_refused(layer):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x = TwoTensor(normal(3, 32), normal(3, 32))
+    assert torch.equal(compiled(layer)(x).b, layer(x).b)
+    assert "TwoTensor" in refused("linear")[0]
+
+
+def with_backend(layer, x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(x, x, layer(x))
+
+
+@pytest.mark.parametrize("function", [with_backend, lambda layer, x: torch.vmap(layer)(x)])
+def test_changes_of_global_state_are_not_dropped(layer, function):
+    check(Around(function, layer), normal(2, 2, 3, 32))
+    assert not applied("linear") and "changes global state" in refused("graph")[0]
+
+
+@torch.compiler.nested_compile_region
+def region(layer, x):
+    return layer(x).relu()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda layer, x: checkpoint(layer, x, use_reentrant=False), lambda layer, x: region(layer, x)],
+)
+def test_marked_regions_are_inlined(layer, function):
+    check(Around(function, layer), normal(3, 32), with_inductor=True)
+    assert applied("linear") == ["triton.linear"]
+
+
+def test_a_graph_with_cond_keeps_its_other_rewrites(layer):
+    def function(layer, x, flag):
+        return torch.cond(flag, lambda y: y.abs(), lambda y: -y.abs(), (layer(x),))
+
+    model = Around(function, layer)
+    run = compiled(model, with_inductor=True)
+    for flag in (True, False):
+        check(model, normal(3, 32), torch.tensor(flag), run=run)
+    assert applied("linear") == ["triton.linear"]
+
+
+def test_other_higher_order_ops_hand_the_graph_on(layer):
+    def function(layer, x):
+        count = torch.zeros((), dtype=torch.int64)
+        return torch.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * 2), (count, layer(x)))[
+            1
+        ]
+
+    check(Around(function, layer), normal(3, 32))
+    assert "higher-order op while_loop" in refused("graph")[0]
+
+
+def test_weights_and_packs_reach_inductor_as_static_inputs(layer, monkeypatch):
+    from torch._inductor import compile_fx
+
+    seen, inner = [], compile_fx.compile_fx_forward
+
+    def spy(graph, inputs, *args, **kwargs):
+        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        seen.append(sorted(tuple(inputs[i].shape) for i in static))
+        return inner(graph, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(compile_fx, "compile_fx_forward", spy)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        check(layer, normal(3, 32), with_inductor=True)
+    assert seen == [[(32,), (32, 32)]]
+
+
+def test_writes_to_inputs_still_happen(layer):
+    x = normal(3, 32)
+    expected = x + layer(x)
+    compiled(Around(lambda layer, x: x.add_(layer(x)), layer), with_inductor=True)(x)
+    torch.testing.assert_close(x, expected, atol=0.02, rtol=0.02)
+    assert applied("linear") == ["triton.linear"]
+
+
+def test_inference_mode(layer):
+    with torch.inference_mode():
+        check(layer, normal(3, 32), with_inductor=True)
+    assert applied("linear") == ["triton.linear"]
+
+
+def test_sizes_that_depend_on_values(layer):
+    model = Around(lambda layer, x: layer(x[x[:, 0] > 0]), layer)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        run = compiled(model, fullgraph=True)
+        for _ in range(2):
+            check(model, normal(9, 32), run=run)
+    assert len(applied("linear") + refused("linear")) == 1
+
+
+def test_a_restart_by_inductor_is_reported_once(layer):
+    model = Around(lambda layer, x, slope: F.leaky_relu(layer(x), slope), layer)
+    check(model, normal(3, 32), 0.5, dynamic=True, with_inductor=True)
+    assert applied("linear") == ["triton.linear"]
+
+
+def test_modes_and_inductor_options_reach_inductor(layer):
+    seen = []
+    backend = Backend(lambda graph, inputs, settings: seen.append(settings) or graph.forward)
+    torch.compile(layer, backend=backend, mode="reduce-overhead")(normal(3, 32))
+    options = {"mode": "max-autotune", "inductor": {"triton.cudagraphs": False}}
+    torch.compile(layer, backend=backend, options=options)(normal(3, 32))
+    assert seen[0] == {"triton.cudagraphs": True}
+    assert seen[1]["max_autotune"] and not seen[1]["triton.cudagraphs"]
+
+
+def test_torchs_fused_encoder_layer_is_explained():
+    model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, dtype=torch.bfloat16).eval()
+    decisions = rocmfx.explain(model, normal(2, 5, 32), options={"select": "force"}).decisions
+    assert any(d.applied or "set_fastpath_enabled(False)" in d.reason for d in decisions)

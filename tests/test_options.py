@@ -1,0 +1,110 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+
+from rocmfx.options import Options, read_options
+from rocmfx.targets import named
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "expected"),
+    [
+        *(("attention", x, False) for x in ("0", "off", "False", " NO ", False, 0)),
+        *(("strict", x, True) for x in ("1", "on", "TRUE", "yes", True)),
+        *(
+            ("providers", x, ("aiter", "triton"))
+            for x in (
+                "aiter, triton",
+                "Aiter triton",
+                "[aiter,triton]",
+                '["aiter", "triton"]',
+                ["aiter", "TRITON"],
+            )
+        ),
+        *(("emulate", x, named("gfx942")) for x in ("MI300X", "mi-300x", "gfx942:sramecc+:xnack-")),
+        ("emulate", "gfx1100", named("gfx1100")),
+        ("emulate", "none", None),
+        ("select", "Force", "force"),
+        ("mode", "reduce_overhead", "reduce-overhead"),
+        ("quantize", "MXFP4-W4A4", "mxfp4_w4a4"),
+        ("exclude", "lm_head, blocks.[01].*", ("lm_head", "blocks.[01].*")),
+        ("exclude", "[01]", ("[01]",)),
+        ("exclude", ["a,b"], ("a,b",)),
+        *(
+            ("max_packed_bytes", x, n)
+            for x, n in [
+                ("0", 0),
+                (0, 0),
+                ("2GiB", 2**31),
+                ("1.5 MB", 1_500_000),
+                (1e9, 10**9),
+                ("1_000", 1000),
+            ]
+        ),
+        ("dump_dir", "/a b/é", Path("/a b/é")),
+        *(
+            ("inductor", x, {"max_autotune": True})
+            for x in (
+                '{"max_autotune": true}',
+                "{'max_autotune': True}",
+                "max_autotune=True",
+                {"max-autotune": True},
+            )
+        ),
+    ],
+)
+def test_values_are_read_as_people_type_them(name, typed, expected, monkeypatch):
+    assert getattr(read_options({name: typed}), name) == expected
+    if isinstance(typed, str):
+        monkeypatch.setenv(f"ROCMFX_{name.upper()}", typed)
+        assert getattr(read_options(), name) == expected
+
+
+def test_options_win_over_the_environment(monkeypatch):
+    monkeypatch.setenv("ROCMFX_LINEAR", "off")
+    monkeypatch.setenv("ROCMFX_ATTENTION", "off")
+    monkeypatch.setenv("ROCMFX_SELECT", "")
+    options = read_options({"linear": True})
+    assert (options.linear, options.attention, options.select) == (True, False, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"atention": False}, "unknown option 'atention'. Did you mean 'attention'"),
+        ({"select": "mesure"}, "Did you mean 'measure'"),
+        ({"linear": "flase"}, "Did you mean 'false'"),
+        ({"providers": "aiter, tritn"}, "Did you mean 'triton'"),
+        ({"emulate": "gfx924"}, "Did you mean 'gfx942'"),
+        ({"emulate": "gfx943"}, "Did you mean 'gfx942'"),
+        ({"emulate": "gfx1205"}, "Did you mean 'gfx1250'"),
+        ({"mode": "reduce-overhed"}, "Did you mean 'reduce-overhead'"),
+        ({"inductor": {"max_autotun": True}}, "Did you mean 'max_autotune'"),
+        ({"inductor": 3}, "must be a dict"),
+        ({"max_autotune": True}, "is an option of Inductor's. Pass it as"),
+        ({"max_packed_bytes": "-1"}, "must be a size such as"),
+        ({"exclude": [3]}, "must be a list of strings"),
+        ({"dump_dir": True}, "must be the path of a folder"),
+    ],
+)
+def test_a_bad_option_names_the_mend(options, message):
+    with pytest.raises(ValueError, match=message):
+        read_options(options)
+
+
+def test_a_misspelt_variable_names_the_nearest(monkeypatch):
+    monkeypatch.setenv("ROCMFX_DUMPDIR", "dumps")
+    with pytest.raises(ValueError, match="Did you mean 'ROCMFX_DUMP_DIR'"):
+        read_options()
+
+
+def test_a_bad_option_stops_torch_compile():
+    with pytest.raises(Exception, match="Did you mean 'attention'"):
+        torch.compile(torch.sin, backend="rocmfx", options={"atention": 0})(torch.ones(2))
+
+
+def test_every_option_is_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs" / "options.md").read_text()
+    assert [x.name for x in dataclasses.fields(Options) if f"`{x.name}`" not in manual] == []
