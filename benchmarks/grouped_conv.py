@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         stride = "" if self.stride == (1, 1) else f" stride {self.stride[0]}x{self.stride[1]}"
-        return f"{self.batch},{self.channels},{self.size},{self.groups},{self.taps}x{self.taps}{stride}"
+        return ",".join(map(str, self[:4])) + f",{self.taps}x{self.taps}{stride}"
 
 
 ROWS = [

@@ -189,7 +189,7 @@ def _match(chain: _Chain, channels_last: bool) -> Match:
     names, axes, result = list(chain.tensors), len(chain.padding), value(chain.last)
     if len(dtypes := {value(chain.tensors[name]).dtype for name in ("x", "weight")}) > 1:
         raise NearMiss(f"its input and weight have different dtypes, {sorted(map(str, dtypes))}")
-    constants = chain.epilogue | {
+    constants: dict[str, Any] = chain.epilogue | {
         "stride": (1, *chain.stride)[-2:],
         "padding": ((0, 0), *chain.padding)[-2:],
         "dilation": (1, *chain.dilation)[-2:],
@@ -201,7 +201,7 @@ def _match(chain: _Chain, channels_last: bool) -> Match:
         x = _as_2d(x, axes)
         if channels_last and not layouts.has_channels_last(x):
             x = layouts.relayout(x, layouts.CHANNELS_LAST)
-        return GroupedConv(x, _as_2d(weight, axes), **dict(zip(names[2:], vectors)), **constants)
+        return GroupedConv(x, _as_2d(weight, axes), **constants | dict(zip(names[2:], vectors)))
 
     def finish(results: Sequence[Tensor], *inputs: Tensor) -> tuple[Tensor]:
         y = results[0].squeeze(2) if axes == 1 else results[0]

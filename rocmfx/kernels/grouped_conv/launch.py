@@ -29,7 +29,7 @@ _constants = functools.cache(Constants)
 
 def _merged(layer: Layer, width: int, shape: Shape, target: Target, numbers: Shape) -> Plan:
     tile = tiles.MergedTile(*numbers)
-    block = tiles.block_of(layer, tile.channels)
+    block = tiles.block_of(layer, tile.channels, target)
     programs = ceil(tiles.patches(layer, shape, tile.rows, tile.columns), tile.patches)
     programs *= ceil(layer.groups, block.merge * tile.blocks)
     arguments = tile.rows, _constants(layer), block.merge, block.depth, block.outputs
@@ -47,7 +47,7 @@ def _depthwise(layer: Layer, width: int, shape: Shape, target: Target, numbers: 
 
 def _streamed(layer: Layer, width: int, shape: Shape, target: Target, numbers: Shape) -> Plan:
     tile = tiles.StreamedTile(*numbers)
-    merge = tiles.block_of(layer, tile.channels).merge
+    merge = tiles.block_of(layer, tile.channels, target).merge
     depth = min(tiles.padded(merge * layer.group_in), tile.depth)
     outputs = min(tiles.padded(merge * layer.group_out), 64)
     programs = ceil(shape[0] * shape[2] * shape[3], tile.pixels)

@@ -33,7 +33,7 @@ class Layer(NamedTuple):
 
 
 class Constants:
-    """A layer as one argument of a kernel, `L`. It hashes by identity, which keeps launches short."""
+    """A layer as one argument of a kernel, `L`. Hashing by identity keeps launches short."""
 
     def __init__(self, layer: Layer) -> None:
         vars(self).update({name: tl.constexpr(value) for name, value in layer._asdict().items()})

@@ -46,14 +46,14 @@ def _add_taps(
 ) -> tl.tuple:
     """Add COUNT taps, whose first input lies in the run that begins at column `start`."""
     SKEW: tl.constexpr = -L.pad_w % RUN
-    values = ()
+    values: tl.tuple = ()
     for run in tl.static_range((SKEW + (RUN - 1) * L.stride_w + COUNT + RUN - 1) // RUN):
         column = start[:, None] + (run * RUN + tl.arange(0, RUN)[None, :])
         mask = inside[:, None] & (column >= 0) & (column < width)
         values += _apart(tl.load(row[:, None] + column, mask, 0))
     for i in tl.static_range(COUNT):
         tap = tl.load(taps + i * L.weight_w).to(tl.float32)
-        added = ()
+        added: tl.tuple = ()
         for j in tl.static_range(RUN):
             added += (tl.fma(values[SKEW + j * L.stride_w + i].to(tl.float32), tap, sums[j]),)
         sums = added
@@ -104,7 +104,7 @@ def planar_conv(
                 sums = _add_taps(
                     sums, row, inside, start + at, width, taps + at * L.weight_w, STEP, L
                 )
-        if WHOLE < L.taps_w:
+        if L.taps_w > WHOLE:
             rest = taps + WHOLE * L.weight_w
             sums = _add_taps(sums, row, inside, start + WHOLE, width, rest, L.taps_w - WHOLE, L)
 

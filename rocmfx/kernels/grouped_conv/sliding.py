@@ -56,7 +56,7 @@ def _load_step(
     """The input rows that one step down brings in, as a flat tuple of their columns."""
     x, corners, lives, top, left, height, width, rows = source
     PIXEL: tl.constexpr = L.pitch if L.channels_last else 1
-    values = ()
+    values: tl.tuple = ()
     for phase in tl.static_range(min(L.stride_h, L.taps_h)):
         index = step * L.stride_h + phase
         row = top + index * L.dilation_h
@@ -97,10 +97,10 @@ def _add_step(
     SPAN: tl.constexpr = (COLUMNS - 1) * L.stride_w + L.taps_w
     ROW: tl.constexpr = len(taps) // L.taps_h  # a row of the filter, chunk by chunk
     CHUNKS: tl.constexpr = ROW // L.taps_w
-    operands = ()
+    operands: tl.tuple = ()
     for i in tl.static_range(len(values)):
         operands += (_operand(values[i], zero),)
-    result = ()
+    result: tl.tuple = ()
     for age in tl.static_range((L.taps_h + L.stride_h - 1) // L.stride_h):
         for j in tl.static_range(COLUMNS):
             total = zero if age == 0 else sums[(age - 1) * COLUMNS + j]
@@ -158,7 +158,8 @@ def _slide(
     LAG: tl.constexpr = (L.taps_h - 1) // L.stride_h  # steps from a row's start to its end
 
     x_top, x_left = top * L.stride_h - L.pad_h, left * L.stride_w - L.pad_w
-    corners, lives = (), ()
+    corners: tl.tuple = ()
+    lives: tl.tuple = ()
     for i in tl.static_range(len(inputs)):
         corners += (offsets(image, inputs[i][0], x_top, x_left, height, width, L.pitch, L),)
         lives += (inputs[i][1] & (image < batch),)
@@ -228,7 +229,7 @@ def merged_conv(
     image, top, left = _corner(patch, out_height, out_width, rows, COLUMNS, L)
 
     k, n = tl.arange(0, BLOCKS * BLOCK_IN)[None, :], tl.arange(0, BLOCKS * BLOCK_OUT)[None, :]
-    inputs = ()
+    inputs: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
         place = chunk * BLOCK_IN + k % BLOCK_IN
         inputs += (block_channels(first + k // BLOCK_IN, place, L.group_in, MERGE, L),)
@@ -242,7 +243,7 @@ def merged_conv(
         zero = tl.zeros((BLOCKS, PATCHES, BLOCK_OUT), tl.float32)
         channel = outputs[0].reshape(BLOCKS, 1, BLOCK_OUT)
     scale, shift = affine(bias, mean, variance, gamma, beta, channel, L)
-    taps = ()
+    taps: tl.tuple = ()
     for down in tl.static_range(L.taps_h):
         for across in tl.static_range(L.taps_w):
             tap = weight + (down * L.weight_h + across * L.weight_w)
@@ -291,7 +292,7 @@ def depthwise_conv(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A lane takes one channel of one patch. Lanes follow memory, so no channel count wastes any."""
+    """A lane takes one channel of one patch. Lanes follow memory, whatever the channels."""
     CHANNELS: tl.constexpr = L.groups * L.group_out
     lane = tl.program_id(0) * LANES + tl.arange(0, LANES)
     if L.channels_last:
@@ -300,7 +301,7 @@ def depthwise_conv(
     else:
         plane, top, left = _corner(lane, out_height, out_width, rows, COLUMNS, L)
         image, channel = plane // CHANNELS, plane % CHANNELS
-    taps = ()
+    taps: tl.tuple = ()
     for down in tl.static_range(L.taps_h):
         for across in tl.static_range(L.taps_w):
             tap = weight + channel * L.weight_out + (down * L.weight_h + across * L.weight_w)

@@ -4,6 +4,7 @@ NVIDIA's were timed on an H200. AMD's were chosen by their machine code: no spil
 more on a SIMD, and 16 patches a wave, which selects the 16x16 MFMA and keeps the sums small.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,8 +14,6 @@ from rocmfx.targets import Target
 Shape = tuple[int, ...]
 
 MOST_DEPTHWISE_TAPS = 49
-MOST_MERGED_TAPS = {16: 49, 32: 25, 64: 9}
-"""By the width of a block: the largest filter that fits a wave's registers beside its sums."""
 
 _WARPS_PER_UNIT = 6  # fewer leave memory idle; more only repeat the filter's load and the halo
 
@@ -67,11 +66,19 @@ def padded(channels: int) -> int:
     return max(16, 1 << (channels - 1).bit_length())
 
 
-def block_of(layer: Layer, channels: int) -> Block:
+def most_merged_taps(width: int, target: Target) -> int:
+    """The largest filter for groups of this width that fits a wave's registers beside its sums."""
+    if width > 32:
+        return 9
+    return 25 if width > 16 or (target.vendor, target.lanes) == ("amd", 32) else 49
+
+
+def block_of(layer: Layer, channels: int, target: Target) -> Block:
     fitting = max(1, channels // max(layer.group_in, layer.group_out))
     merge = min(layer.groups, 1 << fitting.bit_length() - 1)  # a power of two aligns the blocks
     inputs = merge * layer.group_in
-    depth = 16 if 32 < inputs <= 48 else padded(inputs)
+    # Three chunks of 16 save a quarter of the products, but 64 lanes would load them 2 bytes each.
+    depth = 16 if 32 < inputs <= 48 and target.vendor == "nvidia" else padded(inputs)
     return Block(merge, depth, ceil(inputs, depth), padded(merge * layer.group_out))
 
 
@@ -84,9 +91,9 @@ def patches(layer: Layer, shape: Shape, rows: int, columns: int) -> int:
 def _heights(layer: Layer, shape: Shape, warps: float, target: Target) -> list[int]:
     """Patch heights, the best first, where `warps` would cover the image in one strip."""
     height = ceil(shape[2], layer.dilation_h)
-    tallest = 16 + 8 * ((layer.taps_h - 1) // layer.stride_h)
-    wanted = ceil(_WARPS_PER_UNIT * target.compute_units * 64, max(1, int(warps * 64)))
-    strips = max(ceil(height, tallest), min(wanted, ceil(height, 2)), 1)
+    halo = (layer.taps_h - 1) // layer.stride_h
+    wanted = math.ceil(_WARPS_PER_UNIT * target.compute_units / warps) if warps else 1
+    strips = max(ceil(height, 16 + 8 * halo), min(wanted, ceil(height, max(2, halo))), 1)
     return list(dict.fromkeys(max(1, ceil(height, n)) for n in (strips, 2 * strips)))
 
 
@@ -102,7 +109,7 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
     taps, is_amd = layer.taps_h * layer.taps_w, target.vendor == "amd"
     # gfx1250's WMMA is 32 deep, and would be half empty on a block of 16.
     channels = 32 if target.name == "gfx1250" and taps <= 9 else 16
-    block = block_of(layer, channels)
+    block = block_of(layer, channels, target)
     warps = block.outputs // 16
     columns = 2 if shape[3] > 1 and _inputs_of_a_step(layer, 2) * block.chunks <= 12 else 1
     if not layer.channels_last:  # lanes follow a row, and each load takes 2 bytes a lane
@@ -141,6 +148,7 @@ def depthwise(layer: Layer, shape: Shape, target: Target) -> list[DepthwiseTile]
         tile = DepthwiseTile(1, columns, 0, 4, 0 if shape[2] > 1 else 1)
     elif width == 1:
         tile = DepthwiseTile(4 if taps <= 9 else 2, 1, 0, 2, 0 if is_amd else 6)
+        tile = tile if taps <= 32 else DepthwiseTile(1, 1, 0, 2, 0)
     elif layer.stride_h > 1 or layer.stride_w > 1:
         tile = DepthwiseTile(2 if taps <= 25 else 1, 2, 0, 4, 0)
     elif taps > 9:  # a thread holds the whole filter of each of its channels in fp32
@@ -150,14 +158,16 @@ def depthwise(layer: Layer, shape: Shape, target: Target) -> list[DepthwiseTile]
     if shape[1] % tile.vector or layer.pitch % tile.vector or layer.group_out > 1:
         tile = tile._replace(vector=1, stages=0)
     lanes = patches(layer, shape, max(shape[2], 1), tile.columns) * shape[1] / tile.vector
-    heights = _heights(layer, shape, lanes / target.lanes / 2, target)
+    heights = _heights(layer, shape, lanes / target.lanes, target)
     return [tile._replace(rows=rows) for rows in heights]
 
 
 def streamed(layer: Layer, shape: Shape, target: Target) -> list[StreamedTile]:
     if target.name == "sm_90" and layer.channels_last:
         return [StreamedTile(16, 64, 128, 4, 3), StreamedTile(16, 64, 256, 8, 3)]
-    return [StreamedTile(16, 64 if layer.channels_last else 32, 128, 4, 2)]
+    if layer.channels_last:
+        return [StreamedTile(16, 64, 128, 4, 2)]
+    return [StreamedTile(16, 32, 64 if target.vendor == "amd" else 128, 4, 2)]
 
 
 def planar(layer: Layer, shape: Shape, target: Target) -> list[PlanarTile]:

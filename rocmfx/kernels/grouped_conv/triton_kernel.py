@@ -67,11 +67,10 @@ class _Conv(Kernel[GroupedConv]):
             x = layouts.relayout(x, _order(channels_last))
         if p.group_in >= 16:  # every program reads its weights, so let them come in vectors
             weight = layouts.relayout(weight, layouts.CHANNELS_LAST)
-        vectors = (p.bias, p.mean, p.variance, p.gamma, p.beta)
+        vectors = p.bias, p.mean, p.variance, p.gamma, p.beta
+        bias, mean, variance, gamma, beta = (v if v is None else v.contiguous() for v in vectors)
         y = grouped_conv(
-            x,
-            weight,
-            *(None if vector is None else vector.contiguous() for vector in vectors),
+            *(x, weight, bias, mean, variance, gamma, beta),
             list(p.output_shape),
             _geometry(p),
             channels_last,
@@ -197,10 +196,13 @@ class MergedConv(_Conv):
         width = _width(problem)
         if width > 64:
             return f"a group has {width} channels, more than the 64 whose filter stays on the chip"
-        if reason := _why_too_many_taps(problem, tiles.MOST_MERGED_TAPS[tiles.padded(width)]):
+        if reason := _why_too_many_taps(problem, tiles.most_merged_taps(width, target)):
             return reason
         layer = _layer(problem, True, None)
-        needed, room = tiles.filter_bytes(layer, tiles.block_of(layer, 16)), target.shared_bytes
+        needed, room = (
+            tiles.filter_bytes(layer, tiles.block_of(layer, 16, target)),
+            target.shared_bytes,
+        )
         if target.vendor == "nvidia" and needed > room * 3 // 4:  # AMD keeps it in registers
             return f"its filter takes {needed // KIB} of {room // KIB} KiB of shared memory"
         return _why_no_matrix_unit(target)
