@@ -74,7 +74,8 @@ def _is_read_across(node: Node, writer: Node, spot: Node, match: Match, inside: 
     readers = [user for user in node.users if user in inside]
     if node in match.inputs:
         return any((reader < writer) != (spot < writer) for reader in readers)
-    return any(writer < reader for reader in readers)
+    # A view that is made after the write sees what its base does, and the base is checked too.
+    return node < writer and any(writer < reader for reader in readers)
 
 
 def _check_own_write(node: Node, writer: Node, match: Match, inside: set[Node]) -> None:
