@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rocmfx.kernels.mxfp4_quant.graph_ops import DEQUANTIZE, QUANTIZE, quantize
+from rocmfx.kernels.mxfp4_quant.graph_ops import DEQUANTIZE, QUANTIZE
 from rocmfx.problems.mxfp4_quant import BLOCK, DTYPES, SCALE_MODES, why_not_blocks
 
 __all__ = ["DEQUANTIZE", "QUANTIZE", "dequantize_mxfp4", "quantize_mxfp4"]
@@ -29,7 +29,7 @@ def quantize_mxfp4(
         raise ValueError(f"rocmfx: x has no dimensions, and MXFP4 needs rows of {BLOCK} or more")
     if x.shape[-1] % BLOCK:
         raise ValueError(f"rocmfx: {why_not_blocks(int(x.shape[-1]))}")
-    return quantize(x.detach() if x.requires_grad else x, scale_mode, shuffle)
+    return QUANTIZE(x.detach() if x.requires_grad else x, scale_mode, bool(shuffle), False)
 
 
 def dequantize_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rocmfx.kernels import attention, grouped_conv, linear, mxfp4_quant
+from rocmfx.kernels import attention, grouped_conv, linear, linear_4bit, mxfp4_quant
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
 
@@ -10,6 +10,7 @@ OPERATIONS: list[Operation[Any]] = [
     attention.OPERATION,
     grouped_conv.OPERATION,
     linear.OPERATION,
+    linear_4bit.OPERATION,
     mxfp4_quant.OPERATION,
 ]
 

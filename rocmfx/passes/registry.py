@@ -1,11 +1,12 @@
 """The passes, in the order in which they run."""
 
-from rocmfx.passes import attention, grouped_conv, linear, merge_linears, mxfp4_quant
+from rocmfx.passes import attention, grouped_conv, linear, linear_4bit, merge_linears, mxfp4_quant
 from rocmfx.passes.base import Pass
 
 PASSES: list[Pass] = [
     # linear_4bit comes first: it takes Linear layers from the 16-bit passes, and leaves
     # quantisers behind for mxfp4_quant to fuse.
+    linear_4bit.PASS,
     mxfp4_quant.PASS,
     # Attention comes before the Linear passes, which would take its products one by one.
     attention.PASS,

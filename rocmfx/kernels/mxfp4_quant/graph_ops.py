@@ -1,7 +1,8 @@
 """Quantising and dequantising as single nodes, which passes can find.
 
 Both ops are composites of plain PyTorch. So they stay whole in the graph that rocmfx reads, and
-any that no pass takes falls apart into code that Inductor fuses.
+any that no pass takes falls apart into code that Inductor fuses. Only for real tensors on a GPU
+does quantising launch our kernel instead.
 """
 
 import torch
@@ -15,10 +16,18 @@ from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
 
 
 def _quantize(x: Tensor, scale_mode: str, shuffle: bool, like_torchao: bool) -> tuple[Tensor, ...]:
-    codes, scales = reference.quantize(x, scale_mode, like_torchao)
-    if shuffle:
-        scales = reference.shuffle_scales(scales.unsqueeze(0).flatten(0, -2))
-    return codes, scales
+    is_real = type(x) in (Tensor, torch.nn.Parameter)
+    if not is_real or why_not_gpu(target := targets.of_device(x.device)) or not x.numel():
+        codes, scales = reference.quantize(x, scale_mode, like_torchao)
+        if shuffle:
+            scales = reference.shuffle_scales(scales.unsqueeze(0).flatten(0, -2))
+        return codes, scales
+    # This is what measuring checks the other kernels against, gfx950's conversion among them.
+    target = targets.TARGETS["gfx942"] if target.name == "gfx950" else target
+    *leading, k = x.shape
+    problem = Mxfp4Quant(x, k, x.dtype, scale_mode, shuffle, like_torchao)
+    codes, scales = triton_kernel.run(problem, target, ())
+    return codes.view(*leading, k // 2), scales if shuffle else scales.view(*leading, k // BLOCK)
 
 
 LIBRARY.define(
@@ -30,16 +39,3 @@ LIBRARY.impl("dequantize_mxfp4", reference.dequantize, "CompositeImplicitAutogra
 
 QUANTIZE = torch.ops.rocmfx.quantize_mxfp4.default
 DEQUANTIZE = torch.ops.rocmfx.dequantize_mxfp4.default
-
-
-def quantize(
-    x: Tensor, scale_mode: str, shuffle: bool = False, like_torchao: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The kernel for real tensors on a GPU, and the composite op for any others."""
-    is_real = not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter)
-    if not is_real or why_not_gpu(target := targets.of_device(x.device)) or not x.numel():
-        return QUANTIZE(x, scale_mode, shuffle, like_torchao)
-    *leading, k = x.shape
-    problem = Mxfp4Quant(x, k, x.dtype, scale_mode, shuffle, like_torchao)
-    codes, scales = triton_kernel.run(problem, target, ())
-    return codes.view(*leading, k // 2), scales if shuffle else scales.view(*leading, k // BLOCK)

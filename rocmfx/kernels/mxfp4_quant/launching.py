@@ -138,7 +138,11 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
             launch(problem, outputs, target, tile)
         return _present(outputs)
 
-    return lambda problem, target, tile: tuple(op(*vars(problem).values(), target.name, list(tile)))
+    def run(problem: Mxfp4Quant, target: Target, tile: Tile) -> Tensors:
+        arguments: list[Any] = [*vars(problem).values(), target.name, list(tile)]
+        return tuple(op(*arguments))
+
+    return run
 
 
 @functools.lru_cache(1024)

@@ -32,7 +32,9 @@ def _match(call: Call, producer: producers.Producer) -> Match:
     # Sizes may be symbolic, so they are read from the operands wherever that is possible.
     shapes = [producers.shape_from(producer.x, node) for node in (call.x, *kept)]
     dtypes = [nodes.value(node).dtype for node in call.results]
-    keep_total, keep_value = (x and nodes.value(x).dtype for x in (producer.total, producer.value))
+    keep_total, keep_value = (
+        None if x is None else nodes.value(x).dtype for x in (producer.total, producer.value)
+    )
 
     def describe(*values: Tensor) -> Mxfp4Quant:
         fields: dict[str, Any] = dataclasses.asdict(producer.steps) | dict(zip(operands, values))

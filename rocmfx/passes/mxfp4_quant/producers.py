@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -241,7 +241,7 @@ def _is_view_or_cast(node: Node) -> bool:
     return nodes.is_cast(node) or is_call(node, *_COPIES, *_RESHAPES)
 
 
-def _is_float(node: Any) -> bool:
+def _is_float(node: Any) -> TypeGuard[Node]:
     tensor = node.meta.get("val") if isinstance(node, Node) else None
     return isinstance(tensor, Tensor) and tensor.dtype in DTYPES
 

@@ -18,6 +18,7 @@ from rocmfx.mxfp4 import QUANTIZE
 from rocmfx.passes import nodes
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.mxfp4_quant.call import Call
+from rocmfx.problems.linear_4bit import Mxfp4Weight
 from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES
 
 aten = torch.ops.aten
@@ -58,9 +59,10 @@ def read(anchor: Node) -> Call | None:
     raise NearMiss("it is not torchao's to_mx for FP4 in FLOOR, RCEIL or EVEN mode")
 
 
-def _to_mx(x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+def _to_mx(x: Tensor, mode: str, *more: bool) -> tuple[Tensor, Tensor]:
     module = sys.modules[MODULE]
-    return module.to_mx(x, torch.float4_e2m1fn_x2, BLOCK, module.ScaleCalculationMode[mode.upper()])
+    their_mode = module.ScaleCalculationMode[mode.upper()]
+    return module.to_mx(x, torch.float4_e2m1fn_x2, BLOCK, their_mode, *more)
 
 
 def why_unrecognised(mode: str) -> str | None:
@@ -76,9 +78,13 @@ def _probe(function: object, mode: str) -> str | None:
         peaks = torch.tensor([5.9, 6, 6.01, 6.9, 7, 7.9])
         blocks = torch.cat([row.expand(len(peaks), -1), peaks[:, None]], 1)
         x = blocks * torch.tensor([0, 2.0**-127, 2.0**-126, 1, 2.0**40, 2.0**126])[:, None, None]
+        x = x.flatten(1)
         try:
             theirs = [y.view(torch.uint8) for y in reversed(_to_mx(x, mode))]
-            if all(map(torch.equal, theirs, QUANTIZE(x, mode, False, True))):
+            swizzled = _to_mx(x, mode, True)[0].view(torch.uint8).flatten()
+            theirs.append(Mxfp4Weight(theirs[0], swizzled, swizzled=True).plain_scales())
+            codes, scales = QUANTIZE(x, mode, False, True)
+            if all(map(torch.equal, theirs, (codes, scales, scales))):
                 return None
         except Exception:  # its names or arguments have changed
             pass

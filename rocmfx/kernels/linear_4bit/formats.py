@@ -1,0 +1,76 @@
+"""How kernels find a weight's scales, in each of the formats that they read."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rocmfx.problems.linear_4bit import ABSMAX_GROUP, CodeBookWeight, Mxfp4Weight
+from rocmfx.problems.mxfp4_quant import BLOCK
+
+_GROUP = tl.constexpr(ABSMAX_GROUP)
+
+
+@dataclass(frozen=True)
+class Format:
+    """The constants of a weight, as kernels read them."""
+
+    block: int
+    swizzled: bool
+    tables: tuple[int, ...] | None
+    """A code book in 16 bits, as four words of low bytes and four of high bytes."""
+
+
+def flattened(weight: Mxfp4Weight | CodeBookWeight) -> tuple[list[Tensor], int, bool, list[float]]:
+    """As an op's arguments: tensors with the codes first, block size, swizzling and code book."""
+    if isinstance(weight, Mxfp4Weight):
+        return weight.tensors(), BLOCK, weight.swizzled, []
+    return weight.tensors(), weight.block, False, list(weight.code_book)
+
+
+@functools.cache
+def format_of(block: int, swizzled: bool, book: tuple[float, ...], dtype: torch.dtype) -> Format:
+    if not book:
+        return Format(block, swizzled, None)
+    entries = np.array(book, np.float32)
+    if dtype == torch.float16:
+        bits = entries.astype(np.float16).view(np.uint16)
+    else:
+        wide = entries.view(np.uint32)
+        bits = ((wide + 0x7FFF + (wide >> 16 & 1)) >> 16).astype(np.uint16)
+    tables = bits.view(np.uint8).reshape(16, 2).T.ravel().view(np.int32)
+    return Format(block, swizzled, tuple(tables.tolist()))
+
+
+@triton.jit
+def load(pointers: tl.tensor, inside: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
+    """Zeros past the end of K, where tiles do not divide it."""
+    return tl.load(pointers, inside, 0) if RAGGED else tl.load(pointers)
+
+
+@triton.jit
+def scale_offsets(
+    n: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr, SWIZZLED: tl.constexpr
+) -> tl.tensor:
+    """Where the scale of this block of row `n` is, given how many blocks make a row."""
+    if SWIZZLED:
+        tile = n // 128 * ((BLOCKS + 3) // 4) + block // 4
+        return tile * 512 + n % 32 * 16 + n % 128 // 32 * 4 + block % 4
+    else:
+        return n * BLOCKS + block
+
+
+@triton.jit
+def absmax(stored: tl.tensor, blocks: tl.tensor, nested: tl.tuple) -> tl.tensor:
+    """The maxima of these blocks, from what was loaded for them."""
+    if len(nested):
+        book, scales, offset = nested
+        return tl.load(book + stored.to(tl.int32)) * tl.load(scales + blocks // _GROUP) + tl.load(
+            offset
+        )
+    else:
+        return stored

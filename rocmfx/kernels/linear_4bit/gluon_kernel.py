@@ -1,0 +1,261 @@
+"""Few rows on NVIDIA GPUs, where the time goes on fetching and decoding the weight.
+
+It gives what the Triton kernel gives, but for the order of the sum. Stating the layouts lets each
+lane decode 32 neighbouring codes, under one scale, straight into the registers that `mma` reads.
+Warps split K as well as N, so that a narrow layer still fills the GPU.
+"""
+
+from collections.abc import Sequence
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import ampere
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from rocmfx import _triton
+from rocmfx.kernels import overlap
+from rocmfx.kernels.base import Tile
+from rocmfx.kernels.linear_4bit import decode, formats, launching, splitting, tiles
+from rocmfx.problems.linear_4bit import CodeBookWeight, Linear4bit
+from rocmfx.targets import Target
+
+_MOST_ROWS = 128
+
+
+@gluon.constexpr_function
+def _copy_layout(vector: int, columns: int, warps: int) -> gl.BlockedLayout:
+    lanes = min(32, columns // vector)
+    across = min(warps, columns // vector // lanes)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps // across, across], [1, 0])
+
+
+@gluon.constexpr_function
+def _fragment_layout(
+    rows: int, per_warp: int, along_k: int, along_n: int, is_weight: bool
+) -> gl.DistributedLinearLayout:
+    """For a tile whose rows hold `per_warp` elements for each 128 of K.
+
+    Four lanes share a row's 128, a quarter each. Warps along N take 16 rows of the weight in turn,
+    and all take the whole of x.
+    """
+
+    def doublings(first: int, end: int) -> list[int]:
+        return [first << i for i in range((end // first).bit_length() - 1)] if first else []
+
+    turns = doublings(16, 16 * along_n) if is_weight else [0] * (along_n.bit_length() - 1)
+    own_rows = [row for row in doublings(8, rows) if row not in turns]
+    registers = [[0, k] for k in doublings(1, max(per_warp // 4, 1))] + [[n, 0] for n in own_rows]
+    lanes = [[0, per_warp // 4], [0, per_warp // 2], [1, 0], [2, 0], [4, 0]]
+    warps = [[n, 0] for n in turns] + [[0, k] for k in doublings(per_warp, per_warp * along_k)]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, per_warp * along_k])
+
+
+@gluon.constexpr_function
+def _input_banks(rows: int, columns: int) -> gl.SharedLinearLayout:
+    """Eight lanes read 16 bytes at once, from two rows at steps of 64 bytes. Keep them apart."""
+    along = [[0, 72 if i == 6 else 1 << i] for i in range(columns.bit_length() - 1)]
+    down = [[1 << i, 0 if i else 16] for i in range(rows.bit_length() - 1)]
+    return gl.SharedLinearLayout(along + down)
+
+
+@gluon.jit
+def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _copied(buffers: gl.shared_memory_descriptor, VECTOR: gl.constexpr) -> gl.tuple:
+    """The rows and columns that each lane copies into one of these buffers."""
+    LAYOUT: gl.constexpr = _copy_layout(VECTOR, buffers.shape[2], gl.num_warps())
+    return _indices(buffers.shape[1], buffers.shape[2], LAYOUT)
+
+
+@gluon.jit
+def _fetch(streams: gl.tuple, step: int, slot: int, RAGGED: gl.constexpr) -> None:
+    """Start copying one step of each operand. Past the end of K, zeros arrive."""
+    for i in gl.static_range(len(streams)):
+        buffers, pointers, stride, columns_left = streams[i]
+        inside = step * buffers.shape[2] < columns_left if RAGGED else None
+        async_copy.async_copy_global_to_shared(
+            buffers.index(slot), pointers + step * stride, inside
+        )
+
+
+@gluon.jit
+def _operand(tile: gl.tensor) -> gl.tensor:
+    """`[warps along K, rows, 128]`, with K in the order in which lanes hold it.
+
+    A sum does not care about that order, so long as both operands have it. No data moves.
+    """
+    SLICES: gl.constexpr = tile.shape[1] // 128
+    by_lane = tile.reshape(tile.shape[0], SLICES, 4, 16, 2).permute(1, 0, 3, 2, 4)
+    return by_lane.reshape(SLICES, tile.shape[0], 128)
+
+
+@gluon.jit
+def _product(
+    streams: gl.tuple,
+    nested: gl.tuple,
+    blocks: gl.tensor,
+    last_block: gl.constexpr,
+    FORMAT: gl.constexpr,
+    ALONG_N: gl.constexpr,
+    STEPS: gl.constexpr,
+    RAGGED: gl.constexpr,
+    QUICK: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The sums of each warp along K, and the largest scale byte that went into them."""
+    xs, words, scales = streams[0][0], streams[1][0], streams[2][0]
+    STAGES: gl.constexpr = xs.shape[0]
+    BM: gl.constexpr = max(xs.shape[1], 8)
+    BN: gl.constexpr = words.shape[1]
+    ALONG_K: gl.constexpr = xs.shape[2] // 128
+    TABLES: gl.constexpr = FORMAT.tables
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [ALONG_K, ALONG_N, 1], [1, 16, 8])
+    INPUTS: gl.constexpr = _fragment_layout(BM, 128, ALONG_K, ALONG_N, False)
+    WORDS: gl.constexpr = _fragment_layout(BN, 16, ALONG_K, ALONG_N, True)
+    SCALES: gl.constexpr = blocks.type.layout
+
+    for ahead in gl.static_range(STAGES - 1):
+        if ahead < STEPS:
+            _fetch(streams, ahead, ahead, RAGGED)
+        async_copy.commit_group()
+    if TABLES is not None:
+        tables = decode.tables_in_registers(TABLES, True)
+    total = gl.zeros((ALONG_K, BN, BM), gl.float32, SUMS)
+    largest = gl.zeros(blocks.shape, gl.int32, SCALES)
+    for step in range(STEPS):
+        async_copy.wait_group(STAGES - 2)
+        codes = words.index(step % STAGES).load(WORDS)
+        stored = scales.index(step % STAGES).load(SCALES)
+        if xs.shape[1] == 1:
+            row = xs.index(step % STAGES).reshape([xs.shape[2]]).load(gl.SliceLayout(0, INPUTS))
+            inputs = row[None, :].broadcast_to(BM, xs.shape[2])
+        else:
+            inputs = xs.index(step % STAGES).load(INPUTS)
+        if step + STAGES - 1 < STEPS:
+            _fetch(streams, step + STAGES - 1, (step + STAGES - 1) % STAGES, RAGGED)
+        async_copy.commit_group()
+
+        if TABLES is None:
+            largest = gl.maximum(largest, stored.to(gl.int32))
+            factors = gl.convert_layout(decode.repeated(stored.to(gl.int32), 4), WORDS)
+            weights = decode.mxfp4_crossed(codes, factors, xs.dtype, QUICK)
+            inputs = decode.crossed(inputs)
+        else:
+            at = blocks + step * scales.shape[2]
+            absmax = formats.absmax(stored, gl.minimum(at, last_block) if RAGGED else at, nested)
+            factors = gl.convert_layout(decode.repeated(absmax, FORMAT.block // 8), WORDS)
+            weights = decode.code_book(codes, factors, tables, xs.dtype, True)
+        left = gl.convert_layout(_operand(weights), gl.DotOperandLayout(0, SUMS, 2), True)
+        right = _operand(inputs).permute(0, 2, 1)
+        total = ampere.mma_v2(
+            left, gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, 2), True), total
+        )
+    return total, largest
+
+
+@gluon.jit(do_not_specialize=["rows"])
+def linear_4bit_kernel(
+    x: gl.tensor,
+    words: gl.tensor,
+    scales: gl.tensor,
+    nested: gl.tuple,
+    out: gl.tensor,
+    bias: gl.tensor,
+    rows: int,
+    N: gl.constexpr,
+    K: gl.constexpr,
+    FORMAT: gl.constexpr,
+    BM: gl.constexpr,
+    BN: gl.constexpr,
+    ALONG_K: gl.constexpr,
+    ALONG_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    SPLITS: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> None:
+    BK: gl.constexpr = 128 * ALONG_K
+    BLOCK: gl.constexpr = FORMAT.block
+    STEPS: gl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
+    RAGGED: gl.constexpr = K % (BK * SPLITS) != 0
+    # A copy moves at least four bytes.
+    VECTOR: gl.constexpr = 4 if scales.dtype.element_ty == gl.uint8 else 128 // BLOCK
+    first_row, first_column = tiles.corner(N, BM, BN, 1)
+    start = gl.program_id(1) * (STEPS * BK)
+
+    # Rows past the end repeat the last, which keeps their masks out of the loop.
+    buffers = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, BM, BK], _input_banks(BM, BK))
+    m, k = _copied(buffers, 8)
+    pointers = x + gl.minimum(first_row + m, rows - 1) * K + start + k
+    x_stream = buffers, pointers, BK, K - start - k
+
+    WORD_BANKS: gl.constexpr = gl.SwizzledSharedLayout(16, 1, min(ALONG_K, 2), [1, 0])
+    word_buffers = gl.allocate_shared_memory(gl.int32, [STAGES, BN, BK // 8], WORD_BANKS)
+    n, word = _copied(word_buffers, 4)
+    word += start // 8
+    word_pointers = words + gl.minimum(first_column + n, N - 1) * (K // 8) + word
+    word_stream = word_buffers, word_pointers, BK // 8, K // 8 - word
+
+    SCALE_BANKS: gl.constexpr = gl.SwizzledSharedLayout(VECTOR, 1, BK // BLOCK // VECTOR, [1, 0])
+    SHAPE: gl.constexpr = [STAGES, BN, BK // BLOCK]
+    scale_buffers = gl.allocate_shared_memory(scales.dtype.element_ty, SHAPE, SCALE_BANKS)
+    row, block = _copied(scale_buffers, VECTOR)
+    row, block = gl.minimum(first_column + row, N - 1), block + start // BLOCK
+    offsets = formats.scale_offsets(row, block, K // BLOCK, FORMAT.swizzled)
+    STRIDE: gl.constexpr = BK // BLOCK * (128 if FORMAT.swizzled else 1)
+    scale_stream = scale_buffers, scales + offsets, STRIDE, K // BLOCK - block
+
+    SCALES: gl.constexpr = _fragment_layout(BN, 128 // BLOCK, ALONG_K, ALONG_N, True)
+    own_row, own_block = _indices(BN, BK // BLOCK, SCALES)
+    blocks = gl.minimum(first_column + own_row, N - 1) * (K // BLOCK) + start // BLOCK + own_block
+    LAST: gl.constexpr = N * (K // BLOCK) - 1
+
+    overlap.begin(OVERLAP)
+    streams = x_stream, word_stream, scale_stream
+    total, largest = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, True)
+    if FORMAT.tables is None and gl.max(largest) > decode.LARGEST_QUICK_SCALE:
+        total, _ = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, False)
+    product = gl.sum(total, 0)
+    LAYOUT: gl.constexpr = product.type.layout
+    out_columns, out_rows = _indices(BN, product.shape[1], LAYOUT)
+    out_rows %= BM  # a tile of one row was widened with copies of it
+    splitting.store(product, out, bias, first_row + out_rows, first_column + out_columns, (rows, N))
+
+
+def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
+    m, n, k = call.sizes
+    bm, bn, along_k, along_n, stages, splits = tile or tiles.for_warps(m, n, k, target)[0]
+    with splitting.into(call.out, call.bias, splits, target) as destination:
+        _triton.launch(
+            linear_4bit_kernel,
+            (-(-m // bm) * -(-n // bn), splits),
+            *(call.x, call.words, call.scales, call.nested, *destination, m, n, k, call.format),
+            *(bm, bn, along_k, along_n, stages, splits),
+            num_warps=along_k * along_n,
+            **overlap.options(target),
+        )
+
+
+class GluonLinear4bit(launching.DecodingKernel):
+    name = "gluon.linear_4bit"
+    op = staticmethod(launching.as_op("gluon_linear_4bit", _launch))
+
+    def is_for(self, problem: Linear4bit, target: Target) -> bool:
+        return target.vendor == "nvidia"
+
+    def refusal(self, problem: Linear4bit, target: Target) -> str | None:
+        if target.name != "sm_90":
+            return f"its layouts are for sm_90, not {target.name}"
+        weight, k, multiple = problem.weight, problem.x.shape[1], 128
+        if isinstance(weight, CodeBookWeight):
+            if weight.block != 64:
+                return f"the blocks have {weight.block} elements, not 64"
+            multiple = 128 if weight.absmax_book is None else 256
+        if k % multiple:
+            return f"K={k} is not a multiple of {multiple}"
+        return super().refusal(problem, target)
+
+    def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
+        return tiles.for_warps(*problem.sizes, target)

@@ -1,0 +1,94 @@
+"""The instructions that decoding needs and Triton lacks, each with its model for the CPU."""
+
+import functools
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from rocmfx._triton.models import ASSEMBLY
+
+_PRMT = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
+_PERM = tl.constexpr("v_perm_b32 $0, $2, $1, $3")
+_SELECT = tl.constexpr("lop3.b32 $0, $1, $2, $3, 0xE4;")
+_ONE = tl.constexpr("{ mov.u32 $0, %lanemask_eq; min.u32 $0, $0, 1; }")
+_TIMES_BF16 = tl.constexpr("{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }")
+_TIMES_FP16 = tl.constexpr("mul.rn.f16x2 $0, $1, $2;")
+_WIDEN_BF16 = tl.constexpr("v_cvt_scalef32_pk_bf16_fp4 $0, $1, $2")
+_WIDEN_FP16 = tl.constexpr("v_cvt_scalef32_pk_f16_fp4 $0, $1, $2")
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Four of the eight bytes of `high:low`, named by `picks`: in nibbles for PTX, else bytes."""
+    if PTX:
+        return tl.inline_asm_elementwise(_PRMT, "=r,r,r,r", [low, high, picks], tl.int32, True, 1)
+    else:
+        return tl.inline_asm_elementwise(_PERM, "=v,v,v,v", [low, high, picks], tl.int32, True, 1)
+
+
+@triton.jit
+def select(ones: tl.tensor, zeros: tl.tensor, MASK: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Each bit from the operand that MASK names. LLVM would merge this with the masks after it."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            _SELECT, "=r,r,r,r", [ones, zeros, MASK], tl.int32, True, 1
+        )
+    else:
+        return (ones & MASK) | (zeros & ~MASK)
+
+
+@triton.jit
+def opaque_one() -> tl.tensor:
+    """A 1 that ptxas cannot see through, to keep a constant in a register.
+
+    It would otherwise copy the constant from a uniform register before every use.
+    """
+    return tl.inline_asm_elementwise(_ONE, "=r", [], tl.int32, True, 1)
+
+
+@triton.jit
+def times(pairs: tl.tensor, factors: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """NVIDIA's product of two 16-bit floats in each word."""
+    TEXT: tl.constexpr = _TIMES_BF16 if BF16 else _TIMES_FP16
+    return tl.inline_asm_elementwise(TEXT, "=r,r,r", [pairs, factors], tl.int32, True, 1)
+
+
+@triton.jit
+def widen(codes: tl.tensor, scales: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """gfx950's two 16-bit floats from the low byte of `codes` and the exponent bits of `scales`."""
+    TEXT: tl.constexpr = _WIDEN_BF16 if BF16 else _WIDEN_FP16
+    return tl.inline_asm_elementwise(TEXT, "=v,v,v", [codes, scales], tl.int32, True, 1)
+
+
+def _pick_model(low: np.ndarray, high: np.ndarray, picks: np.ndarray, bits: int) -> np.ndarray:
+    table = np.stack([low, high], -1).astype(np.int32).view(np.int8)
+    fields = (picks[..., None] >> bits * np.arange(4)) & (2**bits - 1)
+    assert (fields < 8).all(), "higher selectors have other meanings"
+    return np.ascontiguousarray(np.take_along_axis(table, fields, -1)).view(np.int32)[..., 0]
+
+
+def _times_model(a: np.ndarray, b: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    left, right = (torch.tensor(x, dtype=torch.int32).contiguous().view(dtype) for x in (a, b))
+    return (left * right).view(torch.int32).numpy()
+
+
+def _widen_model(codes: np.ndarray, scales: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = np.concatenate([sizes, -sizes])[np.stack([codes, codes >> 4], -1) & 15]
+    exponents = (scales >> 23 & 255)[..., None]
+    exact = np.where(exponents == 255, np.nan, np.ldexp(values, exponents - 127))
+    return torch.tensor(exact).to(dtype).contiguous().view(torch.int32)[..., 0].numpy()
+
+
+ASSEMBLY |= {
+    _PRMT.value: functools.partial(_pick_model, bits=4),
+    _PERM.value: functools.partial(_pick_model, bits=8),
+    _SELECT.value: lambda ones, zeros, mask: (ones & mask) | (zeros & ~mask),
+    _ONE.value: lambda: np.ones(1),
+    _TIMES_BF16.value: functools.partial(_times_model, dtype=torch.bfloat16),
+    _TIMES_FP16.value: functools.partial(_times_model, dtype=torch.float16),
+    _WIDEN_BF16.value: functools.partial(_widen_model, dtype=torch.bfloat16),
+    _WIDEN_FP16.value: functools.partial(_widen_model, dtype=torch.float16),
+}

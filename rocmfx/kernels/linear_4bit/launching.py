@@ -1,0 +1,125 @@
+"""What the kernels that decode their weight share: one op signature, and W4A4's expanded input."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rocmfx import _triton, targets
+from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.linear_4bit import decode, formats, operands
+from rocmfx.kernels.ops import opaque
+from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.targets import Target
+
+_BLOCKS_A_PROGRAM = 128
+_MOST_ROWS_WORTH_TIMING = 256
+_MOST_ROWS_THAT_PAY = 64
+
+
+class Call(NamedTuple):
+    x: Tensor
+    words: Tensor
+    scales: Tensor
+    nested: tuple[Tensor, ...]
+    """For double quantisation: the book, the scales and the offset of `scales`."""
+    format: formats.Format
+    bias: Tensor | None
+    out: Tensor
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.x.shape[0], self.words.shape[0], self.x.shape[1]
+
+
+def _allocate(x: Tensor, weight: list[Tensor], dtype: torch.dtype, *rest: Any) -> Tensor:
+    return x.new_empty((x.shape[0], weight[0].shape[0]), dtype=dtype)
+
+
+def as_op(name: str, launch: Callable[[Call, Target, list[int]], None]) -> Callable[..., Tensor]:
+    @opaque(name, _allocate)
+    def op(
+        x: Tensor,
+        weight: list[Tensor],
+        dtype: torch.dtype,
+        block: int,
+        swizzled: bool,
+        book: list[float],
+        bias: Tensor | None,
+        target: str,
+        tile: list[int],
+    ) -> Tensor:
+        out = _allocate(x, weight, dtype)
+        x, codes, scales, *nested = map(_aligned, (x, *weight))
+        constants = formats.format_of(block, swizzled, tuple(book), x.dtype)
+        call = Call(x, codes.view(torch.int32), scales, tuple(nested), constants, bias, out)
+        launch(call, targets.of_architecture(target), tile)
+        return out
+
+    return op
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A slice of a flat buffer may start anywhere, and a graph is not guarded on where."""
+    is_aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0
+    return tensor if is_aligned else tensor.clone()
+
+
+@triton.jit
+def expand_mxfp4_kernel(
+    words: tl.tensor, scales: tl.tensor, out: tl.tensor, count: int, BLOCKS: tl.constexpr
+) -> None:
+    block = (tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
+    codes = tl.load(words + block * 4 + tl.arange(0, 4)[None, :], block < count)
+    factors = decode.repeated(tl.load(scales + block, block < count).to(tl.int32), 4)
+    values = decode.mxfp4(codes, factors, tl.bfloat16, False)
+    tl.store(out + block * 32 + tl.arange(0, 32)[None, :], values, block < count)
+
+
+def _expanded_like(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.new_empty((codes.shape[0], codes.shape[1] * 2), dtype=torch.bfloat16)
+
+
+@opaque("triton_expand_mxfp4", _expanded_like)
+def _expand(codes: Tensor, scales: Tensor) -> Tensor:
+    out, count = _expanded_like(codes, scales), scales.numel()
+    if count:
+        arguments = codes.view(torch.int32), scales, out, count, _BLOCKS_A_PROGRAM
+        _triton.launch(expand_mxfp4_kernel, (-(-count // _BLOCKS_A_PROGRAM),), *arguments)
+    return out
+
+
+class DecodingKernel(Kernel[Linear4bit]):
+    op: ClassVar[Callable[..., Tensor]]
+
+    def refusal(self, problem: Linear4bit, target: Target) -> str | None:
+        return operands.why_not(problem, target)
+
+    def futility(self, problem: Linear4bit, target: Target) -> str | None:
+        return _why_not_worth_it(problem, _MOST_ROWS_WORTH_TIMING * 4)
+
+    def drawback(self, problem: Linear4bit, target: Target) -> str | None:
+        return _why_not_worth_it(problem, _MOST_ROWS_THAT_PAY * 2)
+
+    def pack(self, problem: Linear4bit, target: Target) -> Tensors:
+        return operands.pack(problem)
+
+    def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        if problem.input_scale_mode:
+            x = _expand(*operands.quantised_input(problem))
+        else:
+            x = problem.x.contiguous()
+        weight, *constants = formats.flattened(operands.weight_of(problem, packs))
+        bias = operands.bias_of(problem)
+        return (
+            type(self).op(x, weight, problem.x.dtype, *constants, bias, target.name, list(tile)),
+        )
+
+
+def _why_not_worth_it(problem: Linear4bit, most_rows: int) -> str | None:
+    if (m := problem.sizes[0]) > most_rows:
+        return f"with M={m} rows, decoding the weight once costs less than decoding it in each tile"
+    return None

@@ -1,0 +1,61 @@
+"""What every kernel does to a problem's operands before it multiplies them."""
+
+import torch
+from torch import Tensor
+
+from rocmfx.kernels.base import Tensors, why_not_gpu, why_not_half
+from rocmfx.kernels.mxfp4_quant.graph_ops import QUANTIZE
+from rocmfx.problems.linear_4bit import CodeBookWeight, DenseWeight, Linear4bit, Mxfp4Weight
+from rocmfx.targets import Target
+
+FP4_TARGETS = ("gfx950", "gfx1250")
+"""Their matrix units multiply MXFP4 as it is."""
+
+
+def pack(problem: Linear4bit) -> Tensors:
+    """Only a 16-bit weight is packed. Kernels read 4-bit weights where their library keeps them."""
+    if isinstance(problem.weight, DenseWeight):
+        return tuple(QUANTIZE(problem.weight.values, "even", False, False))
+    return ()
+
+
+def weight_of(problem: Linear4bit, packs: Tensors) -> Mxfp4Weight | CodeBookWeight:
+    weight = problem.weight
+    return Mxfp4Weight(packs[0], packs[1]) if isinstance(weight, DenseWeight) else weight
+
+
+def quantised_input(problem: Linear4bit) -> tuple[Tensor, Tensor]:
+    """As the public op, so that sibling projections share it and the next pass fuses it."""
+    return QUANTIZE(problem.x, problem.input_scale_mode, False, problem.like_torchao)
+
+
+def bias_of(problem: Linear4bit) -> Tensor | None:
+    return None if problem.bias is None else problem.bias.contiguous()
+
+
+def product_dtype(problem: Linear4bit) -> torch.dtype:
+    """W4A4 has fp32's range of exponents, which fp16 lacks. bf16 holds its operands exactly."""
+    return torch.bfloat16 if problem.input_scale_mode else problem.x.dtype
+
+
+def why_not(problem: Linear4bit, target: Target) -> str | None:
+    """The limits that all the GPU kernels share."""
+    if reason := why_not_gpu(target) or why_not_half(problem.x.dtype):
+        return reason
+    weight = problem.weight
+    if not isinstance(weight, DenseWeight) and not all(x.is_contiguous() for x in weight.tensors()):
+        return "the weight's codes or scales are not contiguous"
+    _, n, k = problem.sizes
+    if n * k == 0:
+        return f"the weight is empty (N={n}, K={k})"
+    if n * k >= 2**32:
+        return f"the weight has {n * k} elements, and offsets reach 2**32"
+    return None
+
+
+def why_not_fp4(problem: Linear4bit, target: Target) -> str | None:
+    if target.name not in FP4_TARGETS:
+        return f"{target.name} has no FP4 matrix instructions"
+    if isinstance(problem.weight, CodeBookWeight):
+        return "bitsandbytes' formats are not MXFP4, and are never requantised"
+    return why_not(problem, target)

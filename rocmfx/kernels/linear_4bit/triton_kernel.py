@@ -1,0 +1,119 @@
+"""The portable kernel: 4-bit weights decoded in registers, then a 16-bit matrix product.
+
+It reads MXFP4 and bitsandbytes weights where they lie, for any N and any K that is a multiple of
+32. The sum is in fp32, and is rounded once, after the bias. MXFP4 decodes exactly, within the range
+of the dtype. A GPU without FP4 matrix units gets W4A4 too: the quantised input is expanded to
+bf16, which holds it exactly.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+
+from rocmfx import _triton
+from rocmfx.kernels import overlap
+from rocmfx.kernels.base import Tile
+from rocmfx.kernels.linear_4bit import decode, formats, launching, splitting, tiles
+from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.targets import Target
+
+
+@triton.jit
+def _by_lane(x: tl.tensor) -> tl.tensor:
+    """K reordered so that the pairs which NVIDIA's matrix units give one lane are 32 neighbours.
+
+    A sum does not care, so long as both operands are reordered. Each lane then decodes whole
+    words, under one scale, straight into the registers that the product reads.
+    """
+    return (
+        x.reshape(x.shape[0], x.shape[1] // 128, 4, 16, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_4bit_kernel(
+    x: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    nested: tl.tuple,
+    out: tl.tensor,
+    bias: tl.tensor,
+    rows: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    CHIPLETS: tl.constexpr,
+    PTX: tl.constexpr,
+    NATIVE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    TABLES: tl.constexpr = FORMAT.tables
+    STEPS: tl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
+    RAGGED: tl.constexpr = K % (BK * SPLITS) != 0
+    SPAN: tl.constexpr = min(FORMAT.block, 64)  # a longer block's scale is loaded more than once
+    first_row, first_column = tiles.corner(N, BM, BN, CHIPLETS)
+    # Rows past the end repeat the last, which keeps their masks out of the loop.
+    m = tl.minimum(tl.arange(0, BM), (rows - first_row - 1).to(tl.int32))[:, None]
+    n = tl.minimum(first_column + tl.arange(0, BN), N - 1)[:, None]
+    x += first_row * K
+    if TABLES is not None:
+        tables = decode.tables_in_registers(TABLES, PTX)
+    overlap.begin(OVERLAP)
+
+    # The weight is the left operand, which is the one that matrix units take from registers.
+    total = tl.zeros((BN, BM), tl.float32)
+    for step in range(STEPS):
+        start = (tl.program_id(1) * STEPS + step) * BK
+        k = start + tl.arange(0, BK)[None, :]
+        word = start // 8 + tl.arange(0, BK // 8)[None, :]
+        span = start // SPAN + tl.arange(0, BK // SPAN)[None, :]
+        inputs = formats.load(x + m * K + k, k < K, RAGGED)
+        codes = formats.load(words + n * (K // 8) + word, word < K // 8, RAGGED)
+        blocks = formats.scale_offsets(n, span, K // SPAN, FORMAT.swizzled)
+        if FORMAT.block != SPAN:
+            blocks //= FORMAT.block // SPAN
+        stored = formats.load(scales + blocks, span < K // SPAN, RAGGED)
+        if TABLES is not None:
+            blocks = tl.where(span < K // SPAN, blocks, 0) if RAGGED else blocks
+            absmax = decode.repeated(formats.absmax(stored, blocks, nested), SPAN // 8)
+            weights = decode.code_book(codes, absmax, tables, DTYPE, PTX)
+        elif PTX:
+            weights = decode.mxfp4_crossed(
+                codes, decode.repeated(stored.to(tl.int32), 4), DTYPE, False
+            )
+            weights, inputs = _by_lane(weights), _by_lane(decode.crossed(inputs))
+        else:
+            weights = decode.mxfp4(codes, decode.repeated(stored.to(tl.int32), 4), DTYPE, NATIVE)
+        total = tl.dot(weights, inputs.T, total)
+    out_rows = first_row + tl.arange(0, BM)[None, :]
+    splitting.store(total, out, bias, out_rows, first_column + tl.arange(0, BN)[:, None], (rows, N))
+
+
+def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
+    m, n, k = call.sizes
+    bm, bn, bk, warps, stages, splits = tile or tiles.for_decoding(m, n, k, target)[0]
+    with splitting.into(call.out, call.bias, splits, target) as destination:
+        _triton.launch(
+            linear_4bit_kernel,
+            (-(-m // bm) * -(-n // bn), splits),
+            *(call.x, call.words, call.scales, call.nested, *destination, m, n, k, call.format),
+            *(bm, bn, bk, splits, target.chiplets),
+            *(target.vendor == "nvidia", target.name == "gfx950"),
+            num_warps=warps,
+            num_stages=stages,
+            **overlap.options(target),
+        )
+
+
+class TritonLinear4bit(launching.DecodingKernel):
+    name = "triton.linear_4bit"
+    op = staticmethod(launching.as_op("triton_linear_4bit", _launch))
+
+    def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
+        return tiles.for_decoding(*problem.sizes, target)

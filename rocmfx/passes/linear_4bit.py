@@ -1,0 +1,210 @@
+"""Linear on 4-bit weights: torchao's, bitsandbytes', our own, and those that `quantize` makes."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from rocmfx import _torch
+from rocmfx.mxfp4 import DEQUANTIZE, QUANTIZE
+from rocmfx.options import Options
+from rocmfx.passes import linear, nodes
+from rocmfx.passes.base import Match, NearMiss, Pass
+from rocmfx.passes.linear import Spelling
+from rocmfx.passes.mxfp4_quant import to_mx
+from rocmfx.problems.linear_4bit import CodeBookWeight, DenseWeight, Linear4bit, Mxfp4Weight
+from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES, why_not_blocks
+
+aten = torch.ops.aten
+
+
+def _bitsandbytes_op(name: str) -> Any:
+    """None until something else has imported bitsandbytes."""
+    return getattr(getattr(torch.ops.bitsandbytes, name, None), "default", None)
+
+
+class _Anchors(Collection[object]):
+    def __iter__(self) -> Iterator[object]:
+        yield from linear.ANCHORS
+        yield from filter(None, map(_bitsandbytes_op, ("gemm_4bit", "gemv_4bit")))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, op: object) -> bool:
+        return any(op is each for each in self)
+
+
+def _recognise(node: Node, options: Options) -> Iterator[Match]:
+    if node.target is _bitsandbytes_op("gemm_4bit"):
+        yield _bitsandbytes(node)
+    elif node.target is _bitsandbytes_op("gemv_4bit"):
+        raise NearMiss("bitsandbytes is older than 0.50, or has repacked this weight for the CPU")
+    elif spelling := linear.read_linear(node):
+        weight = nodes.value(spelling.weight)
+        is_transposed, source = _before_transposes(spelling)
+        if hasattr(weight, "qdata") and type(weight).__module__.startswith("torchao."):
+            yield _torchao(spelling, weight)
+        elif nodes.is_call(source, DEQUANTIZE):
+            if is_transposed:
+                raise NearMiss("its weight's MXFP4 blocks run along N, not along K")
+            yield _dequantised(spelling, source)
+        elif options.quantize and nodes.is_weight(spelling.weight):
+            yield _quantised(spelling, weight, options.quantize)
+
+
+def _before_transposes(spelling: Spelling) -> tuple[bool, Node]:
+    """Whether the weight's source is `[K, N]`, and that source."""
+    node, is_transposed = spelling.weight, spelling.weight_axes != (0, 1)
+    while nodes.is_call(node, aten.t.default, aten.numpy_T.default, aten.mT.default):
+        node, is_transposed = nodes.operand(node), not is_transposed
+    return is_transposed or spelling.depth != 1, node
+
+
+def _match(
+    spelling: Spelling,
+    weight_inputs: Sequence[Node],
+    read_weight: Callable[..., Mxfp4Weight | DenseWeight],
+    *,
+    x: Node | None = None,
+    input_scale_mode: str | None = None,
+    like_torchao: bool = False,
+    required: bool = False,
+) -> Match:
+    if (spelling.alpha, spelling.beta) != (1, 1) or not spelling.has_plain_bias:
+        raise NearMiss("it is an addmm with alpha, beta or a matrix for a bias")
+    biases = () if spelling.bias is None else (spelling.bias,)
+    if not all(_torch.is_plain(nodes.value(each)) for each in (spelling.x, *biases)):
+        raise NearMiss("its input or bias is not a plain tensor")
+
+    def describe(x: Tensor, *rest: Tensor) -> Linear4bit:
+        weight, bias = read_weight(*rest[: len(weight_inputs)]), rest[-1] if biases else None
+        return Linear4bit(spelling.rows(x), weight, bias, input_scale_mode, like_torchao)
+
+    def finish(
+        results: tuple[Tensor, ...], x: Tensor, weight: Tensor, *rest: Tensor
+    ) -> tuple[Tensor]:
+        if len(weight_inputs) > 1 and spelling.weight_axes != (0, 1):  # codes are always [N, K/2]
+            weight = weight.t()
+        return (spelling.restore(results[0], x, weight),)
+
+    inputs = x or spelling.x, *weight_inputs, *biases
+    return Match(inputs, (spelling.node,), describe, finish, required=required)
+
+
+def _quantised(spelling: Spelling, weight: Tensor, scheme: str) -> Match:
+    if reason := why_not_blocks(nodes.value(spelling.x).shape[spelling.x_axes[-1]]):
+        raise NearMiss(reason)
+    if weight.dtype not in (torch.float16, torch.bfloat16):
+        raise NearMiss(f"quantize takes bf16 and fp16 layers, not {weight.dtype}: cast the model")
+    return _match(
+        spelling,
+        [spelling.weight],
+        lambda weight: DenseWeight(spelling.matrix(weight)),
+        input_scale_mode="even" if scheme == "mxfp4_w4a4" else None,
+        required=True,
+    )
+
+
+def _dequantised(spelling: Spelling, weight: Node) -> Match:
+    """`linear(x, dequantize_mxfp4(...))`, which is W4A4 if x is such a round trip too."""
+    parts = nodes.operand(weight, 0), nodes.operand(weight, 1)
+    is_along_k = spelling.x_axes[-1] == len(spelling.x_axes) - 1
+    if not (is_along_k and (call := _round_trip(spelling.x))):
+        return _match(spelling, parts, Mxfp4Weight)
+    return _match(spelling, parts, Mxfp4Weight, x=call["x"], input_scale_mode=call["scale_mode"])
+
+
+def _round_trip(node: Node) -> dict[str, Any] | None:
+    """The arguments of the quantisation that this node undoes, if that keeps shape and dtype."""
+    if not nodes.is_call(node, DEQUANTIZE):
+        return None
+    codes, scales = nodes.operand(node, 0), nodes.operand(node, 1)
+    if not all(nodes.is_call(each, operator.getitem) for each in (codes, scales)):
+        return None
+    call = nodes.operand(codes)
+    if not nodes.is_call(call, QUANTIZE) or (codes.args, scales.args) != ((call, 0), (call, 1)):
+        return None
+    given = nodes.arguments(call)
+    is_alike = nodes.value(given["x"]).dtype == nodes.value(node).dtype
+    return given if is_alike and not given["shuffle"] and not given["like_torchao"] else None
+
+
+def _torchao(spelling: Spelling, weight: Any) -> Match:
+    if type(weight).__name__ != "MXTensor":
+        raise NearMiss(f"its weight is a torchao {type(weight).__name__}, not an MXTensor")
+    try:
+        inputs = weight.act_quant_kwargs
+        formats = {"weight": weight, "input": inputs}
+        for name, each in formats.items():
+            if (each.elem_dtype, each.block_size) != (torch.float4_e2m1fn_x2, BLOCK):
+                raise NearMiss(
+                    f"its {name} is {each.elem_dtype} in blocks of {each.block_size}, not MXFP4"
+                )
+        mode, swizzled = inputs.scaling_mode.name.lower(), bool(weight.is_swizzled_scales)
+    except AttributeError as error:
+        raise NearMiss(f"this version of torchao is not recognised ({error})") from error
+    if mode not in SCALE_MODES:
+        raise NearMiss(f"its input's scale mode is {mode.upper()}, not FLOOR, RCEIL or EVEN")
+    if reason := to_mx.why_unrecognised(mode):
+        raise NearMiss(reason)
+    if weight.qdata.stride(spelling.weight_axes[-1]) != 1:
+        raise NearMiss("its weight's MXFP4 blocks run along N, not along K")
+
+    def read(weight: Tensor) -> Mxfp4Weight:
+        codes, scales = (_torch.inner_tensor(weight, name) for name in ("qdata", "scale"))
+        scales = spelling.matrix(scales.view(torch.uint8))
+        return Mxfp4Weight(
+            spelling.matrix(codes), scales.flatten() if swizzled else scales, swizzled
+        )
+
+    return _match(spelling, [spelling.weight], read, input_scale_mode=mode, like_torchao=True)
+
+
+def _bitsandbytes(node: Node) -> Match:
+    given = nodes.arguments(node)
+    (n, k), block = (nodes.constant(given[name], name) for name in ("shapeB", "blocksize"))
+    if block % BLOCK:
+        raise NearMiss(f"its block size, {block}, is not a multiple of {BLOCK}")
+    if k % block:  # bitsandbytes' own back ends disagree about blocks that cross rows
+        raise NearMiss(f"K={k} is not a multiple of its block size, {block}")
+    book = _code_book(given["quant_type"])
+    # With double quantisation, the op's `absmax` is the scales of the real one.
+    scales = ("absmax",) if given["absmax_8bit"] is None else _DOUBLE_QUANTISED
+    names = ["A", "B", *scales, *(["bias"] if given["bias"] is not None else [])]
+
+    def describe(x: Tensor, codes: Tensor, *rest: Tensor) -> Linear4bit:
+        codes = codes if codes.dtype == torch.uint8 else codes.view(torch.uint8)
+        absmax, *nested = rest[: len(scales)]
+        if codes.numel() * 2 != n * k or absmax.numel() != n * k // block:
+            raise NearMiss(
+                f"{codes.numel()} bytes of codes and {absmax.numel()} scales do not fit "
+                f"a weight of {n} x {k} in blocks of {block}"
+            )
+        weight = CodeBookWeight(codes.reshape(n, k // 2), book, block, absmax, *nested)
+        return Linear4bit(x.reshape(-1, k), weight, rest[-1] if "bias" in names else None)
+
+    def finish(results: tuple[Tensor, ...], x: Tensor, *rest: Tensor) -> tuple[Tensor]:
+        return (results[0].reshape(*x.shape[:-1], n),)
+
+    return Match(tuple(given[name] for name in names), (node,), describe, finish)
+
+
+_DOUBLE_QUANTISED = ("absmax_8bit", "absmax_code", "absmax", "absmax_offset")
+
+
+@functools.cache
+def _code_book(name: str) -> tuple[float, ...]:
+    if name not in ("nf4", "fp4"):
+        raise NearMiss(f"its quant_type is {name!r}, not 'nf4' or 'fp4'")
+    with _torch.unset_fake_temporarily():
+        book = sys.modules["bitsandbytes.functional"].get_4bit_type(name, device="cpu")
+        return tuple(book.tolist())
+
+
+PASS = Pass("linear_4bit", _Anchors(), _recognise)
