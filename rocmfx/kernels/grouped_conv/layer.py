@@ -116,7 +116,12 @@ def merged_tap(
         within, live = source, live & (source < L.group_in)
     else:
         within, live = source % L.group_in, live & (source // L.group_in == result // L.group_out)
-    return tl.load(weight + (channel * L.weight_out + within * L.weight_in), live, 0)
+    at = channel * L.weight_out + within * L.weight_in
+    if L.group_in % 8 != 0:
+        # Triton lays a tap out in shared memory after the load that brought it. Vectors shorter
+        # than 128 bits lead to a layout whose bank conflicts triple the kernel's time.
+        at = tl.max_contiguous(at, [1, 1])
+    return tl.load(weight + at, live, 0)
 
 
 @triton.jit
