@@ -1,18 +1,18 @@
 """Grouped and depthwise convolution beside Inductor, with cuDNN's or MIOpen's autotuning on.
 
-python -m benchmarks.grouped_conv [--only TEXT ...] [--mode reduce-overhead]
+python -m benchmarks.grouped_conv [TEXT ...]
 """
 
-import argparse
-import functools
-import statistics
+import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import runner
 from rocmfx import bench, timing
 
 
@@ -60,18 +60,12 @@ def _moving_us(nbytes: int) -> float:
     return timing.time_calls([_normal(nbytes // 4).clone for _ in range(count)]).device
 
 
-def _layer(label: str, conv: Callable[..., Tensor], x: Tensor, weight: Tensor) -> float:
-    comparison = bench.compare(label, conv, (x, weight), kernel_only=True)
+def _layer(label: str, conv: Callable[..., Tensor], x: Tensor, weight: Tensor) -> bench.Comparison:
     floor = _moving_us(x.nbytes + conv(x, weight).nbytes)
-    ratio = comparison.results["rocmfx"].time_us / floor
-    print(
-        f"{comparison}\n  a copy           {floor:>10.1f} us, and rocmfx {ratio:.2f}x that",
-        flush=True,
-    )
-    return comparison.speedup
+    return bench.compare(f"{label} (a copy: {floor:.1f} us)", conv, (x, weight), kernel_only=True)
 
 
-def _conv2d(row: Row, layout: torch.memory_format, label: str) -> float:
+def _conv2d(row: Row, layout: torch.memory_format, label: str) -> bench.Comparison:
     x = _normal(row.batch, row.channels, row.size, row.size, layout=layout)
     weight = _normal(row.channels, row.channels // row.groups, row.taps, row.taps, layout=layout)
 
@@ -81,49 +75,35 @@ def _conv2d(row: Row, layout: torch.memory_format, label: str) -> float:
     return _layer(label, conv, x, weight)
 
 
-def _causal(batch: int, channels: int, length: int, taps: int, label: str) -> float:
+def _causal(batch: int, channels: int, length: int, taps: int, label: str) -> bench.Comparison:
     def conv(x: Tensor, weight: Tensor) -> Tensor:
         return F.silu(F.conv1d(x, weight, padding=taps - 1, groups=channels)[..., :length])
 
     return _layer(label, conv, _normal(batch, channels, length), _normal(channels, 1, taps))
 
 
-def _model(name: str, layout: torch.memory_format, mode: str | None, label: str) -> float:
+def _model(name: str, layout: torch.memory_format, mode: str, label: str) -> bench.Comparison:
     import timm
 
     model = timm.create_model(name).eval().to("cuda", torch.bfloat16, memory_format=layout)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):  # some start at zero, which would hide errors
             layer.weight.data.uniform_(0.5, 1)
-    comparison = bench.compare(label, model, (_normal(64, 3, 224, 224, layout=layout),), mode=mode)
-    print(comparison, flush=True)
-    return comparison.speedup
+    return bench.compare(label, model, (_normal(64, 3, 224, 224, layout=layout),), mode=mode)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[""], help="the starts of the labels to run")
-    parser.add_argument("--mode", help="torch.compile's mode, for the whole models")
-    given = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "This benchmark needs a GPU.\n")
-    torch.backends.cudnn.benchmark = True
-    print(torch.cuda.get_device_name())
-
-    tables: dict[str, dict[str, Callable[[str], float]]] = {}
+def _groups() -> dict[str, dict[str, runner.Row]]:
+    groups: dict[str, dict[str, runner.Row]] = {}
     for name, layout in LAYOUTS.items():
-        tables[name] = {str(row): functools.partial(_conv2d, row, layout) for row in ROWS}
-        tables[f"model {name}"] = {
-            model: functools.partial(_model, model, layout, given.mode) for model in MODELS
+        groups[name] = {f"layer {name} {row}": partial(_conv2d, row, layout) for row in ROWS}
+    groups["causal"] = {f"causal {','.join(map(str, x))}": partial(_causal, *x) for x in CAUSAL}
+    for (name, layout), mode in itertools.product(LAYOUTS.items(), ("reduce-overhead", "default")):
+        groups[f"models, {name}, {mode}"] = {
+            f"{model} {name} {mode}": partial(_model, model, layout, mode) for model in MODELS
         }
-    tables["causal"] = {",".join(map(str, row)): functools.partial(_causal, *row) for row in CAUSAL}
-    for title, table in tables.items():
-        labelled = {f"{title} {name}": run for name, run in table.items()}
-        speedups = [run(x) for x, run in labelled.items() if x.startswith(tuple(given.only))]
-        if len(speedups) > 1:
-            mean = statistics.geometric_mean(speedups)
-            print(f"{title}: {mean:.2f}x Inductor over {len(speedups)} rows", flush=True)
+    return groups
 
 
 if __name__ == "__main__":
-    main()
+    torch.backends.cudnn.benchmark = True
+    runner.main(__doc__, _groups())

@@ -201,7 +201,8 @@ def _match(chain: _Chain, channels_last: bool) -> Match:
         x = _as_2d(x, axes)
         if channels_last and not layouts.has_channels_last(x):
             x = layouts.relayout(x, layouts.CHANNELS_LAST)
-        return GroupedConv(x, _as_2d(weight, axes), **constants | dict(zip(names[2:], vectors)))
+        fields: dict[str, Any] = constants | dict(zip(names[2:], vectors))
+        return GroupedConv(x, _as_2d(weight, axes), **fields)
 
     def finish(results: Sequence[Tensor], *inputs: Tensor) -> tuple[Tensor]:
         y = results[0].squeeze(2) if axes == 1 else results[0]

@@ -1,6 +1,7 @@
 """The kernels' own source against float64: interpreted on the CPU, and for real on a GPU."""
 
 import dataclasses
+import itertools
 import random
 
 import pytest
@@ -158,6 +159,15 @@ def test_refusals_name_their_numbers():
     dilated = random_problem("meta", (1, 8, 9, 9), 8, dilation=(1, 2))
     assert "dilation along a row is 2" in PLANAR.refusal(dilated, target)
     assert "4 input channels" in DEPTHWISE.refusal(random_problem("meta", (1, 8, 9, 9), 2), target)
+
+
+@pytest.mark.gpu
+def test_a_repeated_launch_notices_another_alignment_or_dtype():
+    for dtype, offset in itertools.product((torch.bfloat16, torch.float16), (0, 0, 1, 8)):
+        problem = random_problem("cuda", (2, 32, 9, 7), 4, norm=True, dtype=dtype)
+        x = problem.x.new_empty(offset + problem.x.numel())
+        x = x.as_strided(problem.x.shape, problem.x.stride(), offset).copy_(problem.x)
+        assert_right(MERGED, dataclasses.replace(problem, x=x), target_for("cuda"))
 
 
 @pytest.mark.gpu

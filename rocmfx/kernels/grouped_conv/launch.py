@@ -1,14 +1,15 @@
 """From tensors to a launch: the one op behind all the Triton kernels."""
 
 import functools
+import json
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from rocmfx import _triton, targets
+from rocmfx import layouts, targets
+from rocmfx._triton.repeat import RepeatedLaunch
 from rocmfx.kernels.grouped_conv import planar, sliding, streamed, tiles
 from rocmfx.kernels.grouped_conv.layer import Constants, Layer
 from rocmfx.kernels.grouped_conv.tiles import Shape, ceil
@@ -68,23 +69,59 @@ def _planar(layer: Layer, width: int, shape: Shape, target: Target, numbers: Sha
 _PLANNERS = {"merged": _merged, "depthwise": _depthwise, "streamed": _streamed, "planar": _planar}
 
 
-@functools.lru_cache(1024)
-def _plan(
-    method: str, fields: tuple[Any, ...], width: int, shape: Shape, architecture: str, tile: Shape
-) -> Plan:
-    layer, target = Layer(*fields), targets.of_architecture(architecture)
-    tile = tile or tiles.TABLES[method](layer, shape, target)[0]
-    return _PLANNERS[method](layer, width, shape, target, tile)
+class Recipe(NamedTuple):
+    """All that a launch needs besides its tensors.
+
+    It crosses the dispatcher as one string: as separate numbers, it would cost more host time
+    than the rest of the launch.
+    """
+
+    method: str
+    layer: Layer
+    target: str
+    tile: Shape
+    """Empty to pick from the table by the sizes of each call."""
+
+    def encoded(self) -> str:
+        return json.dumps(self._asdict() | {"layer": self.layer._asdict()})
+
+    @classmethod
+    def decoded(cls, text: str) -> "Recipe":
+        fields = json.loads(text)
+        return cls(**fields | {"layer": Layer(**fields["layer"]), "tile": tuple(fields["tile"])})
 
 
-def _empty_result(x: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+def _result(layer: Layer, shape: Sequence[int]) -> tuple[Shape, Shape]:
+    """The shape and strides of the result."""
+    batch, _, height, width = shape
+    height += layer.pad_h + layer.pad_below - layer.dilation_h * (layer.taps_h - 1)
+    width += layer.pad_w + layer.pad_right - layer.dilation_w * (layer.taps_w - 1)
+    sizes = (height - 1) // layer.stride_h + 1, (width - 1) // layer.stride_w + 1
+    result = batch, layer.groups * layer.group_out, *sizes
+    order = layouts.CHANNELS_LAST if layer.channels_last else layouts.CONTIGUOUS
+    return result, tuple(layouts.dense_strides(result, order))
 
 
-def _fake(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    shape, _, channels_last = rest[5:8]
-    return _empty_result(x, shape, channels_last)
+@functools.lru_cache(4096)
+def _prepared(text: str, shape: Shape, strides: Shape) -> tuple[Shape, Shape, RepeatedLaunch]:
+    """For an input of `shape` and a weight with `strides`: the result's layout, and the launch."""
+    method, layer, architecture, tile = Recipe.decoded(text)
+    layer = layer._replace(
+        **dict(zip(("weight_out", "weight_in", "weight_h", "weight_w"), strides))
+    )
+    target, (result, result_strides) = targets.of_architecture(architecture), _result(layer, shape)
+    tile = tile or tiles.TABLES[method](layer, result, target)[0]
+    kernel, programs, arguments, options = _PLANNERS[method](layer, shape[3], result, target, tile)
+    sizes = shape[0], *shape[2:], *result[2:]
+    return (
+        result,
+        result_strides,
+        RepeatedLaunch(kernel, (programs,), *sizes, *arguments, **options),
+    )
+
+
+def _fake(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty_strided(*_result(Recipe.decoded(rest[-1]).layer, x.shape))
 
 
 @opaque("grouped_conv", _fake)
@@ -96,24 +133,9 @@ def grouped_conv(
     variance: Tensor | None,
     gamma: Tensor | None,
     beta: Tensor | None,
-    shape: list[int],
-    geometry: list[int],
-    channels_last: bool,
-    pitch: int,
-    epsilon: float,
-    activation: str,
-    method: str,
-    target: str,
-    tile: list[int],
+    recipe: str,
 ) -> Tensor:
-    """`shape` is the result's, and `geometry` holds `Layer`'s fields up to the padding."""
-    y = _empty_result(x, shape, channels_last)
-    fields = *geometry, channels_last, pitch, *weight.stride(), epsilon, activation
-    kernel, programs, arguments, options = _plan(
-        method, fields, x.shape[3], tuple(shape), target, tuple(tile)
-    )
-    tensors = x, weight, bias, mean, variance, gamma, beta, y
-    batch, _, height, width = x.shape
-    sizes = batch, height, width, shape[2], shape[3]
-    _triton.launch(kernel, (programs,), *tensors, *sizes, *arguments, **options)
+    shape, strides, launch = _prepared(recipe, x.shape, weight.stride())
+    y = x.new_empty_strided(shape, strides)
+    launch(x, weight, bias, mean, variance, gamma, beta, y)
     return y

@@ -21,15 +21,17 @@ class Layer(NamedTuple):
     dilation_h: int
     dilation_w: int
     pad_h: int
+    pad_below: int
     pad_w: int
+    pad_right: int
     channels_last: bool
     pitch: int  # the channels of the dense tensor of which the input is a slice
-    weight_out: int  # this and the next three are the weight's strides
-    weight_in: int
-    weight_h: int
-    weight_w: int
     epsilon: float
     activation: str
+    weight_out: int = 0  # this and the next three are the weight's strides, known at the launch
+    weight_in: int = 0
+    weight_h: int = 0
+    weight_w: int = 0
 
 
 class Constants:

@@ -129,7 +129,10 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
     sets = ceil(layer.groups, block.merge * tile.blocks)
     across = patches(layer, shape, max(shape[2], 1), tile.columns) / tile.patches
     heights = _heights(layer, shape, across * sets * tile.warps, target)
-    return [tile._replace(rows=rows) for rows in heights]
+    found = [tile._replace(rows=rows) for rows in heights]
+    if tile.blocks == 4 and not is_amd:  # smaller programs often end closer together
+        found.append(found[-1]._replace(blocks=2, warps=2))
+    return found
 
 
 def _stages(layer: Layer, block: Block, tile: MergedTile, target: Target) -> int:
@@ -154,7 +157,7 @@ def depthwise(layer: Layer, shape: Shape, target: Target) -> list[DepthwiseTile]
     elif taps > 9:  # a thread holds the whole filter of each of its channels in fp32
         tile = DepthwiseTile(1, many, 0, 4, 0)
     else:
-        tile = DepthwiseTile(8, 2, 0, 4, 0) if is_amd else DepthwiseTile(4, 4, 0, 2, 3)
+        tile = DepthwiseTile(8, 2, 0, 4, 0) if is_amd else DepthwiseTile(4, 4, 0, 2, 4)
     if shape[1] % tile.vector or layer.pitch % tile.vector or layer.group_out > 1:
         tile = tile._replace(vector=1, stages=0)
     lanes = patches(layer, shape, max(shape[2], 1), tile.columns) * shape[1] / tile.vector

@@ -19,7 +19,7 @@ from torch import Tensor
 from rocmfx import _torch, _triton, layouts
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu, why_not_half
 from rocmfx.kernels.grouped_conv import tiles
-from rocmfx.kernels.grouped_conv.launch import grouped_conv
+from rocmfx.kernels.grouped_conv.launch import Recipe, grouped_conv
 from rocmfx.kernels.grouped_conv.layer import Layer
 from rocmfx.problems.grouped_conv import GroupedConv
 from rocmfx.targets import KIB, Target
@@ -67,20 +67,10 @@ class _Conv(Kernel[GroupedConv]):
             x = layouts.relayout(x, _order(channels_last))
         if p.group_in >= 16:  # every program reads its weights, so let them come in vectors
             weight = layouts.relayout(weight, layouts.CHANNELS_LAST)
+        recipe = Recipe(self.method, _layer(p, channels_last, pitch), target.name, tuple(tile))
         vectors = p.bias, p.mean, p.variance, p.gamma, p.beta
         bias, mean, variance, gamma, beta = (v if v is None else v.contiguous() for v in vectors)
-        y = grouped_conv(
-            *(x, weight, bias, mean, variance, gamma, beta),
-            list(p.output_shape),
-            _geometry(p),
-            channels_last,
-            pitch or int(x.shape[1]),
-            p.epsilon,
-            p.activation,
-            self.method,
-            target.name,
-            list(tile),
-        )
+        y = grouped_conv(x, weight, bias, mean, variance, gamma, beta, recipe.encoded())
         return (y.mT if is_upright else y,)
 
     def _arranged(self, problem: GroupedConv) -> tuple[GroupedConv, bool, bool]:
@@ -95,15 +85,10 @@ class _Conv(Kernel[GroupedConv]):
         return dataclasses.replace(p, x=p.x.mT, weight=p.weight.mT, **axes), True, True
 
 
-def _geometry(p: GroupedConv) -> list[int]:
-    (top, _), (left, _) = p.padding
-    return [p.groups, p.group_in, p.group_out, *p.taps, *p.stride, *p.dilation, top, left]
-
-
 def _layer(p: GroupedConv, channels_last: bool, pitch: int | None) -> Layer:
-    """For choosing tiles, which the weight's strides do not affect."""
-    layout = channels_last, pitch or int(p.x.shape[1]), 0, 0, 0, 0
-    return Layer._make([*_geometry(p), *layout, p.epsilon, p.activation])
+    groups, padding = (p.groups, p.group_in, p.group_out), (*p.padding[0], *p.padding[1])
+    layout, epilogue = (channels_last, pitch or int(p.x.shape[1])), (p.epsilon, p.activation)
+    return Layer(*groups, *p.taps, *p.stride, *p.dilation, *padding, *layout, *epilogue)
 
 
 def _order(channels_last: bool) -> tuple[int, ...]:
