@@ -5,6 +5,8 @@ This file reads nodes and tensors. `retrace`, `dynamo` and `inductor` talk to th
 
 import contextlib
 import hashlib
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard
 
@@ -112,6 +114,14 @@ def is_view(node: Node) -> bool:
 def is_elementwise(node: Node) -> bool:
     op = op_of(node)
     return op is not None and torch.Tag.pointwise in op.tags
+
+
+def is_under_autocast(node: Node, device_type: str) -> bool:
+    """Whether autocast is on at this node of the graph being compiled."""
+    for enter in reversed(node.graph.find_nodes(op="call_function", target=torch.amp._enter_autocast)):
+        if enter.args[0] == device_type and enter < node and all(node < x for x in enter.users):
+            return bool(enter.args[2])
+    return torch.is_autocast_enabled(device_type)
 
 
 def is_erased(node: Node) -> bool:
@@ -227,8 +237,9 @@ def watch(tensor: Tensor) -> bool:
     return True
 
 
-def version(tensor: Tensor) -> int:
-    try:
-        return tensor._version
-    except RuntimeError:  # inference tensors have none
-        return 0
+_version = operator.attrgetter("_version")
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Their version counters, which inference tensors lack."""
+    return list(map(_version, itertools.filterfalse(Tensor.is_inference, tensors)))

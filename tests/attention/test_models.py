@@ -93,29 +93,36 @@ def test_stable_diffusion_unet(processor):
     assert_all_taken(model, normal(2, 4, 8, 8), torch.tensor([7]), normal(2, 11, 24), count=2)
 
 
-@pytest.mark.parametrize(("implementation", "cache"), [("sdpa", "dynamic"), ("eager", "static")])
-def test_generate_gives_the_greedy_tokens(implementation, cache):
+def assert_greedy_tokens(model, inputs, count, **settings):
+    settings |= {"max_new_tokens": count, "do_sample": False, "disable_compile": True}
+    settings |= {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    eager = model.generate(**inputs, **settings)
+    model.forward = compiled(model.forward, dynamic=None, **ONLY_ATTENTION)
+    ours = model.generate(**inputs, **settings)
+
+    assert len(applied("attention")) >= 2 * model.config.num_hidden_layers
+    assert not refused("attention")
+    for row, tokens in enumerate(ours.sequences[:, -count:]):
+        for logits, token in zip(eager.logits, tokens):
+            best = logits[row].max()
+            assert best - logits[row, token] <= 2 * torch.finfo(model.dtype).eps * best.abs()
+            if token != logits[row].argmax():  # after a tie, the two continue differently
+                break
+
+
+def test_a_pretrained_model_generates_the_greedy_tokens():
     name = "distilbert/distilgpt2"
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float16, attn_implementation=implementation
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16)
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    tokenizer.pad_token = tokenizer.eos_token
-    prompts = ["The capital of France is the city of", "Once upon a"]
-    inputs = tokenizer(prompts, return_tensors="pt", padding=True)
-    inputs.update(max_new_tokens=4, do_sample=False, cache_implementation=cache)
-    inputs.update(return_dict_in_generate=True, output_logits=True, disable_compile=True)
-    eager = model.generate(**inputs)
-    model.forward = compiled(model.forward, dynamic=None, **ONLY_ATTENTION)
-    ours = model.generate(**inputs)
+    assert_greedy_tokens(model, tokenizer("Once upon a time", return_tensors="pt"), 4)
 
-    assert len(applied("attention")) >= 2 * model.config.n_layer and not refused("attention")
-    for row in range(len(prompts)):
-        for logits, token in zip(eager.logits, ours.sequences[row, -4:]):
-            if token != logits[row].argmax():  # after a tie, the two continue differently
-                best = logits[row].max()
-                assert best - logits[row, token] <= 2 * torch.finfo(torch.float16).eps * best.abs()
-                break
+
+def test_generating_with_a_static_cache_and_left_padding():
+    config = transformers.AutoConfig.for_model("llama", **DECODER | {"num_hidden_layers": 1})
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    mask = (torch.arange(9) >= torch.tensor([[0], [4]])).long()
+    inputs = {"input_ids": torch.randint(3, 99, (2, 9)), "attention_mask": mask}
+    assert_greedy_tokens(model.eval().half(), inputs, 4, cache_implementation="static")

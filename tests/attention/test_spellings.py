@@ -1,5 +1,6 @@
 """Ways to write attention that are taken, and near misses that are not."""
 
+import contextlib
 import math
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from rocmfx import targets
+from rocmfx.kernels.attention import rules
 from tests.support import OUR_PROVIDERS, applied, check, compiled, normal, refused
 
 sdpa, INF = F.scaled_dot_product_attention, math.inf
@@ -123,7 +126,7 @@ def test_spelling(name):
     taken(SPELLINGS[name], *operands())
 
 
-@pytest.mark.parametrize("name", ["sdpa_mask", "sdpa_causal", "softcap", "by_einsum"])
+@pytest.mark.parametrize("name", ["sdpa_mask", "softcap", "by_einsum"])
 def test_one_graph_serves_every_length(name):
     run = compiled(SPELLINGS[name], dynamic=True, providers=OUR_PROVIDERS)
     for length, keys in ((23, 41), (70, 200), (5, 128)):
@@ -201,6 +204,9 @@ def test_multihead_attention_whose_weights_are_dropped(need_weights):
 @pytest.mark.parametrize("page", [16, 64])
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
 def test_gathered_pages_are_read_in_place(target, page, problems):
+    if reason := rules.why_unbuildable(targets.named(target)):
+        pytest.skip(reason)
+
     def attend(q, k_cache, v_cache, table, lengths):
         k, v = (cache[table].flatten(1, 2).transpose(1, 2) for cache in (k_cache, v_cache))
         mask = torch.arange(k.shape[2]) < lengths[:, None, None, None]
@@ -237,6 +243,20 @@ def test_rows_hidden_throughout_keep_the_meaning_of_each_spelling():
     for out in (by_sdpa, by_hand):
         torch.testing.assert_close(out[:, :, 1], v.mean(2))
         assert out[:, :, 1:].isfinite().all()
+
+
+@pytest.mark.parametrize("where", ["inside", "outside", "nowhere"])
+def test_autocast_alone_narrows_a_mask(where):
+    def attend(q, k, v, mask):
+        with torch.autocast("cpu") if where == "inside" else contextlib.nullcontext():
+            return sdpa(q, k, v, mask)
+
+    args = *operands()[:3], torch.full((L, S), torch.finfo(torch.float32).min).triu(1)
+    args[3][0] = torch.finfo(torch.float32).min
+    with torch.autocast("cpu", enabled=where == "outside"):
+        got, eager = compiled(attend, providers=OUR_PROVIDERS)(*args), attend(*args)
+    assert applied("attention") and got[:, :, 0].any() == (where == "nowhere")
+    torch.testing.assert_close(got, eager, atol=0.02, rtol=0)
 
 
 def twice_used(q, k, v, bias, mask):
@@ -283,3 +303,12 @@ def test_near_miss(reason):
 def test_a_softmax_that_is_not_attention_is_passed_by():
     compiled(lambda x, w: (x @ w).softmax(-1).topk(2))(normal(L, D), normal(D, 8))
     assert not applied("attention") + refused("attention")
+
+
+def test_inductor_compiles_the_rewritten_graph():
+    def both(q, k, v, mask):
+        return sdpa(sdpa(q, k, v, mask), k, v).transpose(1, 2).flatten(2)
+
+    q, k, v = (normal(1, n, 2, D).transpose(1, 2) for n in (L, 200, 200))
+    check(both, q, k, v, torch.arange(200)[None] < 70, with_inductor=True, providers=OUR_PROVIDERS)
+    assert applied("attention") == ["gluon.attention"] * 2

@@ -134,5 +134,5 @@ class AiterAttention(Kernel[Attention]):
             # No query sees a later key, and in a square the two triangles are one.
             k, v = (x.narrow(2, 0, q.shape[2]) for x in (k, v))
             bias = None if bias is None else bias.narrow(1, 0, q.shape[2])
-        views = (x.transpose(1, 2) for x in (q, k, v))
-        return (_attend(*views, bias, problem.scale, problem.causal).transpose(1, 2),)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return (_attend(q, k, v, bias, problem.scale, problem.causal).transpose(1, 2),)

@@ -13,11 +13,11 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rocmfx import _triton
-from rocmfx.kernels.attention import rules, steps, tiles
+from rocmfx.kernels.attention import ring, rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.form import Tile, View, on_boundary
 from rocmfx.problems.attention import Attention
@@ -25,57 +25,6 @@ from rocmfx.targets import Target
 
 _ROWS = gl.constexpr(64)  # of one warpgroup's matrix instruction
 _UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)
-
-
-@gluon.jit
-def _ring(source: gl.tensor, STAGES: gl.constexpr, READERS: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """Buffers for blocks of `source`, and barriers that say when each is full and empty."""
-    shape: gl.constexpr = source.block_shape
-    buffers = gl.allocate_shared_memory(
-        source.dtype, [STAGES, 1, 1, shape[2], shape[3]], source.layout
-    )
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=READERS)
-    return buffers, full, empty
-
-
-@gluon.jit
-def _await_empty(ring: gl.tuple, turn: gl.tensor) -> None:
-    STAGES: gl.constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[2].index(turn % STAGES), turn // STAGES & 1 ^ 1)
-
-
-@gluon.jit
-def _fill(
-    ring: gl.tuple, turn: gl.tensor, source: gl.tensor, batch: int, head: int, row: int
-) -> None:
-    shape: gl.constexpr = ring[0].shape
-    _await_empty(ring, turn)
-    full = ring[1].index(turn % shape[0])
-    mbarrier.expect(full, shape[3] * shape[4] * 2)
-    tma.async_copy_global_to_shared(
-        source, [batch, head, row, 0], full, ring[0].index(turn % shape[0])
-    )
-
-
-@gluon.jit
-def _await_full(ring: gl.tuple, turn: gl.tensor) -> None:
-    STAGES: gl.constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[1].index(turn % STAGES), turn // STAGES & 1)
-
-
-@gluon.jit
-def _tile(ring: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = ring[0].shape
-    return ring[0].index(turn % shape[0]).reshape([shape[3], shape[4]])
-
-
-@gluon.jit
-def _release(ring: gl.tuple, turn: gl.tensor) -> None:
-    mbarrier.arrive(ring[2].index(turn % ring[0].shape[0]))
 
 
 @gluon.jit
@@ -109,22 +58,22 @@ def _produce(
         batch, head, block = steps.locate(job, sizes, F)
         route, _, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
         start, shared = steps.tile_at(route, 0) * F.keys, head // sizes[2]
-        _fill(keys, turn, k, batch, shared, start)
-        _await_empty(queries, done)  # both warpgroups have read the board
+        ring.fill(keys, turn, k, batch, shared, start)
+        ring.await_empty(queries, done)  # both warpgroups have read the board
         _post(board, (last, plain, batch, head, block))
-        _fill(queries, done, q, batch, head, block * F.rows)
+        ring.fill(queries, done, q, batch, head, block * F.rows)
         for step in range(1, last):
             following = steps.tile_at(route, step) * F.keys
-            _fill(keys, turn + step, k, batch, shared, following)
-            _fill(values, turn + step - 1, v, batch, shared, start)
+            ring.fill(keys, turn + step, k, batch, shared, following)
+            ring.fill(values, turn + step - 1, v, batch, shared, start)
             start = following
         if len(counter) == 0:
             job += gl.num_programs(0)
         else:
             job = gl.num_programs(0) + gl.atomic_add(counter[0], 1, sem="relaxed")
-        _fill(values, turn + last - 1, v, batch, shared, start)
+        ring.fill(values, turn + last - 1, v, batch, shared, start)
         done, turn = done + 1, turn + last
-    _await_empty(queries, done)
+    ring.await_empty(queries, done)
     _post(board, (done * 0,))  # a job with no steps is the end
     mbarrier.arrive(queries[1].index(0))
 
@@ -159,7 +108,7 @@ def _softmax(
         key += steps.tile_at(route, step) * F.keys
         read = steps.read_terms(terms, place, key, n_keys, F)
     products = hopper.warpgroup_mma_wait(LATER, [pending])
-    _release(keys, turn + step)
+    ring.release(keys, turn + step)
     products, unit = steps.scaled(products, scale, softcap, F)
     if EDIT:
         return steps.edited_weights(
@@ -194,16 +143,18 @@ def _visit(
 ) -> tuple[gl.tensor, ...]:
     acc, peak, total, weights = state
     for step in range(first, last):
-        _await_full(work[0], turn + step)
-        scores = _start_scores(q, _tile(work[0], turn + step))
-        pending = hopper.warpgroup_mma(weights, _tile(values, turn + step - 1), acc, is_async=True)
+        ring.await_full(work[0], turn + step)
+        scores = _start_scores(q, ring.tile(work[0], turn + step))
+        pending = hopper.warpgroup_mma(
+            weights, ring.tile(values, turn + step - 1), acc, is_async=True
+        )
         following, new_peak = _softmax(scores, peak, work, turn, step, 1, EDIT, F)
         decay = steps.decay(peak, new_peak)
         peak, total = new_peak, total * decay + gl.sum(following, 1)
         # This wait is a loop, across which the assembler cannot move the next above the softmax.
-        _await_full(values, turn + step)
+        ring.await_full(values, turn + step)
         acc, weights, total = hopper.warpgroup_mma_wait(0, [pending, weights, total])
-        _release(values, turn + step - 1)
+        ring.release(values, turn + step - 1)
         acc *= _by_row(decay, acc)[:, None]
         weights = _operand(following, values[0])
     return acc, peak, total, weights
@@ -228,8 +179,8 @@ def _consume(
     queries, keys, values = rings
     n_queries, n_keys = sizes[3], sizes[4]
     done, turn = 0, 0
-    _await_full(queries, done)
-    q = _tile(queries, done).slice(HALF * _ROWS, _ROWS)
+    ring.await_full(queries, done)
+    q = ring.tile(queries, done).slice(HALF * _ROWS, _ROWS)
     last = _posted(board, 0)
     while last > 0:
         plain, batch = _posted(board, 1), _posted(board, 2)
@@ -240,23 +191,23 @@ def _consume(
         work = keys, route, terms, (batch, head, query[:, None]), n_keys, scale, softcap
 
         peak = gl.full([_ROWS], steps.LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
-        _await_full(keys, turn)
-        k = _tile(keys, turn)
+        ring.await_full(keys, turn)
+        k = ring.tile(keys, turn)
         if (len(F.edits) > 0 or F.causal or F.ragged) and plain == 0:
             weights, peak = _softmax(_start_scores(q, k), peak, work, turn, plain, 0, True, F)
         else:
             weights, peak = _softmax(_start_scores(q, k), peak, work, turn, 0, 0, False, F)
-        _await_full(values, turn)
+        ring.await_full(values, turn)
         acc = gl.zeros([_ROWS, F.width_v], gl.float32, _accumulator(F.width_v))
         state = acc, peak, gl.sum(weights, 1), _operand(weights, values[0])
         state = _visit(state, q, values, work, turn, 1, plain, False, F)
         if len(F.edits) > 0 or F.causal or F.ragged:
             state = _visit(state, q, values, work, turn, gl.maximum(plain, 1), last, True, F)
-        _release(queries, done)
+        ring.release(queries, done)
         acc, peak, total, operand = state
         done, turn = done + 1, turn + last
-        acc = hopper.warpgroup_mma(operand, _tile(values, turn - 1), acc)
-        _release(values, turn - 1)
+        acc = hopper.warpgroup_mma(operand, ring.tile(values, turn - 1), acc)
+        ring.release(values, turn - 1)
 
         acc = steps.normalised(acc, _by_row(total, acc)[:, None], F.zero_empty_rows)
         result = gl.convert_layout(acc.to(q.dtype), STORED)
@@ -265,7 +216,7 @@ def _consume(
         packed = out[0], out[1], out[2], out[3], 1
         pointers = steps.address(steps.aligned(packed, F), batch, head, row, column, F)
         gl.store(pointers, result, (row < n_queries) & (column < F.size_v))
-        _await_full(queries, done)
+        ring.await_full(queries, done)
         last = _posted(board, 0)
 
 
@@ -286,7 +237,7 @@ def _attention(
     F: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    rings = _ring(q, 1, 2), _ring(k, STAGES, 2), _ring(v, STAGES, 2)
+    rings = ring.allocate(q, 1, 2), ring.allocate(k, STAGES, 2), ring.allocate(v, STAGES, 2)
     board = gl.allocate_shared_memory(gl.int32, [5, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     hopper.fence_async_shared()
     out = Out, out_strides[0], out_strides[1], out_strides[2]
@@ -306,11 +257,16 @@ _LAYOUTS = {
 }
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`refusal` has made these checks once, and they take as long as a launch."""
+
+
 def _described(given: View, rows: int, width: int) -> TensorDescriptor:
     tensor, *strides = on_boundary(given)
     # Only an axis of size 1 can have a stride that is out of line, and there it is never used.
     strides = [step & -8 for step in strides[:3]] + [1]
-    return TensorDescriptor(tensor, tensor.shape, strides, [1, 1, rows, width], _LAYOUTS[width])
+    return _Descriptor(tensor, tensor.shape, strides, [1, 1, rows, width], _LAYOUTS[width])
 
 
 def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> None:
@@ -342,6 +298,11 @@ class HopperAttention(Flash):
             return "it takes the scale only as a number"
         reason = super().refusal(problem, target)
         return reason or rules.why_unaligned(Q=problem.q, K=problem.k, V=problem.v)
+
+    def futility(self, problem: Attention, target: Target) -> str | None:
+        if problem.n_keys * tiles.width_of(problem) <= 2**15:
+            return f"{problem.n_keys} keys are too few to fill its pipeline"
+        return None
 
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
         return [tiles.HOPPER[tiles.width_of(problem)]]

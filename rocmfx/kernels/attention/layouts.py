@@ -58,7 +58,8 @@ def layouts(target: Target, tile: Tile, width: int, width_v: int) -> Any:
     else:
         shared = _swizzled(width, 8, 64), _swizzled(width_v, 8, 64)
     v_copied = copied(width_v, 4 if name == "gfx942" else 1)
-    return Constants(Layouts(COPIES[name], acc, *operands, copied(width), v_copied, *shared))
+    chosen = COPIES[name], acc, *operands, copied(width), v_copied, *shared
+    return Constants(Layouts._make(chosen))
 
 
 def _accumulator(name: str, side: int, down: int, across: int) -> Any:

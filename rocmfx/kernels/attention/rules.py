@@ -49,6 +49,10 @@ def is_decoding(problem: Attention) -> bool:
     return _torch.surely(problem.q.shape[2] <= FEW_QUERIES)
 
 
+def is_short(problem: Attention) -> bool:
+    return _torch.surely(problem.n_keys <= 256)
+
+
 def heads_per_tile(problem: Attention) -> int:
     return int(problem.group) if is_decoding(problem) else 1
 

@@ -160,7 +160,8 @@ def read_terms(
     tiles = ()
     for i in tl.static_range(len(F.edits)):
         pointers = address(terms[i], batch, head, query if F.by_row[i] else batch * 0, key, F)
-        tiles += (tl.load(pointers, key < n_keys) if F.ragged else tl.load(pointers),)
+        tile = tl.load(pointers, key < n_keys) if F.ragged else tl.load(pointers)
+        tiles += (tile,)  # type: ignore[assignment]
     return tiles
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rocmfx import _triton
-from rocmfx.kernels.attention import steps, tiles
+from rocmfx.kernels.attention import rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.form import Tile
 from rocmfx.problems.attention import Attention
@@ -131,4 +131,7 @@ class TritonAttention(Flash):
     op = flash_op("attention_triton", _start)
 
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
-        return [tiles.pick(tiles.TRITON, problem, target)]
+        tile = tiles.pick(tiles.TRITON, problem, target)
+        if target.name != "sm_90" or rules.is_decoding(problem) or tiles.width_of(problem) > 128:
+            return [tile]
+        return [tiles.SHORT] if rules.is_short(problem) else [tile, tiles.SHORT]

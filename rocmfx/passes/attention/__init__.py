@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from rocmfx import _torch
 from rocmfx.options import Options
 from rocmfx.passes import nodes
 from rocmfx.passes.attention import products, reading, scores
@@ -48,8 +49,12 @@ def _sdpa(node: Node) -> Found:
     scale = None if given["scale"] is None else float(nodes.constant(given["scale"], "scale"))
     read = scores.Scores(Inputs(), scale)
     if (mask := given["attn_mask"]) is not None:
+        dtype, device = value(node).dtype, value(node).device
         if value(mask).dtype == torch.bool:
             read.add(mask, Edit.KEEP, -math.inf)
+        elif value(mask).dtype != dtype and _torch.is_under_autocast(node, device.type):
+            wide = read.inputs.read(mask)  # its lowest finite value becomes minus infinity
+            read.terms.append(scores.Applied(lambda values: wide(values).to(dtype), 0))
         else:
             read.add(mask, Edit.ADD, 1.0)
     causal = bool(nodes.constant(given["is_causal"], "is_causal"))

@@ -176,6 +176,8 @@ def _read_factor(scores: Scores, before: Node, node: Node) -> None:
 
 
 def _read_sum(scores: Scores, before: Node, node: Node) -> None:
+    if node.args[1] == 0:  # a default for "no bias"
+        return
     other, alpha = (
         _other_tensor(before, node),
         nodes.constant(nodes.arguments(node)["alpha"], "alpha"),
@@ -198,7 +200,7 @@ def _read_choice(scores: Scores, node: Node, mask: Node, edit: Edit, fill: objec
     read_mask, read_fill = scores.inputs.read(mask), scores.inputs.read(fill)
 
     def filling(values: Values) -> Tensor:
-        choices = (0, read_fill(values)) if edit == Edit.KEEP else (read_fill(values), 0)
-        return torch.where(read_mask(values), *choices)
+        kept = read_mask(values) if edit == Edit.KEEP else ~read_mask(values)
+        return torch.where(kept, 0, read_fill(values))
 
     scores.terms.append(Applied(filling, len(scores.reshapes)))
