@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+# Fusing a quantiser moves the points at which its input is rounded, and with them a few codes.
+_DIFFERING_CODES = 0.05
+
 
 def error(got: Tensor, truth: Tensor) -> float:
     """The relative L2 error of floats, or the share of differing bytes for anything else.
@@ -26,6 +29,19 @@ def error(got: Tensor, truth: Tensor) -> float:
         return math.inf
     gap, size = (torch.where(finite, x, 0).norm().item() for x in (got - truth, truth))
     return gap / size if size else (math.inf if gap else 0.0)
+
+
+def tolerance(plain: Tensor, precise: Tensor | None) -> tuple[Tensor, float]:
+    """What to compare a kernel's result with, and the error allowed: twice plain PyTorch's own.
+
+    `precise` is the same computation in fp32, where that has a meaning.
+    """
+    if plain.element_size() == 1 or not plain.is_floating_point():
+        return plain, _DIFFERING_CODES
+    rounding = torch.finfo(plain.dtype).eps
+    if precise is not None and (own := error(plain, precise)) < 0.25:
+        return precise, max(2 * own, rounding, 1e-5)
+    return plain, max(4 * rounding, 1e-3)
 
 
 def widened(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

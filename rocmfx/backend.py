@@ -88,7 +88,9 @@ class Backend:
             settings = inductor.without_attention_fusion(settings)
         if self.dry_run or not any(decision.applied for decision in report.decisions):
             return self.compiler(graph, inputs, settings), report
-        compiled = rewrite.link(captured, lambda *rewritten: self.compiler(*rewritten, settings))
+        compiled = rewrite.link(
+            captured, lambda module, examples: self.compiler(module, examples, settings)
+        )
         if options.strict or any(map(captured.writers_of, captured.inputs)):
             return compiled, report
         return fallback.guarded(compiled, graph, settings, self.record), report

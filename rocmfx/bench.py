@@ -5,13 +5,15 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rocmfx import _torch, accuracy, decisions, messages, packs, timing
+from rocmfx import _torch, _triton, accuracy, decisions, messages, packs, timing
+
+_WITHOUT = "without "
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,26 @@ class Comparison:
     def kernels(self) -> dict[str, int]:
         return dict(collections.Counter(x.kernel for x in self.report.decisions if x.kernel))
 
+    @property
+    def gain_by_pass(self) -> dict[str, float]:
+        """Each pass's share of the time saved: what turning it off loses, out of all such losses."""
+        ours = self.results["rocmfx"].time_us
+        runs = {name: x for name, x in self.results.items() if name.startswith(_WITHOUT)}
+        losses = {name.removeprefix(_WITHOUT): max(x.time_us - ours, 0) for name, x in runs.items()}
+        passes = {x.pass_name for x in self.report.decisions if x.applied}
+        losses = dict.fromkeys(passes, 1.0) if len(passes) == 1 else losses
+        total = sum(losses.values())
+        return {name: loss / total for name, loss in losses.items() if total and self.speedup > 1}
+
+    def to_dict(self) -> dict[str, Any]:
+        results = {name: asdict(result) for name, result in self.results.items()}
+        derived = {
+            "speedup": self.speedup,
+            "kernels": self.kernels,
+            "gain_by_pass": self.gain_by_pass,
+        }
+        return {"label": self.label, "results": results, **derived}
+
     def __str__(self) -> str:
         kernels = ", ".join(f"{count} x {name}" for name, count in self.kernels.items())
         lines = [
@@ -48,8 +70,12 @@ class Comparison:
         ]
         for name, x in self.results.items():
             lines.append(
-                f"  {name:<16} {x.time_us:>10.1f} us +-{x.spread_us:<7.1f} error {x.error:.1e}"
+                f"  {name:<22} {x.time_us:>10.1f} us +-{x.spread_us:<7.1f} error {x.error:.1e}"
                 f"  peak {messages.size(x.peak_bytes):>10}  first call {x.first_call_s:5.1f} s"
+            )
+        if len(shares := self.gain_by_pass) > 1:
+            lines.append(
+                "  share of the gain: " + ", ".join(f"{k} {v:.0%}" for k, v in shares.items())
             )
         return "\n".join(lines)
 
@@ -60,52 +86,64 @@ def compare(
     model: Callable[..., Any],
     args: Sequence[Any],
     *,
+    kwargs: Mapping[str, Any] | None = None,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     peers: Mapping[str, Callable[..., Any]] | None = None,
     variants: Mapping[str, Mapping[str, Any]] | None = None,
+    by_pass: bool = False,
     kernel_only: bool = False,
     truth: Any = None,
 ) -> Comparison:
     """Time `model(*args)` in eager, under Inductor, under rocmfx with `options`, and as `peers` do it.
 
-    `variants` are further runs of rocmfx, each with more options. Whole calls are timed, host and
-    all, taking turns. With `kernel_only` they are instead replayed in a CUDA graph, on enough
-    copies of `args` (modules too) to defeat the cache. `truth` replaces the result in fp32.
+    `variants` are further runs of rocmfx, each with more options, and `by_pass` adds one without
+    each pass. Whole calls are timed, host and all, taking turns. With `kernel_only` they are
+    instead replayed in a CUDA graph, on enough copies of `args` (modules too) to defeat the
+    cache. `truth` replaces the result in fp32.
     """
     torch.compiler.reset()
     options = {"mode": mode, **(options or {})}
     if kernel_only:  # decide as for CUDA graphs, but leave capturing them to the timer
         options |= {"mode": mode or "reduce-overhead", "inductor": {"triton.cudagraphs": False}}
-    ours = {"rocmfx": options} | {name: options | dict(x) for name, x in (variants or {}).items()}
-    contenders = {
-        "eager": model,
-        "inductor": torch.compile(model, mode=mode, dynamic=False),
-        **{
-            k: torch.compile(model, backend="rocmfx", options=x, dynamic=False)
-            for k, x in ours.items()
-        },
-        **(peers or {}),
-    }
-    truths = _tensors(_in_fp32(model, args) if truth is None else truth)
-    facts = {}
-    for name, contender in contenders.items():
+    kwargs = dict(kwargs or {})
+    truths = _tensors(_in_fp32(model, args, kwargs) if truth is None else truth)
+    calls, facts = {}, {}
+
+    def enter(name: str, contender: Callable[..., Any]) -> None:
         messages.progress(f"{label}: running {name}")
-        before = len(decisions.report().decisions)
-        facts[name] = _first_calls(contender, args, truths)
-        if name == "rocmfx":
-            report = decisions.Report(decisions.report().decisions[before:])
-    del truths
+        calls[name] = functools.partial(contender, **kwargs)
+        facts[name] = _first_calls(calls[name], args, truths)
+
+    def ours(**more: Any) -> Callable[..., Any]:
+        return torch.compile(model, backend="rocmfx", options=options | more, dynamic=False)
+
+    enter("eager", model)
+    enter("inductor", torch.compile(model, mode=mode, dynamic=False))
+    before = len(decisions.report().decisions)
+    enter("rocmfx", ours())
+    report = decisions.Report(decisions.report().decisions[before:])
+    passes = dict.fromkeys(x.pass_name for x in report.decisions if x.applied and by_pass)
+    without = {_WITHOUT + name: {name: False} for name in passes if len(passes) > 1}
+    for name, more in {**(variants or {}), **without}.items():
+        enter(name, ours(**more))
+    for name, peer in (peers or {}).items():
+        enter(name, peer)
+    truths.clear()
     if kernel_only:
         copies = _cold_copies(args)
         times = [
-            timing.time_calls([functools.partial(f, *x) for x in copies])
-            for f in contenders.values()
+            timing.time_calls([functools.partial(f, *x) for x in copies]) for f in calls.values()
         ]
     else:
-        times = timing.time_in_turns([functools.partial(f, *args) for f in contenders.values()])
-    results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(contenders, times)}
+        times = timing.time_in_turns([functools.partial(f, *args) for f in calls.values()])
+    results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(calls, times)}
     return Comparison(label, results, report)
+
+
+def machine() -> str:
+    card, triton = torch.cuda.get_device_name(), _triton.triton.__version__
+    return f"{card}, torch {torch.__version__}, Triton {triton}"
 
 
 def _first_calls(
@@ -128,13 +166,15 @@ def _tensors(result: Any) -> list[Tensor]:
     return [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, Tensor)]
 
 
-def _in_fp32(model: Callable[..., Any], args: Sequence[Any]) -> Any:
+def _in_fp32(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def widened(given: Any) -> Any:
         if isinstance(given, nn.Module):
             return copy.deepcopy(given).float()
         return accuracy.widened(given) if isinstance(given, Tensor) else given
 
-    return widened(model)(*_torch.tree_map(widened, tuple(args)))
+    return widened(model)(
+        *_torch.tree_map(widened, tuple(args)), **_torch.tree_map(widened, kwargs)
+    )
 
 
 def _cold_copies(args: Sequence[Any]) -> list[Sequence[Any]]:

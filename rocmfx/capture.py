@@ -58,7 +58,7 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
     except Exception as error:  # a limit of torch's tracer, which is no fault of ours
         messages.log.debug("the retrace failed", exc_info=error)
         raise _torch.Uncapturable(f"it cannot be traced ({messages.one_line(error)})") from error
-    names, writers = dynamo.ModuleNames(), defaultdict(list)
+    names, writers = dynamo.ModuleNames(), defaultdict[object, list[Node]](list)
     for node in list(module.graph.nodes):
         node.meta["module"] = names.of(node)
         _spell_out_autocast(node, fake_mode)

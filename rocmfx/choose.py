@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rocmfx import _torch, packs, targets
-from rocmfx.kernels import aiter_library
+from rocmfx import _torch, packs, probe, targets
 from rocmfx.kernels.base import Kernel, Tile
 from rocmfx.kernels.registry import operation_of
 from rocmfx.measure import BASELINE, Measurer, Trial
@@ -33,8 +32,8 @@ class Choice:
 class Chooser:
     def __init__(self, options: Options, measurer: Measurer, dry_run: Target | None) -> None:
         self.options, self.measurer, self.dry_run = options, measurer, dry_run
-        self.notes: dict[str, None] = {}
-        """What held for many sites, and is said once."""
+        self.unusable: dict[str, str] = {}
+        """Why each aiter kernel that was wanted cannot be used at all. It is said once."""
 
     def target_of(self, site: Site) -> Target:
         emulated = self.options.emulate if site.device.type == "cpu" else None
@@ -57,7 +56,7 @@ class Chooser:
                 break
         if not candidates:
             nobody = f"none of providers={list(self.options.providers)} has a kernel for this"
-            return Choice(target, _listing(passed_over) or nobody)
+            return Choice(target, listing(passed_over) or nobody)
         if select == "measure" and (choice := self._measure(site, target, candidates)):
             return choice
         kernel, packing = next(iter(candidates.items()))
@@ -65,9 +64,9 @@ class Chooser:
         if site.match.required:
             reason = "asked for"
         if others := {
-            name: why for name, why in passed_over.items() if f"{why}." not in self.notes
+            name: why for name, why in passed_over.items() if why != self.unusable.get(name)
         }:
-            reason += f"; not {_listing(others, named=True)}"
+            reason += f"; not {listing(others, named=True)}"
         tile = () if site.is_symbolic else kernel.tiles(site.sized, target)[0]
         return Choice(target, reason, kernel, tile, packing)
 
@@ -98,8 +97,11 @@ class Chooser:
                 reason = "the sizes vary, and it wins only at some: compile with dynamic=False"
         if reason:
             raise NearMiss(reason)
-        if self.dry_run is None and (reason := aiter_library.why_missing(*kernel.aiter_functions)):
-            self.notes[f"{reason}."] = None
+        cache_dir = self.options.cache_dir
+        if not self.dry_run and (
+            reason := probe.why_unusable(kernel, target, site.device, cache_dir)
+        ):
+            self.unusable[kernel.name] = reason
             raise NearMiss(reason)
 
     def _packing(
@@ -138,7 +140,7 @@ class Chooser:
             return Choice(target, original)
         if not timed:
             failures = {trial.kernel.name: str(outcomes[trial.label]) for trial in trials}
-            return None if site.match.required else Choice(target, _listing(failures))
+            return None if site.match.required else Choice(target, listing(failures))
 
         ranked = sorted(timed, key=lambda x: (self.measurer.cost(timed[x]), timed[x].device))
         best = ranked[0]
@@ -168,7 +170,7 @@ class Chooser:
         return f"measured {ours.device:.1f} us, against Inductor's {theirs.device:.1f} us"
 
 
-def _listing(reasons: Mapping[str, str], named: bool = False) -> str:
+def listing(reasons: Mapping[str, str], named: bool = False) -> str:
     """Each distinct reason once, with the kernels that gave it unless all did."""
     kernels: dict[str, list[str]] = {}
     for name, reason in reasons.items():

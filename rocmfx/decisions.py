@@ -6,8 +6,10 @@ import textwrap
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from rocmfx import messages
+from rocmfx.messages import printable
 
 FORMAT_VERSION = 1
 WHOLE_GRAPH = "graph"
@@ -41,6 +43,8 @@ class Report:
     decisions: list[Decision] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What holds for whole graphs, such as a pass that is turned off."""
+    flops: int = 0
+    """The matrix arithmetic of all the graphs, in one call of each."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -48,6 +52,7 @@ class Report:
 
     def extend(self, other: "Report") -> None:
         self.decisions += other.decisions
+        self.flops += other.flops
         for text in other.notes:
             self.note(text)
 
@@ -59,17 +64,58 @@ class Report:
         content = {"version": FORMAT_VERSION, "packed_bytes": self.packed_bytes}
         return json.dumps(content | dataclasses.asdict(self), indent=1)
 
+    def table(self) -> list[tuple[str, ...]]:
+        """A heading, then a row for each group of decisions that differ only in their layer."""
+        rows = [("Pass", "Module", "Count", "Kernel", "Work", "Why")]
+        for pass_name, decisions in self._by_pass().items():
+            for name, group in _folded(decisions):
+                first, module = group[0], printable(name) or "-"
+                source = "/".join(PurePath(first.source).parts[-2:])
+                why = first.reason + (f" [{source}]" if source and not first.applied else "")
+                kernel, count = first.kernel or "-", str(len(group))
+                rows.append((pass_name, module, count, kernel, self._share(group), printable(why)))
+        return list(rows)
+
+    def summary(self) -> str:
+        places = [each for each in self.decisions if each.pass_name != WHOLE_GRAPH]
+        return f"Replaced {self._taken(places)}."
+
     def __str__(self) -> str:
-        lines = _table(self.decisions) if self.decisions else ["No decisions."]
-        return "\n".join([*lines, *(f"Note: {printable(text)}" for text in self.notes)])
+        if not self.decisions:
+            return "\n".join(["No decisions.", *self._notes()])
+        rows, lines = self.table(), []
+        starts = messages.aligned([(*row[:-1], "|") for row in rows])
+        for start, row in zip(starts, rows):
+            first, *rest = textwrap.wrap(row[-1], 100, break_on_hyphens=False) or [""]
+            lines += [(start[:-1] + first).rstrip(), *(" " * len(start[:-1]) + x for x in rest)]
+        passes = {name: x for name, x in self._by_pass().items() if name != WHOLE_GRAPH}
+        parts = [f"  {name}: {self._taken(x)}" for name, x in passes.items() if len(passes) > 1]
+        return "\n".join([*lines, "", self.summary(), *parts, *self._notes()])
+
+    def _notes(self) -> list[str]:
+        return [f"Note: {printable(text)}" for text in self.notes]
+
+    def _by_pass(self) -> dict[str, list[Decision]]:
+        passes: dict[str, list[Decision]] = {}
+        for decision in self.decisions:
+            passes.setdefault(decision.pass_name, []).append(decision)
+        return passes
+
+    def _share(self, decisions: list[Decision]) -> str:
+        flops = sum(decision.flops for decision in decisions)
+        return f"{flops / self.flops:.1%}" if flops and self.flops else "-"
+
+    def _taken(self, places: list[Decision]) -> str:
+        taken = [each for each in places if each.applied]
+        text = f"{len(taken)} of {len(places)} places"
+        if (share := self._share(taken)) != "-":
+            text += f", with {share} of the matrix arithmetic"
+        if packed := sum(each.packed_bytes for each in taken):
+            text += f", and {messages.size(packed)} of packed weights"
+        return text
 
 
-def printable(text: str) -> str:
-    """Text from a model, with control characters escaped."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def folded(decisions: Iterable[Decision]) -> list[tuple[str, list[Decision]]]:
+def _folded(decisions: Iterable[Decision]) -> list[tuple[str, list[Decision]]]:
     """Decisions that differ only in their layer's number, with a name for each such group."""
     groups: dict[tuple[object, ...], list[Decision]] = {}
     for each in decisions:
@@ -81,30 +127,6 @@ def folded(decisions: Iterable[Decision]) -> list[tuple[str, list[Decision]]]:
 def _common_name(group: list[Decision]) -> str:
     parts = zip(*(decision.module.split(".") for decision in group))
     return ".".join(each[0] if len(set(each)) == 1 else "*" for each in parts)
-
-
-def _table(decisions: list[Decision]) -> list[str]:
-    passes = list(dict.fromkeys(decision.pass_name for decision in decisions))
-    groups = sorted(folded(decisions), key=lambda group: passes.index(group[1][0].pass_name))
-    rows = [("Pass", "Module", "Count", "Kernel", "Why")]
-    for name, (first, *others) in groups:
-        module, count = printable(name) or "-", str(1 + len(others))
-        rows.append((first.pass_name, module, count, first.kernel or "-", printable(first.reason)))
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = []
-    for *cells, reason in rows:
-        start = "  ".join(cell.ljust(width) for cell, width in zip(cells, widths)) + "  "
-        first_line, *rest = textwrap.wrap(reason, 100, break_on_hyphens=False) or [""]
-        lines += [(start + first_line).rstrip(), *(" " * len(start) + more for more in rest)]
-    return [*lines, "", _summary(decisions)]
-
-
-def _summary(decisions: list[Decision]) -> str:
-    places = [each for each in decisions if each.pass_name != WHOLE_GRAPH]
-    text = f"Replaced {sum(each.applied for each in places)} of {len(places)} places."
-    if packed := sum(each.packed_bytes for each in places):
-        text += f" Packed copies of weights take {messages.size(packed)}."
-    return text
 
 
 _lock = threading.Lock()
@@ -125,7 +147,7 @@ def record(graph: Report) -> None:
 def report() -> Report:
     """What this process's compiles have decided, since it began or since `reset`."""
     with _lock:
-        return Report(list(_report.decisions), list(_report.notes))
+        return Report(list(_report.decisions), list(_report.notes), _report.flops)
 
 
 def reset() -> None:
@@ -133,4 +155,5 @@ def reset() -> None:
     with _lock:
         _report.decisions.clear()
         _report.notes.clear()
+        _report.flops = 0
     messages.forget()

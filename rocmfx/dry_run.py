@@ -32,12 +32,23 @@ def explain(
     one in `emulate`, else this machine's GPU, else gfx942. Weights and inputs may be on `meta`.
     Nothing is timed: `select="measure"` is answered by the fixed rules of `"heuristic"`.
     """
+    return dry_run(model, args, kwargs, targets.named(target) if target else None, options)
+
+
+def dry_run(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    target: Target | None,
+    options: Mapping[str, Any] | None,
+) -> Report:
+    """`explain`, for a model whose own keywords may be called `target` or `options`."""
     chosen, model = read_options(options), dynamo.unwrapped(model)
     if not callable(model):
         raise TypeError(
             f"rocmfx: explain needs a module or a function, not a {type(model).__name__}"
         )
-    where = targets.named(target) if target else _default_target(chosen)
+    where = target or _default_target(chosen)
     run = functools.partial(_run, model, args, kwargs, where, dict(options or {}))
     try:
         # Dynamo fails on meta tensors in common models, and fake GPU tensors need a driver.

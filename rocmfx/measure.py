@@ -16,6 +16,7 @@ from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.registry import operation_of
 from rocmfx.measurement_cache import MeasurementCache, Outcome, fingerprint
 from rocmfx.options import Options
+from rocmfx.problems import summary
 from rocmfx.sites import Site, on_meta
 from rocmfx.targets import Target
 from rocmfx.timing import Timing
@@ -24,8 +25,6 @@ BASELINE = "inductor"
 
 _NO_MEMORY = "there was not enough free memory to measure it"
 _HALVES = (torch.float16, torch.bfloat16)
-# Fusing a quantiser moves the points at which its input is rounded, and with them a few codes.
-_DIFFERING_CODES = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Measurer:
         )
         jobs |= {trial.label: functools.partial(bench.check_and_time, trial) for trial in trials}
         if missing := [label for label in jobs if label not in outcomes]:
-            messages.progress(f"measuring {type(site.problem).__name__} {site.summary}")
+            messages.progress(f"measuring {type(site.problem).__name__} {summary(site.problem)}")
             with inductor.outside_the_compile(), timing.on(site.device):
                 for label in missing:
                     outcomes[label] = _attempt(jobs[label])
@@ -199,7 +198,7 @@ class _Bench:
             plain, precise = site.finish(operation_of(problem).reference(problem), values), None
         else:
             plain, precise = self.original(*values), self._in_fp32(values)
-        return [_tolerance(x, precise and precise[index]) for index, x in enumerate(plain)]
+        return list(map(accuracy.tolerance, plain, precise or [None] * len(plain)))
 
     def _in_fp32(self, values: Sequence[Any]) -> Tensors | None:
         """None for nodes that mean something else in fp32, such as those that reinterpret bits."""
@@ -215,12 +214,3 @@ class _Bench:
             return module(*_torch.tree_map_only(Tensor, accuracy.widened, values))
         except Exception:
             return None
-
-
-def _tolerance(plain: Tensor, precise: Tensor | None) -> tuple[Tensor, float]:
-    if plain.element_size() == 1 or not plain.is_floating_point():
-        return plain, _DIFFERING_CODES
-    rounding = torch.finfo(plain.dtype).eps
-    if precise is not None and (own := accuracy.error(plain, precise)) < 0.25:
-        return precise, max(2 * own, rounding)
-    return plain, max(4 * rounding, 1e-3)

@@ -8,7 +8,6 @@ docs/choosing.md gives the format.
 import contextlib
 import dataclasses
 import hashlib
-import importlib.metadata
 import json
 import os
 import uuid
@@ -20,6 +19,7 @@ import torch
 
 from rocmfx import _triton, messages
 from rocmfx._torch import inductor
+from rocmfx.kernels import aiter_library
 from rocmfx.timing import Timing
 
 FORMAT_VERSION = 1
@@ -36,15 +36,16 @@ def default_folder() -> Path:
 
 def fingerprint(device: torch.device, problem: Sequence[object]) -> str:
     """The key for a problem on this GPU with this software."""
-    try:
-        aiter = importlib.metadata.version("amd-aiter")
-    except importlib.metadata.PackageNotFoundError:
-        aiter = None
     card: object = device.type
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         card = properties.name, properties.multi_processor_count  # partitioned cards differ
-    software = inductor.source_digest(), torch.__version__, _triton.triton.__version__, aiter
+    software = (
+        inductor.source_digest(),
+        torch.__version__,
+        _triton.triton.__version__,
+        aiter_library.version(),
+    )
     switches = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
     return hashlib.sha256(repr((card, software, switches, problem)).encode()).hexdigest()[:40]
 

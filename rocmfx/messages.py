@@ -3,6 +3,7 @@
 import logging
 import sys
 import warnings
+from collections.abc import Sequence
 
 log = logging.getLogger("rocmfx")
 
@@ -40,6 +41,16 @@ def failed(error: Exception, strict: bool) -> str:
     mend = 'options={"strict": True} shows the traceback; please report it'
     warn_once("failure", f"falling back to Inductor after {one_line(error)}. {mend}.")
     return f"rocmfx failed with {one_line(error)}"
+
+
+def printable(text: str) -> str:
+    """Text from a model, with control characters escaped."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def size(nbytes: float) -> str:

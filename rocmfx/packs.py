@@ -74,7 +74,7 @@ def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
     with _lock:
         watching = [_watch(part) for part in parts]
         records = [_watched[id(part.untyped_storage())] for part in parts]
-        stamp = [(record.writes, _torch.version(part)) for record, part in zip(records, parts)]
+        stamp = [record.writes for record in records], _torch.versions(parts)
         key = _key(recipe, parts)
         if (pack := _packs.get(key)) is None:
             if parts[0].is_cuda:
@@ -89,7 +89,7 @@ def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
         pack.sources = [weakref.ref(weight) for weight in weights]
         # A recipe that launches a kernel clears the flag just by reading.
         watching = [_watch(part) for part in parts]
-        pack.stamp = [(record.writes, _torch.version(part)) for record, part in zip(records, parts)]
+        pack.stamp = [record.writes for record in records], _torch.versions(parts)
         return pack.tensors
 
 
@@ -126,15 +126,14 @@ class Lookup:
         parts = _parts(self._weights(args)) if self._has_wrappers else self._weights(args)
         addresses = tuple(map(_torch.address, parts))
         known = self._known.get(addresses)
-        if known and all(map(_torch.is_unwritten, parts)):
-            if known[0] == list(map(_torch.version, parts)):
-                self._misses = 0
-                return known[1]
+        if known and all(map(_torch.is_unwritten, parts)) and known[0] == _torch.versions(parts):
+            self._misses = 0
+            return known[1]
         with _lock:
             stale = not all(map(_torch.is_unwritten, parts))
             found = [packed(recipe, [args[i] for i in sources]) for recipe, sources in self._wanted]
             tensors = tuple(tensor for pack in found for tensor in pack)
-            self._known[addresses] = list(map(_torch.version, parts)), tensors
+            self._known[addresses] = _torch.versions(parts), tensors
         self._misses += stale
         if self._misses == _CALLS_BEFORE_WARNING:
             messages.warn_once(

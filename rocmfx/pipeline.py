@@ -1,15 +1,14 @@
 """Running the passes over a captured graph: recognise, choose, rewrite."""
 
-import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
 
-from rocmfx import _torch, messages, packs
+from rocmfx import _torch, arithmetic, messages, packs
 from rocmfx.capture import Captured, source_line
-from rocmfx.choose import Choice, Chooser
+from rocmfx.choose import Choice, Chooser, listing
 from rocmfx.decisions import Decision, Report
 from rocmfx.dumps import Dump
 from rocmfx.measure import BASELINE
@@ -17,6 +16,7 @@ from rocmfx.options import Options
 from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.registry import PASSES
+from rocmfx.problems import summary
 from rocmfx.rewrite import Rewriter
 from rocmfx.sites import Site
 
@@ -41,6 +41,10 @@ class _Place:
     def anchors(self) -> tuple[Node, ...]:
         return (self.site and self.site.match.sites) or (self.anchor,)
 
+    @property
+    def covered(self) -> list[Node]:
+        return [*self.anchors, *(self.site.region.nodes if self.site and self.choice else ())]
+
 
 class Pipeline:
     def __init__(self, captured: Captured, options: Options, chooser: Chooser, dump: Dump) -> None:
@@ -48,7 +52,7 @@ class Pipeline:
         self._budget: float | None = None
 
     def run(self) -> Report:
-        report = Report()
+        report = Report(flops=sum(map(arithmetic.flops, self.captured.module.graph.nodes)))
         for each in PASSES:
             if not getattr(self.options, each.name, True):
                 report.note(f"the {each.name} pass is turned off.")
@@ -56,9 +60,12 @@ class Pipeline:
             with self.dump.around(each.name, self.captured.module):
                 places = list(self._places(each))
                 self._keep_to_budget(places)
-                report.decisions += [x for place in places for x in _decisions(each.name, place)]
+                for place in places:
+                    report.decisions += (decisions := _decisions(each.name, place))
+                    self.dump.mark(decisions[0], place.covered)
                 self._rewrite(places)
-        report.notes += self.chooser.notes
+        if self.chooser.unusable:
+            report.note(f"not using {listing(self.chooser.unusable, named=True)}.")
         return report
 
     def _places(self, each: Pass) -> Iterator[_Place]:
@@ -66,9 +73,7 @@ class Pipeline:
         found = (graph.find_nodes(op="call_function", target=x, sort=False) for x in each.anchors)
         for anchor in sorted(node for group in found for node in group):
             if anchor not in settled and (place := self._look_at(anchor, each)):
-                settled.update(place.anchors)
-                if place.site and place.choice:
-                    settled.update(place.site.region.nodes)
+                settled.update(place.covered)
                 yield place
 
     def _look_at(self, anchor: Node, each: Pass) -> _Place | None:
@@ -152,37 +157,34 @@ def _gain(site: Site, choice: Choice) -> float:
     """The time saved where it was measured, else the work done, which it should follow."""
     if choice.kernel and BASELINE in choice.times_us:
         return choice.times_us[BASELINE] - choice.times_us[choice.kernel.name]
-    return _flops(site)
+    return sum(map(arithmetic.flops, site.region.nodes))
 
 
-def _flops(site: Site) -> int:
-    with contextlib.suppress(_torch.DataDependent):
-        return site.sized.flops()
-    return 0
-
-
-def _decisions(pass_name: str, place: _Place) -> Iterator[Decision]:
-    """One for each anchor. What belongs to the whole match is counted at the first."""
+def _decisions(pass_name: str, place: _Place) -> list[Decision]:
+    """One for each anchor. A pack that they share is counted at the first."""
+    choice, site, decisions = place.outcome, place.site, list[Decision]()
     for anchor in place.anchors:
-        where = {
-            "module": anchor.meta.get("module", ""),
-            "source": source_line(anchor),
-            "node": anchor.name,
-        }
-        choice, site, is_first = place.outcome, place.site, anchor is place.anchors[0]
-        if isinstance(choice, str) or site is None:
-            yield Decision(pass_name, applied=False, kernel=None, reason=str(choice), **where)
-            continue
-        yield Decision(
+        worked = site.region.nodes if site and len(place.anchors) == 1 else [anchor]
+        decision = Decision(
             pass_name,
-            applied=choice.kernel is not None,
-            kernel=choice.kernel.name if choice.kernel else None,
-            reason=choice.reason,
-            problem=site.summary,
-            target=choice.target.name,
-            tile=repr(choice.tile) if choice.tile else "",
-            flops=_flops(site) if is_first else 0,
-            packed_bytes=choice.packing.nbytes if choice.packing and is_first else 0,
-            times_us=dict(choice.times_us),
-            **where,
+            anchor.meta.get("module", ""),
+            applied=False,
+            kernel=None,
+            reason=choice if isinstance(choice, str) else choice.reason,
+            source=source_line(anchor),
+            node=anchor.name,
+            flops=sum(map(arithmetic.flops, worked)),
         )
+        if site and isinstance(choice, Choice):
+            decision = replace(
+                decision,
+                applied=choice.kernel is not None,
+                kernel=choice.kernel.name if choice.kernel else None,
+                problem=summary(site.problem),
+                target=choice.target.name,
+                tile=repr(choice.tile) if choice.tile else "",
+                packed_bytes=choice.packing.nbytes if choice.packing and not decisions else 0,
+                times_us=dict(choice.times_us),
+            )
+        decisions.append(decision)
+    return decisions

@@ -61,7 +61,7 @@ class Rewriter:
             if packs_so_far
             else next(reversed(self.captured.inputs))
         )
-        placeholders = []
+        placeholders: list[Node] = []
         for value in packing.values:
             with self.graph.inserting_after(previous):
                 previous = self.graph.placeholder(f"packed_{len(packs_so_far)}_{len(placeholders)}")

@@ -13,7 +13,7 @@ from torch.fx import Node
 from rocmfx import _torch, regions
 from rocmfx._torch import retrace
 from rocmfx.capture import Captured
-from rocmfx.kernels.base import Kernel, Tensors, Tile, dtype_name
+from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.packs import Recipe
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.problems import Problem
@@ -57,10 +57,6 @@ class Site:
     def sized(self) -> Problem:
         """The problem on meta tensors, with the sizes of the call being compiled."""
         return self.problem.map(on_meta)
-
-    @property
-    def summary(self) -> str:
-        return " ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in self.problem.tensors())
 
     def _spread(self, values: Sequence[Any]) -> list[Any]:
         return [values[self.inputs.index(node)] for node in self.match.inputs]

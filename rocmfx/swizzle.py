@@ -1,13 +1,15 @@
 """`apply_swizzle`: aiter's preshuffled GEMM for people who do not compile."""
 
 import functools
-from typing import TypeVar
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rocmfx import _torch, packs, targets
+from rocmfx import _torch, messages, packs, probe, targets
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.base import Kernel
 from rocmfx.kernels.linear import OPERATION, layout
@@ -29,25 +31,28 @@ def apply_swizzle(model: M) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"rocmfx: apply_swizzle needs an nn.Module, not a {type(model).__name__}")
-    missing = [aiter_library.why_missing(*kernel.aiter_functions) for kernel in _KERNELS]
-    if all(missing):
-        raise ImportError(f"rocmfx: apply_swizzle needs AMD's aiter, but {missing[0]}.")
-    # CPU tensors have no target of their own. gfx942's GEMM takes the most shapes.
-    on_cpu = read_options().emulate or targets.named("gfx942")
+    if reason := aiter_library.why_absent():
+        raise ImportError(f"rocmfx: apply_swizzle needs AMD's aiter, but {reason}.")
+    options = read_options()
+    choose = functools.partial(_kernel_for, options.emulate, options.cache_dir)
     for layer in model.modules():
-        if type(layer).forward is nn.Linear.forward and "forward" not in vars(layer):
+        if isinstance(layer, nn.Linear) and _has_stock_forward(layer):
             shape = layer.out_features, layer.in_features
             if not (layout.why_not_shuffled(*shape) or layout.why_too_small(*shape)):
-                layer.forward = functools.partial(_forward, layer, on_cpu)
+                layer.forward = functools.partial(_forward, layer, choose)
     return model
 
 
-def _forward(layer: nn.Linear, on_cpu: Target, input: Tensor) -> Tensor:
+def _has_stock_forward(layer: nn.Linear) -> bool:
+    return type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
+
+
+def _forward(layer: nn.Linear, choose: Callable[[Linear], Any], input: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     if not torch.compiler.is_compiling() and _is_plain_inference(input, weight, bias):
         problem = Linear(input.reshape(-1, weight.shape[1]), (weight,), (bias,))
-        target = targets.of_device(input.device) if input.is_cuda else on_cpu
-        if (kernel := _kernel_for(problem, target)) and not packs.why_unwatchable(weight):
+        if (chosen := choose(problem)) and not packs.why_unwatchable(weight):
+            kernel, target = chosen
             (product,) = kernel.apply(problem, packs.packed(_SHUFFLE, [weight]), target, ())
             return product.view(*input.shape[:-1], weight.shape[0])
     return F.linear(input, weight, bias)
@@ -67,10 +72,15 @@ def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return not is_recast and x.shape[-1:] == weight.shape[1:]
 
 
-def _kernel_for(problem: Linear, target: Target) -> Kernel[Linear] | None:
+def _kernel_for(
+    emulate: Target | None, cache_dir: Path | None, problem: Linear
+) -> tuple[Kernel[Linear], Target] | None:
+    device = problem.x.device
+    # CPU tensors have no target of their own. gfx942's GEMM takes the most shapes.
+    target = targets.of_device(device) if problem.x.is_cuda else emulate or targets.named("gfx942")
     for kernel in _KERNELS:
-        if not (
-            kernel.refusal(problem, target) or aiter_library.why_missing(*kernel.aiter_functions)
-        ):
-            return kernel
+        if kernel.refusal(problem, target) is None:
+            if (reason := probe.why_unusable(kernel, target, device, cache_dir)) is None:
+                return kernel, target
+            messages.warn_once(kernel.name, f"apply_swizzle cannot use {kernel.name}: {reason}.")
     return None

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rocmfx
-from rocmfx import timing
+from rocmfx import probe, timing
 from rocmfx._torch import inductor
 from rocmfx.kernels import aiter_library
 from rocmfx.measure import Measurer
@@ -53,8 +53,9 @@ def install_aiter(monkeypatch):
 
 
 @pytest.fixture
-def aiter(install_aiter):
-    """The strict stand-in for aiter, newly imported."""
+def aiter(install_aiter, monkeypatch):
+    """The strict stand-in for aiter, newly imported, and taken to have passed its probes."""
+    monkeypatch.setattr(probe, "_run", lambda *args: "passed")
     install_aiter(Path(__file__).parent / "stand_in")
     import aiter
 

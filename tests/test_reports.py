@@ -41,7 +41,10 @@ def test_the_table_folds_repeated_layers():
     compiled(Stack())(normal(2, 32))
     rows = [line.split() for line in str(rocmfx.report()).splitlines()]
     assert rows[1][:4] == ["linear", "blocks.*.up", "3", "triton.linear"]
-    assert " ".join(rows[2]) == "linear head 1 - N=10 is not a multiple of 16"
+    assert " ".join(rows[2]).startswith(
+        "linear head 1 - 9.4% N=10 is not a multiple of 16 [tests/test_reports.py:"
+    )
+    assert "3 of 4 places, with 90.6% of the matrix arithmetic, and 6 KiB" in str(rocmfx.report())
 
 
 def test_json_holds_every_decision_and_reset_forgets_them():

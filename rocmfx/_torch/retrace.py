@@ -42,12 +42,13 @@ def retrace(captured: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, 
     _check(captured)
     mode, contexts = detect_fake_mode(inputs), TracingContext.get().tensor_to_context
 
+    assert mode is not None
+
     def fake(tensor: Tensor) -> Tensor:
         context = contexts.get(tensor)  # carries the sizes that Dynamo made symbolic
         source = context and context.tensor_source
         return mode.from_tensor(tensor, symbolic_context=context, source=source)
 
-    assert mode is not None
     fakes = [fake(x) if isinstance(x, Tensor) else x for x in inputs]
     restoring = torch.set_grad_enabled(torch.is_grad_enabled())  # the graph may leave it changed
     with restoring, mode, enable_python_dispatcher(), preserve_node_meta():

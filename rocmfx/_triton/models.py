@@ -53,7 +53,7 @@ def _reduce(
     program: Program, input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False
 ) -> Any:
     handles = [x.handle for x in (input if isinstance(input, tuple) else (input,))]
-    shape = np.add.reduce(np.zeros(handles[0].data.shape, bool), axis, keepdims=keep_dims).shape
+    shape = np.shape(np.zeros(handles[0].data.shape, bool).any(axis, keepdims=keep_dims))
     if axis is None:
         handles, axis = [TensorHandle(x.data.ravel(), x.dtype) for x in handles], 0
     if combine_fn.fn.__module__ == tl.standard.__name__ and combine_fn.__name__ in _FOLDS:

@@ -1,7 +1,9 @@
 """Finding AMD's aiter, which is optional, and its functions."""
 
 import functools
+import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
@@ -25,21 +27,35 @@ def why_missing(*paths: str) -> str | None:
 
 def forget() -> None:
     """Look again next time, as after installing aiter."""
-    _why_not_imported.cache_clear()
-    _look_up.cache_clear()
+    for cached in (_folder, version, why_not_importable, _look_up):
+        cached.cache_clear()
+
+
+def why_absent() -> str | None:
+    """Why there is no aiter to import. This runs none of its code."""
+    return found if isinstance(found := _folder(), str) else None
 
 
 @functools.cache
-def _why_not_imported() -> str | None:
+def version() -> str | None:
+    """aiter has no `__version__`, and most people run a checkout, so its files count too."""
+    if isinstance(folder := _folder(), str):
+        return None
     try:
-        spec = importlib.util.find_spec("aiter")  # a dotted name here would import the package
-    except (ImportError, ValueError):
-        spec = None
-    if spec is None:
-        return f"aiter is not installed: {INSTALL}"
-    folders = spec.submodule_search_locations or []
-    if not any(Path(folder, "ops", "shuffle.py").is_file() for folder in folders):
-        return f"the installed package named aiter is not AMD's: uninstall it, then {INSTALL}"
+        release = importlib.metadata.version("amd-aiter")
+    except importlib.metadata.PackageNotFoundError:
+        release = "unreleased"
+    files = sorted([*folder.glob("*.py"), *folder.glob("ops/**/*.py")])
+    stamps = [
+        (str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()
+    ]
+    return f"{release} ({hashlib.sha256(repr(stamps).encode()).hexdigest()[:8]})"
+
+
+@functools.cache
+def why_not_importable() -> str | None:
+    if reason := why_absent():
+        return reason
     try:
         importlib.import_module("aiter")
     except Exception as error:  # without ROCm it raises RuntimeError
@@ -48,8 +64,21 @@ def _why_not_imported() -> str | None:
 
 
 @functools.cache
+def _folder() -> Path | str:
+    try:
+        spec = importlib.util.find_spec("aiter")  # a dotted name here would import the package
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None:
+        return f"aiter is not installed: {INSTALL}"
+    folders = map(Path, spec.submodule_search_locations or [])
+    namesake = f"the installed package named aiter is not AMD's: uninstall it, then {INSTALL}"
+    return next((x for x in folders if (x / "ops" / "shuffle.py").is_file()), namesake)
+
+
+@functools.cache
 def _look_up(path: str) -> Callable[..., Any] | str:
-    if reason := _why_not_imported():
+    if reason := why_not_importable():
         return reason
     module, _, name = f"aiter.{path}".rpartition(".")
     try:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rocmfx.problems import P
+from rocmfx.problems import dtype_name as dtype_name
 from rocmfx.targets import Target
 
 Tile = tuple[int, ...]
@@ -97,11 +98,6 @@ class Operation(Generic[P]):
     """Within one provider, in order of preference."""
     examples: Callable[[torch.device], Iterable[P]]
     """Random problems that between them reach every kernel and each row of its tile table."""
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    short = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
-    return short.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def why_not_half(dtype: torch.dtype) -> str | None:

@@ -25,10 +25,3 @@ def begin(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
-    )

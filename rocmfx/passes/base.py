@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -48,7 +49,7 @@ class Match:
 class Pass:
     name: str
     """Its option, and its name in reports."""
-    anchors: Collection[object]
+    anchors: Collection[Callable[..., Any]]
     """The ops at which to look."""
     recognise: Callable[[Node, Options], Iterable[Match]]
     """The matches at one anchor, largest first: the first that a kernel takes is applied.

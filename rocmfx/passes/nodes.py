@@ -17,7 +17,7 @@ aten = torch.ops.aten
 CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default)
 DROPOUTS = (aten.dropout.default, aten.dropout_.default)
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[object, str] = {
     **dict.fromkeys((aten.relu.default, aten.relu_.default), "relu"),
     **dict.fromkeys((aten.relu6.default, aten.relu6_.default), "relu6"),
     **dict.fromkeys((aten.silu.default, aten.silu_.default), "silu"),

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 P = TypeVar("P", bound="Problem")
@@ -42,3 +43,12 @@ class Problem:
     def flops(self) -> int:
         """Multiplications and additions, for reports. Sizes are concrete when this is asked."""
         return 0
+
+
+def summary(problem: Problem) -> str:
+    return " ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in problem.tensors())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    short = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+    return short.get(dtype) or str(dtype).removeprefix("torch.")

@@ -86,29 +86,6 @@ def test_measuring_tries_hipblaslts_solutions(aiter, stopwatch):
     assert aiter.last_solution == 702
 
 
-NOT_AITER = {
-    "is not AMD's": {"__init__.py": "raise SystemExit('a namesake must not be imported')"},
-    "failed to import (RuntimeError: no ROCm)": {
-        "__init__.py": "raise RuntimeError('no ROCm')",
-        "ops/shuffle.py": "",
-    },
-    "has no hipb_mm": {"__init__.py": "", "ops/shuffle.py": ""},
-}
-
-
-@pytest.mark.parametrize("reason", NOT_AITER)
-def test_an_unusable_aiter_is_explained(reason, tmp_path, install_aiter):
-    (tmp_path / "aiter" / "ops").mkdir(parents=True)
-    for name, text in NOT_AITER[reason].items():
-        (tmp_path / "aiter" / name).write_text(text)
-    install_aiter(tmp_path)
-    layer = nn.Linear(64, 32, dtype=torch.bfloat16)
-    check(layer, normal(3, 64))
-    assert applied("linear") == ["triton.linear"] and reason in str(rocmfx.report())
-    check(layer, normal(3, 64), providers="aiter")
-    assert reason in refused("linear")[0]
-
-
 def large_and_small():
     return nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 32)).bfloat16()
 

@@ -1,5 +1,10 @@
-"""Tile sizes for the few-row GEMM."""
+"""Tile sizes for the few-row GEMM.
 
+Reading a weight at full speed takes many bytes in flight on every compute unit. So a narrow
+layer gets narrow tiles that are deep in K, and a wide one gets wide tiles, which read x less often.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rocmfx.targets import Target
@@ -20,15 +25,58 @@ class GemmTile(NamedTuple):
     """The parts of K that separate workgroups sum."""
     warps: int
     stages: int
-    pdl: int = 1
 
 
-def tiles(rows: int, outputs: int, depth: int, shuffled: bool, target: Target) -> list[GemmTile]:
+# Columns as in GemmTile, after `rows`. NVIDIA's were timed on an H200. AMD's were chosen by their
+# machine code: 128-bit loads, no spills, and room for two waves a SIMD.
+_ONE_ROW = {
+    "narrow": [(4, 2048, 1, 1, 8, 1), (4, 1024, 1, 1, 4, 1)],
+    "middling": [(4, 1024, 1, 1, 4, 1), (8, 512, 1, 1, 4, 1), (1, 2048, 1, 1, 2, 1)],
+    "wide": [(4, 1024, 1, 1, 4, 3), (1, 2048, 1, 1, 2, 1)],
+}
+_NVIDIA = {
+    "narrow": [(64, 128, 1, 4, 4, 4), (16, 512, 4, 1, 4, 6)],
+    "middling": [(64, 128, 1, 1, 4, 6), (32, 256, 4, 1, 4, 6), (64, 128, 1, 2, 4, 5)],
+    "wide": [(64, 128, 1, 1, 4, 6), (64, 128, 1, 1, 4, 4)],
+}
+_AMD = {
+    "narrow": [(16, 256, 4, 4, 4, 2), (16, 256, 4, 1, 4, 2)],
+    "middling": [(16, 256, 4, 1, 4, 2), (64, 128, 1, 4, 4, 2)],
+    "wide": [(32, 256, 4, 1, 4, 2), (64, 128, 1, 1, 4, 2)],
+}
+_MANY_ROWS = GemmTile(128, 64, 64, 1, 1, 4, 3)
+
+
+def tiles(
+    rows: int, widths: Sequence[int], depth: int, gated: bool, shuffled: bool, target: Target
+) -> list[GemmTile]:
+    per_unit = sum(widths) / target.compute_units
+    kind = "narrow" if per_unit < 24 else "middling" if per_unit < 64 else "wide"
     if rows > FEW_ROWS:
-        return [GemmTile(128, 64, 64, 1, 1, 4, 2)]
-    block = 16 if rows <= 16 else 32 if rows <= 32 else 64
-    if rows == 1 and not shuffled:
-        return [GemmTile(1, 2, 2048, 1, 1, 4, 1), GemmTile(16, 16, 512, 4, 1, 4, 4)]
-    if target.vendor == "nvidia" and rows <= 16:
-        return [GemmTile(16, 16, 512, 4, 1, 4, 4), GemmTile(16, 32, 256, 4, 1, 4, 3)]
-    return [GemmTile(block, 32, 256, 4, 1, 4, 2)]
+        found = [_MANY_ROWS]
+    elif rows == 1 and not shuffled:
+        found = [GemmTile(1, *sizes) for sizes in _ONE_ROW[kind]]
+    else:
+        block = 16 if rows <= 16 else 32 if rows <= 32 else 64
+        table = _NVIDIA if target.vendor == "nvidia" else _AMD
+        found = [GemmTile(block, *sizes) for sizes in table[kind]]
+    if len(widths) > 1:  # each result of a split needs a launch of its own to finish it
+        found = [tile for tile in found if tile.splits == 1]
+    return list(dict.fromkeys(_fitted(tile, depth, 1 + gated, target) for tile in found))
+
+
+def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTile:
+    """No deeper than the weight, and within the target's shared memory."""
+
+    def stage_bytes(step: int) -> int:
+        return 2 * step * (tile.rows + weights * tile.outputs)
+
+    is_amd = target.vendor == "amd"
+    room = target.shared_bytes // 2  # so that two workgroups, and two waves a SIMD, fit
+    step, stages = tile.depth, min(tile.stages, 2) if is_amd else tile.stages
+    while step > 32 * tile.slices and (step >= 2 * depth or stage_bytes(step) > room):
+        step //= 2
+    splits = min(tile.splits, max(depth // (4 * step), 1))
+    return tile._replace(
+        depth=step, splits=splits, stages=min(stages, target.shared_bytes // stage_bytes(step))
+    )

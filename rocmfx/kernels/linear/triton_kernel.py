@@ -133,13 +133,6 @@ def rocmfx_linear(
     else:
         total = tl.zeros((SLICES, BN, BM), tl.float32)
     up = total
-    if OVERLAP == 2:
-        lines = tl.arange(0, BN * 16)
-        if SHUFFLED:
-            ahead = lines // 256 * 16 * n_stride + lines % 256 * 64
-        else:
-            ahead = lines // 16 * n_stride + lines % 16 * 64
-        overlap.prefetch(W + corner + ahead)
     overlap.begin(OVERLAP)
     for start in tl.range(first, last, BK, num_stages=STAGES):
         left, remaining = last - start, width - block * BN
@@ -178,10 +171,10 @@ def rocmfx_linear(
 
 
 @triton.jit
-def _summed(Parts: tl.tensor, at: tl.tensor, size: int, SPLITS: tl.constexpr) -> tl.tensor:
-    total = tl.zeros(at.shape, tl.float32)
+def _summed(Parts: tl.tensor, inside: tl.tensor, size: int, SPLITS: tl.constexpr) -> tl.tensor:
+    total = tl.zeros(inside.shape, tl.float32)
     for _ in tl.static_range(SPLITS):
-        total += tl.load(Parts + at, at < size, 0.0)
+        total += tl.load(Parts, inside, 0.0)
         Parts += size
     return total
 
@@ -193,13 +186,16 @@ def rocmfx_linear_finish(
     SPLITS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue by itself, on partial sums `[SPLITS, M, N]`."""
+    blocks = tl.cdiv(width, BLOCK)
+    n = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    at, inside = (tl.program_id(0) // blocks).to(tl.int64) * width + n, n < width
     overlap.begin(OVERLAP)
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    y = _biased(_summed(Parts, at, size, SPLITS), Bias, at % width, at < size, scale)
-    y = activate(y, ACTIVATION)
+    y = activate(
+        _biased(_summed(Parts + at, inside, size, SPLITS), Bias, n, inside, scale), ACTIVATION
+    )
     if UpParts is not None:
-        y *= _biased(_summed(UpParts, at, size, SPLITS), UpBias, at % width, at < size, scale)
-    tl.store(Out + at, y, at < size)
+        y *= _biased(_summed(UpParts + at, inside, size, SPLITS), UpBias, n, inside, scale)
+    tl.store(Out + at, y, inside)
 
 
 def _empty_results(
@@ -241,7 +237,7 @@ def linear(
 
     if x.stride(1) != 1 or x.stride(0) > _WIDEST_STRIDE:
         x = x.contiguous()
-    sizes = GemmTile(*tile) if tile else tiles(rows, sum(widths), depth, shuffled, gpu)[0]
+    sizes = GemmTile(*tile) if tile else tiles(rows, widths, depth, gated, shuffled, gpu)[0]
     is_split = sizes.splits > 1
     sums = [x.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in widths if is_split]
     blocks = sum(-(-out.shape[-1] // sizes.outputs) for out in sums or outs)
@@ -267,11 +263,9 @@ def linear(
         ACTIVATION="none" if is_split else activation,
         GATED=gated and not is_split,
         num_warps=sizes.warps,
-        **(
-            overlap.options(gpu) | {"OVERLAP": sizes.pdl % 4}
-            if sizes.pdl % 4 and gpu.vendor == "nvidia"
-            else {"OVERLAP": 0}
-        ),
+        **overlap.options(gpu),
+        # The preshuffled layout is that of the 16x16 matrix instruction.
+        **({"matrix_instr_nonkdim": 16} if gpu.lanes == 64 else {}),
     )
     if is_split:
         _finish(sums, biases, outs, activation, scale, gpu)
@@ -290,7 +284,7 @@ def _finish(
     for parts, bias, out in zip(sums, biases, outs):
         _triton.launch(
             rocmfx_linear_finish,
-            (-(-out.numel() // _FINISH_BLOCK),),
+            (out.shape[0] * -(-out.shape[1] // _FINISH_BLOCK),),
             *(parts, up, bias, up_bias, out, out.numel(), out.shape[1], scale),
             SPLITS=parts.shape[0],
             ACTIVATION=activation,
@@ -319,7 +313,7 @@ class _TritonLinear(Kernel[Linear]):
 
     def tiles(self, problem: Linear, target: Target) -> Sequence[Tile]:
         rows, depth = problem.x.shape
-        return tiles(rows, sum(problem.widths), depth, self.shuffled, target)
+        return tiles(rows, problem.widths, depth, problem.gated, self.shuffled, target)
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         weights, epilogue = (

@@ -1,0 +1,92 @@
+"""`rocmfx doctor`: what rocmfx finds on this machine, and the mend for what it does not."""
+
+import argparse
+import importlib
+import platform
+from typing import Any
+
+import torch
+
+import rocmfx
+from rocmfx import isolation, messages, targets
+from rocmfx.options import Options, read_options
+
+_SECONDS = 600
+
+
+def run(arguments: argparse.Namespace) -> int:
+    print(*messages.aligned(facts()), sep="\n")
+    return 0
+
+
+def facts() -> list[tuple[str, str]]:
+    """Drivers and aiter are touched only in subprocesses, so a broken one is reported like the rest."""
+    build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    probes = {
+        "Triton": _triton,
+        "GPU": _gpus,
+        "gluon": _gluon,
+        "aiter": _aiter,
+        "Options": _options,
+    }
+    rows = [
+        ("rocmfx", rocmfx.__version__),
+        ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        (
+            "torch",
+            f"{torch.__version__} ({build if torch.version.hip or torch.version.cuda else 'CPU'} build)",
+        ),
+    ]
+    found = dict(isolation.run_each(list(probes.values()), _SECONDS, len(probes)))
+    return rows + [(name, _text(found[index])) for index, name in enumerate(probes)]
+
+
+def _text(result: Any) -> str:
+    return f"unusable: {result.reason}" if isinstance(result, isolation.Crash) else result
+
+
+def _gpus() -> str:
+    if not torch.cuda.is_available():
+        mend = "check the driver" if torch.version.hip else "an AMD GPU needs a ROCm build of torch"
+        return f'none that torch can use: {mend}. `rocmfx explain` and emulate="gfx942" need none'
+    lines = []
+    for index in range(torch.cuda.device_count()):
+        card, target = (
+            torch.cuda.get_device_properties(index),
+            targets.of_device(torch.device("cuda", index)),
+        )
+        kind = "" if target.name in targets.TARGETS else ", which gets the portable kernels"
+        lines.append(f"{card.name} ({target.name}{kind}; {messages.size(card.total_memory)})")
+    return ", ".join(f"{lines.count(line)} x {line}" for line in dict.fromkeys(lines))
+
+
+def _triton() -> str:
+    from rocmfx import _triton
+
+    mend = "; too old: rocmfx needs 3.6, which comes with torch 2.11"
+    return _triton.triton.__version__ + (mend if _triton.VERSION < (3, 6) else "")
+
+
+def _gluon() -> str:
+    importlib.import_module("triton.experimental.gluon")
+    return "found, in Triton"
+
+
+def _aiter() -> str:
+    from rocmfx import verify
+    from rocmfx.kernels import aiter_library
+
+    if reason := aiter_library.why_not_importable():
+        return f"{reason}. Without it, rocmfx uses its own kernels"
+    kernels = [kernel for _, kernel in verify.all_kernels() if kernel.aiter_functions]
+    missing = filter(None, (aiter_library.why_missing(*x.aiter_functions) for x in kernels))
+    return "; ".join([f"found, {aiter_library.version()}", *missing])
+
+
+def _options() -> str:
+    from rocmfx.measurement_cache import default_folder
+
+    options, defaults = vars(read_options()), vars(Options())
+    changed = [f"{name}={value}" for name, value in options.items() if value != defaults[name]]
+    cache = f"measurements are kept in {options['cache_dir'] or default_folder()}"
+    return f"{', '.join(changed) or 'no ROCMFX_ variable is set'}; {cache}"

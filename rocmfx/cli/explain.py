@@ -1,0 +1,22 @@
+"""`rocmfx explain`: the dry run, for a model that is only named."""
+
+import argparse
+import contextlib
+import sys
+
+from rocmfx import messages, targets
+from rocmfx.cli import models
+from rocmfx.dry_run import dry_run
+from rocmfx.options import read_options
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = models.options_of(arguments)
+    read_options(options)  # mistakes should not wait for the model
+    target = targets.named(arguments.target) if arguments.target else None
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the model's code prints
+        loaded = models.load(arguments, "meta")
+        messages.progress(f"tracing {arguments.model}")
+        report = dry_run(loaded.model, loaded.args, loaded.kwargs, target, options)
+    print(report.to_json() if arguments.json else report)
+    return 0

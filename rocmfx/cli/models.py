@@ -1,0 +1,115 @@
+"""From MODEL on the command line to a model and inputs for it."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rocmfx import _torch, messages
+from rocmfx.cli import UsageError
+from rocmfx.spelling import unknown
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+
+
+@dataclass
+class Loaded:
+    model: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    batch: int = 1
+    length: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    trust_remote_code: bool = False
+
+
+def load(arguments: argparse.Namespace, device: str) -> Loaded:
+    """Library models are built from their configuration alone, with random weights."""
+    if arguments.dtype and arguments.dtype.lower() not in _DTYPES:
+        raise unknown("dtype", arguments.dtype, _DTYPES)
+    dtype = _DTYPES[arguments.dtype.lower()] if arguments.dtype else None
+    request = Request(
+        arguments.batch, arguments.length, dtype or torch.bfloat16, arguments.trust_remote_code
+    )
+    source, _, name = arguments.model.partition(":")
+    if source in ("hf", "timm") and name:
+        from rocmfx.cli import hub_models
+
+        with torch.device(device):
+            loaded = (hub_models.from_hub if source == "hf" else hub_models.from_timm)(
+                name, request
+            )
+        return moved(loaded, None, request.dtype)
+    path, _, function = arguments.model.rpartition(":")
+    if not path.endswith(".py"):
+        forms = "hf:NAME_OR_FOLDER, timm:NAME or FILE.py:FUNCTION"
+        raise UsageError(f"cannot read the model {arguments.model!r}: give {forms}")
+    return moved(
+        _from_file(Path(path).expanduser(), function), None if device == "meta" else device, dtype
+    )
+
+
+def options_of(arguments: argparse.Namespace) -> dict[str, str]:
+    if bare := [text for text in arguments.option if "=" not in text]:
+        raise UsageError(f"--option takes NAME=VALUE, such as attention=off, not {bare[0]!r}")
+    return {name.strip(): value for name, _, value in (x.partition("=") for x in arguments.option)}
+
+
+def library(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        missing = (error.name or name).partition(".")[0]
+        raise UsageError(
+            f"this needs {missing}, which is not installed: pip install {missing}"
+        ) from error
+
+
+def _from_file(path: Path, name: str) -> Loaded:
+    spec = importlib.util.spec_from_file_location("rocmfx_users_model", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise UsageError(f"there is no file {path}, counting from {os.getcwd()}")
+    sys.path.insert(0, str(path.absolute().parent))  # as when Python runs a script
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"{path} fails to import, with {messages.one_line(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise (
+            unknown(f"function in {path}:", name, known)
+            if known
+            else UsageError(f"{path} defines no function")
+        )
+    match function():
+        case (model, torch.Tensor() as x) if callable(model):
+            return Loaded(model, (x,))
+        case (model, dict() as kwargs) if callable(model):
+            return Loaded(model, (), kwargs)
+        case (model, [*args]) if callable(model):
+            return Loaded(model, tuple(args))
+    raise UsageError(f"{name}() in {path} must return (model, args), with args a tuple")
+
+
+def moved(loaded: Loaded, device: str | None, dtype: torch.dtype | None) -> Loaded:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+    if isinstance(loaded.model, torch.nn.Module):
+        torch.nn.Module.to(loaded.model, device=device, dtype=dtype).eval()
+    return Loaded(
+        loaded.model, *_torch.tree_map_only(torch.Tensor, move, (loaded.args, loaded.kwargs))
+    )

@@ -1,0 +1,199 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from rocmfx import bench, verify
+from rocmfx.cli import main
+from rocmfx.cli.bench import plot
+from rocmfx.decisions import Decision, Report
+
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
+FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 1, "num_single_layers": 1}
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is what happens with no GPU")
+
+
+def folder_with(tmp_path, config, name="config.json"):
+    (path := tmp_path / "my modèl" / name).parent.mkdir(parents=True)
+    path.write_text(config if isinstance(config, str) else json.dumps(config))
+    return f"hf:{tmp_path / 'my modèl'}"
+
+
+@pytest.fixture
+def script(tmp_path):
+    code = """
+        import torch
+        print("chatter")
+        def build():
+            return torch.nn.Linear(1024, 1024), (torch.randn(4, 1024),)
+        def no_inputs():
+            return torch.nn.Linear(8, 8)
+    """
+    (tmp_path / "mine.py").write_text(textwrap.dedent(code))
+    return str(tmp_path / "mine.py")
+
+
+def command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "rocmfx", *arguments], capture_output=True, text=True
+    )
+
+
+def kernels_of(capsys, *arguments):
+    assert main(["explain", *arguments, "--json"]) == 0
+    return {x["kernel"] for x in json.loads(capsys.readouterr().out)["decisions"]}
+
+
+def test_explain_needs_only_a_configuration(tmp_path, capsys):
+    model = folder_with(tmp_path, LLAMA)
+    assert "aiter.hipb_mm" in kernels_of(capsys, model, "--target", "MI300X", "--length", "128")
+    assert (
+        main(["explain", model, "--target", "mi300x", "--dtype", "fp32", "-o", "attention=off"])
+        == 0
+    )
+    text = capsys.readouterr().out
+    assert "model.layers.*.mlp.down_proj" in text and "llama/modeling_llama.py:" in text
+    assert "cast the model to bf16" in text and "the attention pass is turned off" in text
+
+
+def test_explain_finds_a_pipelines_transformer(tmp_path, capsys):
+    model = folder_with(tmp_path, FLUX, "transformer/config.json")
+    assert "aiter.gemm_a16w16_asm" in kernels_of(capsys, model, "--target", "mi355x")
+
+
+def test_explain_takes_timm_models(capsys):
+    assert "triton.grouped_conv" in kernels_of(capsys, "timm:regnetx_002", "-o", "select=force")
+
+
+def test_explain_takes_a_function_whose_prints_stay_out_of_the_json(script, capsys):
+    assert kernels_of(capsys, f"{script}:build", "--target", "gfx942") == {None}
+    assert kernels_of(capsys, f"{script}:build", "--target", "gfx942", "--dtype", "bf16") == {
+        "aiter.hipb_mm"
+    }
+
+
+def assert_one_line(capsys, arguments, message):
+    assert main(arguments) == 2
+    output = capsys.readouterr()
+    (line,) = (x for x in output.err.splitlines() if x != "chatter")
+    assert output.out == "" and line.startswith("rocmfx: ") and message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("explain llama", "give hf:NAME_OR_FOLDER, timm:NAME or FILE.py:FUNCTION"),
+        ("explain timm:resnet5O", "Did you mean 'resnet5"),
+        ("explain timm:resnet18 --target mi3000x", "Did you mean 'mi300x'"),
+        ("explain timm:resnet18 --dtype bf61", "Did you mean 'bf16'"),
+        ("explain timm:resnet18 -o atention=0", "Did you mean 'attention'"),
+        ("explain timm:resnet18 -o attention", "takes NAME=VALUE"),
+        ("explain nowhere.py:build", "there is no file nowhere.py"),
+        ("explain SCRIPT:biuld", "Did you mean 'build'"),
+        ("explain SCRIPT:no_inputs", "must return (model, args)"),
+        ("kernels --target h100", "not an AMD target"),
+        pytest.param("bench timm:resnet18", "bench needs a GPU", marks=no_gpu),
+    ],
+)
+def test_bad_arguments_get_one_line(arguments, message, script, capsys):
+    assert_one_line(capsys, [x.replace("SCRIPT", script) for x in arguments.split()], message)
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "message"),
+    [
+        ('{"model_type": "llama",', "config.json", "is not valid JSON"),
+        ("[]", "config.json", "must hold a JSON object"),
+        ({"model_type": "nonesuch"}, "config.json", "no model can be built"),
+        (LLAMA | {"hidden_size": "wide"}, "config.json", "no model can be built"),
+        (LLAMA, "other.json", "no config.json was found"),
+        ({"_class_name": "Nonesuch"}, "config.json", "diffusers has no Nonesuch"),
+        (
+            {"model_type": "x", "auto_map": {"AutoConfig": "x.X"}},
+            "config.json",
+            "--trust-remote-code",
+        ),
+    ],
+)
+def test_bad_configurations_get_one_line(config, name, message, tmp_path, capsys):
+    assert_one_line(capsys, ["explain", folder_with(tmp_path, config, name)], message)
+
+
+def test_remote_code_does_not_run_unasked(tmp_path, capsys):
+    classes = {"AutoConfig": "remote.Config", "AutoModel": "remote.Model"}
+    model = folder_with(tmp_path, LLAMA | {"architectures": ["Model"], "auto_map": classes})
+    (tmp_path / "my modèl" / "remote.py").write_text("raise SystemExit('remote code ran')")
+    assert kernels_of(capsys, model)
+
+
+def test_a_missing_library_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert_one_line(capsys, ["explain", "timm:resnet18"], "pip install timm")
+
+
+def test_help_does_not_import_torch():
+    code = "import sys; sys.modules['torch'] = None; from rocmfx.cli import main; main(['--help'])"
+    assert "explain" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_doctor_says_what_is_missing_and_the_mend():
+    done = command("doctor")
+    facts = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
+    assert done.returncode == 0 and facts["torch"].startswith(torch.__version__)
+    assert facts["aiter"].startswith("found") or "install it from source" in facts["aiter"]
+
+
+def test_check_passes_on_this_gpu_or_with_none():
+    done = command("check")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for name in ("linear", "attention", "grouped_conv", "mxfp4_quant", "linear_4bit"):
+        assert f"| `triton.{name}` | passed" in done.stdout
+
+
+@no_gpu
+def test_check_survives_a_kernel_that_crashes(monkeypatch, capsys):
+    def fate(name, *args, **kwargs):
+        return [0.0] if name != "triton.linear" else os._exit(9)
+
+    monkeypatch.setattr(verify, "verify", fate)
+    assert main(["check"]) == 1
+    text = capsys.readouterr().out
+    assert "`triton.linear` | **FAILED**: the process exited with status 9" in text
+    assert "`triton.attention` | passed" in text
+
+
+def test_each_passs_share_of_the_gain_and_the_plot(tmp_path):
+    times = {
+        "eager": 200,
+        "inductor": 100,
+        "rocmfx": 60,
+        "without linear": 70,
+        "without attention": 90,
+    }
+    results = {name: bench.Result(time, 1, 1e-3, 2**20, 5) for name, time in times.items()}
+    report = Report([Decision(x, "", True, f"triton.{x}", "") for x in ("linear", "attention")])
+    comparison = bench.Comparison("a $model$ <b>", results, report)
+    assert comparison.to_dict()["gain_by_pass"] == {"linear": 0.25, "attention": 0.75}
+    plot([comparison], "a GPU", tmp_path / "plot.svg")
+    assert "1.67x" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.gpu
+def test_bench_prints_only_json_and_writes_its_plot(script, tmp_path):
+    flags = (
+        "--dtype",
+        "bf16",
+        "--mode",
+        "reduce-overhead",
+        "--json",
+        "--plot",
+        str(tmp_path / "a.png"),
+    )
+    done = command("bench", f"{script}:build", *flags)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(done.stdout)["rows"]
+    assert row["results"]["rocmfx"]["error"] < 0.01 and (tmp_path / "a.png").stat().st_size
