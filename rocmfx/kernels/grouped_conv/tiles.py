@@ -121,7 +121,7 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
         blocks = min(blocks, 1 << (ceil(layer.groups, block.merge) - 1).bit_length())
         tile = MergedTile(channels, blocks, 16, columns, 0, blocks * warps, 0)
         if is_amd and taps > 9:
-            tile = tile._replace(columns=1)
+            tile = tile._replace(columns=1, stages=int(taps > 25))  # no registers for a row ahead
         elif is_amd and blocks == 4 and layer.stride_h == layer.stride_w == 1:
             tile = tile._replace(patches=32)  # 128 bits a lane
         elif not is_amd:
