@@ -11,6 +11,7 @@ from torch import Tensor
 _MOST_COPIES = 64
 _GRAPH_US = 400  # enough work in one replay to hide the cost of starting it
 _REPLAYS = 9
+_ATTEMPTS, _STEADY = 6, 0.03
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,24 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
                 calls[index % len(calls)]()
         finally:
             graph.capture_end()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-        for mark in marks:
-            graph.replay()
-            mark.record()
-    stream.synchronize()
-    samples = [start.elapsed_time(end) * 1e3 / count for start, end in zip(marks, marks[1:])]
-    return _summary(samples, issued)
+        # Another process on the GPU only ever adds time, so noisy replays are made up for with
+        # more, and the fastest count. Otherwise the noise would turn away a clear winner.
+        samples: list[float] = []
+        for _ in range(_ATTEMPTS):
+            samples = sorted(samples + [us / count for us in _replayed(graph)])[:_REPLAYS]
+            took = _summary(samples, issued)
+            if took.spread <= _STEADY * took.device:
+                break
+    return took
+
+
+def _replayed(graph: torch.cuda.CUDAGraph) -> list[float]:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in zip(marks, marks[1:])]
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -> list[Timing]:
