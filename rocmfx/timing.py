@@ -1,5 +1,6 @@
 """Timing short calls on a GPU as they run in a model: back to back, with nothing in the cache."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -91,7 +92,7 @@ def _replayed(graph: torch.cuda.CUDAGraph) -> list[float]:
         graph.replay()
         mark.record()
     marks[-1].synchronize()
-    return [start.elapsed_time(end) * 1e3 for start, end in zip(marks, marks[1:])]
+    return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks)]
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -> list[Timing]:
