@@ -87,6 +87,10 @@ def dense(label: str) -> Comparison:
     return found
 
 
+def _least(calls: list[Callable[[], Tensor]]) -> float:
+    return min(timing.time_calls(calls).device for _ in range(3))
+
+
 def decode(batch: int, label: str) -> Comparison:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return sdpa(q, *(x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (k, v)))
@@ -94,12 +98,16 @@ def decode(batch: int, label: str) -> Comparison:
     args = _normal(batch, 32, 1, 128), _normal(batch, 8, 8192, 128), _normal(batch, 8, 8192, 128)
     peers = {"enable_gqa": functools.partial(F.scaled_dot_product_attention, enable_gqa=True)}
     found = bench.compare(label, attend, args, peers=peers, kernel_only=True)
-    # A long copy gives the bandwidth, without the start-up that a short read would add.
+    # Negating K moves as many bytes as reading K and V. A long run of it hides the start-up.
+    keys = [args[1].clone() for _ in range(timing.cold_copies(args[1].nbytes, GPU))]
     large = _normal(2**29)
-    copying = min(timing.time_calls([large.clone]).device for _ in range(5))
-    once = copying * args[1].nbytes / large.nbytes
-    ratio = found.results["rocmfx"].time_us / once
-    print(f"{label}: reading K and V once takes {once:.1f} us, and rocmfx {ratio:.2f}x that")
+    floors = {
+        "in one kernel": _least([each.neg for each in keys]),
+        "at full bandwidth": _least([large.neg]) * args[1].nbytes / large.nbytes,
+    }
+    for name, floor in floors.items():
+        ratio = found.results["rocmfx"].time_us / floor
+        print(f"{label}: moving K and V {name} takes {floor:.1f} us, and rocmfx {ratio:.2f}x that")
     return found
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rocmfx import accuracy, targets
-from rocmfx.kernels.attention import OPERATION, rules, summary
+from rocmfx.kernels.attention import OPERATION, layouts, rules, summary
 from rocmfx.kernels.attention.examples import additive, hiding, paged, random_problem, visible
 from rocmfx.kernels.attention.reference import reference
 from rocmfx.problems.attention import Attention, Edit, Term
@@ -36,9 +36,11 @@ class Place:
     device: torch.device
 
     def solve(self, problem):
-        if reason := KERNELS[self.name].refusal(problem, self.target):
-            pytest.skip(reason)
-        return solve(KERNELS[self.name], problem, self.target)[0]
+        is_paged = problem.table is not None and self.name == "gluon.attention"
+        kernel = KERNELS["gluon.paged_attention" if is_paged else self.name]
+        if not kernel.is_for(problem, self.target):
+            pytest.skip(f"{kernel.name} does not serve this on {self.target.name}")
+        return solve(kernel, problem, self.target)[0]
 
     def check(self, problem):
         got, (eager,), (truth,) = self.solve(problem), reference(problem), truth_of(problem)
@@ -60,6 +62,8 @@ def place(request):
     target = targets.named(emulated) if emulated else targets.of_device(device)
     if reason := rules.why_unbuildable(target):
         pytest.skip(reason)
+    if name == "gluon.attention" and layouts.family(target) not in layouts.COPIES:
+        pytest.skip(f"{name} does not serve {target.name}")
     return Place(name, target, device)
 
 

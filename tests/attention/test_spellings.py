@@ -220,6 +220,21 @@ def test_gathered_pages_are_read_in_place(target, page, problems):
     assert problems[-1].k.shape == (9, 2, page, D)
 
 
+@pytest.mark.parametrize(("batch", "kv_heads"), [(1, 2), (2, 1)])
+def test_pages_with_heads_outermost_that_the_graph_writes_to(batch, kv_heads):
+    def step(q, new, k_cache, v_cache, table):
+        k_cache[table[:, -1], :, 0], v_cache[table[:, -1], :, 0] = new, -new
+        k, v = (
+            x[table].transpose(1, 2).reshape(batch, kv_heads, -1, D) for x in (k_cache, v_cache)
+        )
+        return sdpa(q, k, v, enable_gqa=True)
+
+    caches = [normal(7, kv_heads, 32, D) for _ in "kv"]
+    table = torch.randperm(7, dtype=torch.int32)[: 3 * batch].view(batch, 3)
+    check(step, normal(batch, H, 2, D), normal(batch, kv_heads, D), *caches, table)
+    assert applied("attention") == ["gluon.paged_attention"]
+
+
 def test_layers_share_one_summary(launches):
     def layers(q, k, v, mask):
         for _ in range(3):

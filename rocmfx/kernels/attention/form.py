@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from rocmfx import _triton
 from rocmfx.targets import Target
 
 View = tuple[Any, ...]
@@ -26,6 +27,16 @@ class Tile(NamedTuple):
     def side(self, target: Target) -> int:
         """The rows of one matrix instruction: 32 only where each wave has that many."""
         return 32 if target.lanes == 64 and self.rows >= 32 * self.warps else 16
+
+    def options(self, target: Target) -> dict[str, Any]:
+        """For the compiler."""
+        options: dict[str, Any] = {"num_warps": self.warps}
+        if target.vendor == "amd" and self.rows >= 64:
+            options["waves_per_eu"] = 2  # an upper limit too, which small tiles must not get
+        if target.name == "gfx950" and _triton.VERSION >= (3, 8):
+            # Else half the registers are set aside as accumulators, which softmax cannot read.
+            options["llvm_fn_attrs"] = "amdgpu-agpr-alloc=0"
+        return options
 
 
 class Form(NamedTuple):
@@ -50,6 +61,7 @@ class Form(NamedTuple):
     flipped: bool = False  # the scale is not positive, so it does not commute with a maximum
     capped: bool = False
     zero_empty_rows: bool = True
+    overlaps: bool = False  # the kernel that merges the shares may start early
     native_tanh: bool = False
 
 

@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.amd import cdna3, cdna4, gfx1250
 from triton.experimental.gluon.language.nvidia import ampere
 
 from rocmfx import _triton
+from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import layouts, rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.form import Tile, on_boundary
@@ -188,6 +189,7 @@ def _attention(
     F: gl.constexpr,
     L: gl.constexpr,
 ) -> None:
+    overlap.begin(F.overlaps)
     _, _, group, n_queries, n_keys, _ = sizes
     batch, head, block = steps.locate(gl.program_id(0), sizes, F)
     route, first, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
@@ -233,9 +235,8 @@ def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Ti
     k, v = on_boundary(arguments.k), on_boundary(arguments.v)
     widths = arguments.F.width.value, arguments.F.width_v.value
     chosen = layouts.layouts(target, tile, *widths)
-    options = {"waves_per_eu": 2} if target.vendor == "amd" else {}
     arguments = arguments._replace(k=k, v=v)
-    _triton.launch(_attention, grid, *arguments, chosen, num_warps=tile.warps, **options)
+    _triton.launch(_attention, grid, *arguments, chosen, **tile.options(target))
 
 
 class GluonAttention(Flash):
@@ -248,6 +249,8 @@ class GluonAttention(Flash):
     def refusal(self, problem: Attention, target: Target) -> str | None:
         if reason := super().refusal(problem, target):
             return reason
+        if not self.is_for(problem, target):
+            return "K and V are " + ("not paged" if problem.table is None else "paged")
         if layouts.family(target) not in layouts.COPIES:
             return f"the Gluon kernel has no layouts for {target.name}"
         if max(problem.k.stride(2), problem.v.stride(2)) >= _FURTHEST_ROWS:

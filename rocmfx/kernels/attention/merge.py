@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rocmfx import _triton
+from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import steps
 
 MOST_SHARES = 64
@@ -33,6 +34,7 @@ def _merge(
     COLUMNS: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
+    overlap.begin(F.overlaps)
     row = tl.program_id(0)
     share = tl.arange(0, COUNT)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -52,4 +54,5 @@ def merge(shares: Tensor, out: Tensor, count: int, form: Any) -> None:
     batch, heads, n_queries, size = out.shape
     grid = batch * heads * n_queries, -(-size // _COLUMNS)
     sizes = heads, n_queries, count, 8 if count <= 8 else MOST_SHARES, _COLUMNS
-    _triton.launch(_merge, grid, shares, (out, *out.stride()), *sizes, form, num_warps=1)
+    early = {"launch_pdl": True} if form.overlaps.value else {}
+    _triton.launch(_merge, grid, shares, (out, *out.stride()), *sizes, form, num_warps=1, **early)

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 from rocmfx import targets
+from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import merge
 from rocmfx.kernels.attention.form import Form, Geometry, Tile, by_row, constants, is_wide, padded
 from rocmfx.targets import Target
@@ -63,6 +64,7 @@ def make_plan(
         page=page if pages else 0,
         align=1 if any(step % 8 for step in strides) else 8,
         split=shares > 1,
+        overlaps=shares > 1 and overlap.options(target)["OVERLAP"],
         flipped=flipped,
         capped=capped,
         zero_empty_rows=zero_empty_rows,

@@ -12,7 +12,8 @@ from rocmfx.targets import Target
 LARGEST_HEAD = 256
 # Below these, the GPU finishes sooner than Python can launch our kernels.
 _LEAST_SCORES = 2**23
-_LEAST_DECODED_BYTES = 2**26
+_LEAST_SCORES_IN_SDPA = 2**25  # which is one launch, and three times as fast as written by hand
+_LEAST_DECODED_BYTES = 2**27
 
 
 def why_illegal(problem: Attention) -> str | None:
@@ -67,7 +68,8 @@ def why_too_small(problem: Attention) -> str | None:
     batch, heads, n_queries, size = problem.q.shape
     scores = batch * heads * n_queries * problem.n_keys
     moved = 2 * batch * heads * problem.n_keys * (size + problem.v.shape[3])
-    if scores < _LEAST_SCORES and moved < _LEAST_DECODED_BYTES:
+    least = _LEAST_SCORES_IN_SDPA if problem.is_fused_already else _LEAST_SCORES
+    if scores < least and moved < _LEAST_DECODED_BYTES:
         return f"with {scores} scores it is too small to repay a launch"
     return None
 

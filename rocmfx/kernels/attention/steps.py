@@ -142,7 +142,9 @@ def scaled(
             x = products * (scale / softcap)
             products = tl.inline_asm_elementwise(_TANH, "=f,f", [x], tl.float32, True, 1)
         else:
-            products = 1 - tl.fdiv(2.0, tl.exp2(products * (2 * LOG2_E * scale / softcap)) + 1)
+            # On AMD a division takes ten instructions, and a reciprocal square root one.
+            root = tl.rsqrt(tl.exp2(products * (2 * LOG2_E * scale / softcap)) + 1)
+            products = 1 - 2 * root * root
         unit = softcap
     elif F.flipped:
         products, unit = products * scale, 1.0

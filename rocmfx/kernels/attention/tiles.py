@@ -4,7 +4,7 @@ Those for sm_90 were timed. Those for AMD are the largest that compile without s
 two waves on each SIMD.
 """
 
-from rocmfx import _torch
+from rocmfx import _torch, _triton
 from rocmfx.kernels.attention import rules
 from rocmfx.kernels.attention.form import Tile
 from rocmfx.problems.attention import Attention
@@ -14,9 +14,9 @@ Table = dict[int, tuple[Tile, Tile]]
 """The widest head that a row serves -> a tile for many queries, and one for a few."""
 
 _PORTABLE: Table = {
-    64: (Tile(64, 32, 4, 1), Tile(16, 32, 4, 1)),
-    128: (Tile(64, 32, 4, 1), Tile(16, 32, 4, 1)),
-    256: (Tile(32, 16, 4, 1), Tile(16, 16, 4, 1)),
+    64: (Tile(64, 32, 4, 2), Tile(16, 32, 4, 2)),
+    128: (Tile(64, 32, 4, 2), Tile(16, 32, 4, 2)),
+    256: (Tile(32, 16, 4, 2), Tile(16, 16, 4, 2)),
 }
 
 TRITON: dict[str, Table] = {
@@ -47,6 +47,8 @@ TRITON: dict[str, Table] = {
     },
 }
 
+_GFX950_KEYS = 64 if _triton.VERSION >= (3, 8) else 32  # older compilers spill at 64
+
 GLUON: dict[str, Table] = {
     "gfx942": {
         64: (Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
@@ -54,8 +56,8 @@ GLUON: dict[str, Table] = {
         256: (Tile(64, 16, 4, 1), Tile(16, 32, 8, 1)),
     },
     "gfx950": {
-        64: (Tile(128, 32, 4, 2), Tile(16, 64, 4, 2)),
-        128: (Tile(128, 32, 4, 2), Tile(16, 64, 4, 2)),
+        64: (Tile(128, _GFX950_KEYS, 4, 2), Tile(16, 64, 4, 2)),
+        128: (Tile(128, _GFX950_KEYS, 4, 2), Tile(16, 64, 4, 2)),
         256: (Tile(64, 32, 4, 2), Tile(16, 32, 4, 2)),
     },
     "gfx1250": {

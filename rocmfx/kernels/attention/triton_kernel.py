@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from rocmfx import _triton
+from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.form import Tile
@@ -91,6 +92,7 @@ def _attention(
     softcap: float,
     F: tl.constexpr,
 ) -> None:
+    overlap.begin(F.overlaps)
     _, _, group, n_queries, n_keys, _ = sizes
     batch, head, block = steps.locate(tl.program_id(0), sizes, F)
     route, first, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
@@ -120,10 +122,19 @@ def _attention(
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    options = tile.options(target) | {"num_stages": tile.stages}
     if target.vendor == "amd":
-        options |= {"waves_per_eu": 2, "matrix_instr_nonkdim": tile.side(target)}
+        options["matrix_instr_nonkdim"] = tile.side(target)
     _triton.launch(_attention, grid, *arguments, **options)
+
+
+def _fitted(tile: Tile, problem: Attention, target: Target) -> Tile:
+    """With no more stages than fit: Triton also buffers masks and biases in shared memory."""
+    row_bytes = 2 * tiles.width_of(problem)
+    term_bytes = sum(x.tensor.element_size() for x in problem.terms if x.tensor.shape[2] != 1)
+    stage = tile.keys * (2 * row_bytes + tile.rows * term_bytes)
+    room = target.shared_bytes - tile.rows * row_bytes
+    return tile._replace(stages=max(1, min(tile.stages, room // stage)))
 
 
 class TritonAttention(Flash):
@@ -132,6 +143,11 @@ class TritonAttention(Flash):
 
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
         tile = tiles.pick(tiles.TRITON, problem, target)
-        if target.name != "sm_90" or rules.is_decoding(problem) or tiles.width_of(problem) > 128:
-            return [tile]
-        return [tiles.SHORT] if rules.is_short(problem) else [tile, tiles.SHORT]
+        chosen = [tile]
+        if (
+            target.name == "sm_90"
+            and not rules.is_decoding(problem)
+            and tiles.width_of(problem) < 256
+        ):
+            chosen = [tiles.SHORT] if rules.is_short(problem) else [tile, tiles.SHORT]
+        return [_fitted(each, problem, target) for each in chosen]
