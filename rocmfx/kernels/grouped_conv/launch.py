@@ -106,9 +106,8 @@ def _result(layer: Layer, shape: Sequence[int]) -> tuple[Shape, Shape]:
 def _prepared(text: str, shape: Shape, strides: Shape) -> tuple[Shape, Shape, RepeatedLaunch]:
     """For an input of `shape` and a weight with `strides`: the result's layout, and the launch."""
     method, layer, architecture, tile = Recipe.decoded(text)
-    layer = layer._replace(
-        **dict(zip(("weight_out", "weight_in", "weight_h", "weight_w"), strides))
-    )
+    outputs, inputs, down, across = strides
+    layer = layer._replace(weight_out=outputs, weight_in=inputs, weight_h=down, weight_w=across)
     target, (result, result_strides) = targets.of_architecture(architecture), _result(layer, shape)
     tile = tile or tiles.TABLES[method](layer, result, target)[0]
     kernel, programs, arguments, options = _PLANNERS[method](layer, shape[3], result, target, tile)

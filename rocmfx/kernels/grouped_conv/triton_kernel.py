@@ -5,8 +5,8 @@
 `x` and `weight` are fp16 or bf16. Sums and the epilogue are in fp32, and are rounded once. The
 weight and the statistics are read on each call from the model's own tensors, with their own
 strides, so there is no copy to go stale. The result has the memory format in which the kernel
-worked: that of `x`, unless the kernel has only one. An infinity or a NaN reaches only the outputs
-that the formula says it does. An empty batch launches nothing.
+worked: that of `x`, unless the kernel has only one. An infinity or a NaN stays in its group, and in
+the outputs whose windows hold it. An empty batch launches nothing.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from rocmfx.targets import KIB, Target
 
 # Offsets are 32-bit, and so are the indices of lanes past the end of the last tile.
 _MOST_ELEMENTS = 2**31 - 2**24
-_FEWEST_OUTPUTS = 2**19
+_FEWEST_OUTPUTS = 2**20
 
 
 class _Conv(Kernel[GroupedConv]):
