@@ -113,6 +113,9 @@ SPELLINGS = {
     "divisor_in_a_tensor": lambda q, k, v, b, m: weigh(q @ k.mT / (b[0, 0, 0, 0] + 9) + b, v),
     "two_biases": lambda q, k, v, b, m: weigh(torch.add(q @ k.mT / 6 + b, b[0, 1], alpha=-2), v),
     "mask_then_scale": lambda q, k, v, b, m: weigh((q @ k.mT).masked_fill(m, -1e20) / 6, v),
+    "fill_that_overflows": lambda q, k, v, b, m: weigh(
+        (q @ k.mT / 12).masked_fill(m, LOWEST) * 2, v
+    ),
     "mask_then_bias": lambda q, k, v, b, m: weigh(torch.where(m, -3.0, q @ k.mT / 6) + b, v),
     "filled_from_a_tensor": lambda q, k, v, b, m: weigh(torch.where(m, q @ k.mT / 6, b), v),
     "softcap": lambda q, k, v, b, m: weigh(torch.tanh(q @ k.mT / 6 / 2) * 2 + b, v),
@@ -142,7 +145,8 @@ def test_folded_heads_with_symbolic_sizes():
         scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(batch, heads, length, -1)
         weights = (scores / 6 + bias).softmax(-1).view(batch * heads, length, -1)
         out = torch.bmm(weights, v.flatten(0, 1)).view(batch, heads, length, -1)
-        return out.transpose(1, 2).reshape(batch, length, -1)
+        out = out.transpose(1, 2)
+        return out.reshape(*out.shape[:2], out.shape[2] * out.shape[3])
 
     run = compiled(attend, dynamic=True, providers=OUR_PROVIDERS)
     for batch, length in ((2, 23), (3, 50)):

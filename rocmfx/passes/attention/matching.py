@@ -48,6 +48,8 @@ def match(found: Found) -> Match:
     if scores.outer is not None and scale is not None:
         scale *= scores.outer
 
+    # Kernels hold these in fp32, where a scaled fill may overflow as it does in the model.
+    terms = [replace(x, number=reading.rounded(x.number, torch.float32)) for x in scores.terms]
     is_repeated = not same(*(x.lead_sizes(value(x.node)) for x in (k, found.k)))
     is_fused_already = found.is_sdpa and not (table or is_repeated)
 
@@ -95,7 +97,7 @@ def match(found: Found) -> Match:
             scale=scale,
             factor=functools.reduce(lambda a, b: a.float() * b, factors) if factors else None,
             softcap=None if scores.outer is None else abs(scores.outer),
-            terms=tuple(Term(each.edit, folded(each), each.number) for each in scores.terms),
+            terms=tuple(Term(each.edit, folded(each), each.number) for each in terms),
             causal=found.causal,
             zero_empty_rows=found.is_sdpa,
             heads_inner=heads_inner,

@@ -142,10 +142,12 @@ def _repeats_heads(current: Operand) -> bool:
     node = current.node
     if not current.lead or not current.lead[-1]:
         return False
-    if is_call(node, aten.repeat.default):
-        if not is_one(value(operand(node)).shape[current.lead[-1][-1] - value(node).dim()]):
-            return False
-    elif not is_call(node, aten.expand.default, aten.repeat_interleave.self_int):
+    if not is_call(node, aten.expand.default, aten.repeat.default, aten.repeat_interleave.self_int):
         return False
     axis, before, after = current.lead[-1][-1], [*value(operand(node)).shape], [*value(node).shape]
+    # `repeat` tiles, which is the same as interleaving only for a single entry.
+    if len(before) != len(after) or (
+        node.target == aten.repeat.default and not is_one(before[axis])
+    ):
+        return False
     return same(before[:axis] + before[axis + 1 :], after[:axis] + after[axis + 1 :])

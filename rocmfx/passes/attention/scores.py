@@ -1,8 +1,9 @@
 """From the first product to the softmax: scales, soft-capping, masks and biases."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ class Scores:
             self.outer *= number
         elif self.scale is not None:
             self.scale *= number
-        self.terms = [Applied(x.read, x.reshapes, x.edit, x.number * number) for x in self.terms]
+        self.terms = [replace(term, number=term.number * number) for term in self.terms]
 
 
 def trails(node: Node) -> Iterator[list[Node]]:
@@ -193,6 +194,8 @@ def _read_sum(scores: Scores, before: Node, node: Node) -> None:
 
 def _read_choice(scores: Scores, node: Node, mask: Node, edit: Edit, fill: object) -> None:
     if (number := reading.number_in(fill)) is not None:
+        if math.isnan(number):
+            raise NearMiss("its scores are filled with NaN")
         scores.add(mask, edit, reading.rounded(number, value(node).dtype))
         return
     assert isinstance(fill, Node)
