@@ -5,6 +5,7 @@ It needs no GPU and no weights. Sites are counted by watching the model run, wit
 
 import argparse
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Callable
@@ -125,7 +126,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="the models whose names hold one of these texts")
     only = parser.parse_args().only or [""]
-    import transformers.modeling_utils  # noqa: F401  # once, and not in each forked process
+    for module in (
+        "transformers.modeling_utils",
+        "diffusers.models",
+        "timm",
+        "rocmfx.pipeline",
+        "rocmfx.fallback",
+    ):
+        importlib.import_module(module)  # once, and not in each forked process
 
     rows = [
         (family, x)

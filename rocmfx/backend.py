@@ -79,9 +79,14 @@ class Backend:
         from rocmfx.measure import Measurer
         from rocmfx.pipeline import Pipeline
 
+        if inductor.freezes(settings):
+            raise _torch.Uncapturable(
+                "Inductor's freezing makes constants of the weights: turn it off"
+            )
         captured = capture(graph, inputs)
         chooser = Chooser(options, Measurer(options, settings), self.dry_run)
-        report = Pipeline(captured, options, chooser, dump).run()
+        pipeline = Pipeline(captured, options, chooser, dump)
+        report = pipeline.run()
         if not report.decisions:
             report.decisions.append(_handed_on(_why_nothing_matched(captured)))
         if options.attention and _holds(captured, *_SOFTMAXES):
@@ -89,11 +94,12 @@ class Backend:
         if self.dry_run or not any(decision.applied for decision in report.decisions):
             return self.compiler(graph, inputs, settings), report
         compiled = rewrite.link(
-            captured, lambda module, examples: self.compiler(module, examples, settings)
+            captured,
+            lambda module, examples: self.compiler(module, examples, settings),
+            pipeline.pack_limit,
         )
-        if options.strict or any(map(captured.writers_of, captured.inputs)):
-            return compiled, report
-        return fallback.guarded(compiled, graph, settings, self.record), report
+        may_repeat = not (options.strict or any(map(captured.writers_of, captured.inputs)))
+        return fallback.guarded(compiled, graph, settings, self.record, may_repeat), report
 
 
 def _holds(captured: Captured, *ops: Any) -> bool:

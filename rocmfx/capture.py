@@ -41,6 +41,7 @@ class Captured:
     """The value that each original placeholder has in the call being compiled, in order."""
     writers: dict[object, list[Node]]
     """For each storage, the nodes that write to it in place."""
+    names: dynamo.ModuleNames
     packs: list[Pack] = field(default_factory=list)
 
     def writers_of(self, node: Node) -> list[Node]:
@@ -66,7 +67,7 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
             for storage in _torch.storages(written.meta.get("val")):
                 writers[storage].append(node)
     placeholders = module.graph.find_nodes(op="placeholder")
-    captured = Captured(module, fake_mode, dict(zip(placeholders, inputs)), dict(writers))
+    captured = Captured(module, fake_mode, dict(zip(placeholders, inputs)), dict(writers), names)
     _share_views(captured)
     return captured
 

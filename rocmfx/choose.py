@@ -1,7 +1,7 @@
 """The chooser: which kernel, if any, takes a site. Legal comes before profitable."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rocmfx import _torch, packs, probe, targets
 from rocmfx.kernels.base import Kernel, Tile
@@ -15,6 +15,7 @@ from rocmfx.timing import Timing
 
 # A candidate has to win by this share of the original's time, however steady the timings are.
 _MARGIN = 0.03
+_SMALL = 4  # a batch or a length at which tokens are generated
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,24 @@ class Chooser:
 
     def choose(self, site: Site, no_packs: str | None = None) -> Choice:
         """`no_packs` is a reason to pass over every kernel that needs a pack."""
-        target, select = self.target_of(site), self._select(site)
+        target = self.target_of(site)
+        kernels = self._kernels(site, target)
+        choice = self._choose(site, target, kernels, no_packs)
+        flexible = [x for x in kernels if site.is_symbolic and x.hands_back(site.problem)]
+        if choice.kernel is None and flexible:
+            with _torch.sizes_at_most(_SMALL):
+                small = self._choose(site, target, flexible, no_packs)
+            if small.kernel:
+                return replace(small, reason=f"{small.reason} when the sizes are small")
+        return choice
+
+    def _choose(
+        self, site: Site, target: Target, kernels: list[Kernel], no_packs: str | None
+    ) -> Choice:
+        select = self._select(site)
         passed_over: dict[str, str] = {}
         candidates: dict[Kernel, Packing | None] = {}
-        for kernel in self._kernels(site, target):
+        for kernel in kernels:
             try:
                 self._check(kernel, site, target, select)
                 candidates[kernel] = self._packing(kernel, site, target, no_packs)
@@ -157,7 +172,9 @@ class Chooser:
         return Choice(target, reason, best.kernel, best.tile, candidates[best.kernel], times)
 
     def _wins(self, ours: Timing, theirs: Timing) -> bool:
-        noise = max(_MARGIN * theirs.device, ours.spread + theirs.spread)
+        # On a shared GPU a few stalled replays can make the spread exceed the time itself.
+        spread = min(ours.spread + theirs.spread, theirs.device / 2)
+        noise = max(_MARGIN * theirs.device, spread)
         in_time = self.measurer.cost(ours) <= self.measurer.cost(theirs)
         return in_time and theirs.device - ours.device > noise
 
@@ -167,7 +184,9 @@ class Chooser:
                 f"takes {ours.host:.0f} us to launch, against {self.measurer.cost(theirs):.0f} us "
                 'in all for Inductor: mode="reduce-overhead" removes that cost'
             )
-        return f"measured {ours.device:.1f} us, against Inductor's {theirs.device:.1f} us"
+        is_close = ours.device < theirs.device and not self._wins(ours, theirs)
+        verdict = ", which is within the noise" if is_close else ""
+        return f"measured {ours.device:.1f} us, against Inductor's {theirs.device:.1f} us{verdict}"
 
 
 def listing(reasons: Mapping[str, str], named: bool = False) -> str:

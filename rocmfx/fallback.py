@@ -1,5 +1,6 @@
-"""Falling back to Inductor when a kernel fails at run time, after the graph was compiled."""
+"""Falling back to Inductor at run time, after the graph was compiled."""
 
+import functools
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from rocmfx import messages
+from rocmfx import messages, packs
 from rocmfx._torch import inductor
 from rocmfx.decisions import WHOLE_GRAPH, Decision, Report
 
+_OVER_BUDGET = "the packs of some blocks that share this graph do not fit: raise max_packed_bytes"
 _PACKAGE = Path(__file__).parent
 _OURS = (str(_PACKAGE / "kernels"), str(_PACKAGE / "packs.py"))
 
@@ -21,23 +23,34 @@ def guarded(
     original: GraphModule,
     settings: inductor.Settings,
     record: Callable[[Report], None],
+    may_repeat: bool,
 ) -> Callable[..., Any]:
-    """`compiled` until one of our kernels or packs raises, and from then on Inductor's `original`.
+    """`compiled`, but Inductor's `original` for weights that there is no room to pack.
 
-    The failed call is made again, so the graph must not write to its inputs.
+    If a call `may_repeat`, `original` also takes over for good once a kernel or a pack raises.
     """
     current = compiled
+
+    @functools.cache
+    def plain() -> Callable[..., Any]:
+        return torch.compile(original.forward, options=dict(settings))
+
+    @functools.cache
+    def hand_on(reason: str) -> Callable[..., Any]:
+        record(Report([Decision(WHOLE_GRAPH, "", False, None, reason)]))
+        return plain()
 
     def run(*args: Any) -> Any:
         nonlocal current
         try:
             return current(*args)
+        except packs.OverBudget:
+            instead = hand_on(_OVER_BUDGET)
         except Exception as error:
-            if not _is_ours(error):
+            if not (may_repeat and _is_ours(error)):
                 raise
-            record(Report([Decision(WHOLE_GRAPH, "", False, None, messages.failed(error, False))]))
-        current = torch.compile(original.forward, options=dict(settings))
-        return current(*args)
+            instead = current = hand_on(messages.failed(error, strict=False))
+        return instead(*args)
 
     return run
 

@@ -1,6 +1,7 @@
 """Warnings and log lines."""
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ def forget() -> None:
 
 
 def one_line(error: BaseException) -> str:
-    first = next(iter(str(error).strip().splitlines()), "")
+    first = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]
     return f"{type(error).__name__}: {first[:300]}"
 
 

@@ -1,6 +1,7 @@
 """Options, from torch.compile's `options` and from `ROCMFX_*`, read as people type them."""
 
 import ast
+import fnmatch
 import json
 import os
 import re
@@ -145,6 +146,14 @@ class Options:
     strict: bool = _option(False, _flag)
     mode: str | None = _option(None, _optional(_one_of(MODES)))
     inductor: Mapping[str, Any] | None = _option(None, _optional(_inductor))
+
+
+def covers(glob: str, module: str) -> bool:
+    """Whether a glob in `exclude` covers a module, by its own name or that of one around it."""
+    parts = module.split(".")
+    paths = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+    # The added dot lets "blocks.0.*" cover the block's own code too.
+    return glob in paths or any(fnmatch.fnmatchcase(path, glob) for path in (*paths, module + "."))
 
 
 def read_options(given: Mapping[str, Any] | None = None) -> Options:

@@ -4,6 +4,8 @@ A weight's storage carries torch's copy-on-write flag, which any write clears. E
 the flags of the weights that it was really given, and repacks in place where one is gone.
 """
 
+import functools
+import math
 import operator
 import threading
 import weakref
@@ -14,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocmfx import _torch, messages
+from rocmfx import _torch, messages, timing
 from rocmfx._torch import foreach
 
 Tensors = tuple[Tensor, ...]
 
 _CALLS_BEFORE_WARNING = 16
+_PADDING = 512  # bytes of a storage that may lie unused
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Recipe:
     key: str
     """Equal for recipes that give the same result, so that graphs share their packs."""
     make: Callable[..., Tensors] = field(compare=False)
+    nbytes: int = 0
+    """What its packs count against the budget."""
 
 
 @dataclass
@@ -50,13 +55,23 @@ _packs: dict[tuple[Any, ...], _Pack] = {}
 _lookups: weakref.WeakSet["Lookup"] = weakref.WeakSet()
 
 
+class OverBudget(Exception):
+    """A call's weights have no packs yet, and there is no room for them."""
+
+
 def why_unwatchable(weight: Tensor) -> str | None:
-    if all(map(_watch, _torch.inner_tensors(weight))):
-        return None
-    return (
-        "its weight is memory-mapped, shared or owned by NumPy, so a packed copy could go stale: "
-        "clone it"
-    )
+    for part in _torch.inner_tensors(weight):
+        if part.untyped_storage().nbytes() > timing.footprint(part) + _PADDING:
+            # The flag is the storage's, so reading a neighbour would look like a write.
+            return "its weight is a slice of a larger buffer, so is not packed: clone it"
+        if not (id(part.untyped_storage()) in _watched and _watch(part)) and not _torch.can_watch(
+            part
+        ):
+            return (
+                "its weight is memory-mapped, shared or owned by NumPy, "
+                "so a packed copy could go stale: clone it"
+            )
+    return None
 
 
 def total_bytes() -> int:
@@ -86,7 +101,7 @@ def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
             _repack(pack, weights)
         else:
             return pack.tensors
-        pack.sources = [weakref.ref(weight) for weight in weights]
+        pack.sources = list(map(_reference, weights))
         # A recipe that launches a kernel clears the flag just by reading.
         watching = [_watch(part) for part in parts]
         pack.stamp = [record.writes for record in records], _torch.versions(parts)
@@ -112,8 +127,14 @@ def refresh() -> None:
 class Lookup:
     """The packs of one compiled graph, found on each call from the weights in its arguments."""
 
-    def __init__(self, wanted: Sequence[tuple[Recipe, Sequence[int]]], example: Sequence[Any]):
-        self._wanted = wanted
+    def __init__(
+        self,
+        wanted: Sequence[tuple[Recipe, Sequence[int]]],
+        example: Sequence[Any],
+        limit: float = math.inf,
+    ) -> None:
+        """`wanted` gives each recipe the positions of its weights. All packs must fit in `limit`."""
+        self._wanted, self._limit = wanted, limit
         positions = sorted({position for _, sources in wanted for position in sources})
         self._weights = picker(positions)
         self._has_wrappers = not all(map(_torch.is_plain, self._weights(example)))
@@ -124,15 +145,18 @@ class Lookup:
     def __call__(self, args: Sequence[Any]) -> Tensors:
         # This runs for every weight on every call, so the loops stay inside `map`.
         parts = _parts(self._weights(args)) if self._has_wrappers else self._weights(args)
-        addresses = tuple(map(_torch.address, parts))
+        addresses = _torch.addresses(parts)
         known = self._known.get(addresses)
         if known and all(map(_torch.is_unwritten, parts)) and known[0] == _torch.versions(parts):
             self._misses = 0
             return known[1]
         with _lock:
+            calls = [(recipe, [args[i] for i in sources]) for recipe, sources in self._wanted]
+            needed = sum(recipe.nbytes for recipe, weights in calls if not exists(recipe, weights))
+            if needed and total_bytes() + needed > self._limit:  # as when many blocks share a graph
+                raise OverBudget
             stale = not all(map(_torch.is_unwritten, parts))
-            found = [packed(recipe, [args[i] for i in sources]) for recipe, sources in self._wanted]
-            tensors = tuple(tensor for pack in found for tensor in pack)
+            tensors = tuple(tensor for call in calls for tensor in packed(*call))
             self._known[addresses] = _torch.versions(parts), tensors
         self._misses += stale
         if self._misses == _CALLS_BEFORE_WARNING:
@@ -162,6 +186,17 @@ def _key(recipe: Recipe, parts: Sequence[Tensor]) -> tuple[Any, ...]:
     return recipe.key, *places
 
 
+def _reference(weight: Tensor) -> Callable[[], Tensor | None]:
+    """A way back to a weight while it lives. A weakref to it would break `swap_tensors`."""
+    if not _torch.is_plain(weight):
+        return weakref.ref(weight)
+    storage, empty = weakref.ref(weight.untyped_storage()), weight.new_empty(0).detach()
+    geometry = weight.storage_offset(), weight.shape, weight.stride()
+    return lambda: (
+        None if (alive := storage()) is None else empty.new_empty(0).set_(alive, *geometry)
+    )
+
+
 def _make(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
     with torch.inference_mode(False), torch.no_grad(), _torch.without_autocast():
         sources = _torch.storages(weights)
@@ -183,6 +218,7 @@ def _watch(tensor: Tensor) -> bool:
         if (record := _watched.get(id(storage))) is None:
             record = _watched[id(storage)] = _Watched()
             weakref.finalize(storage, _release, id(storage), tensor.device).atexit = False
+            storage.resize_ = functools.partial(_resize, weakref.ref(storage))  # type: ignore[method-assign]
         elif _torch.is_unwritten(tensor):
             return True
         record.writes += 1
@@ -193,14 +229,26 @@ def _watch(tensor: Tensor) -> bool:
 
 def _release(storage_id: int, device: torch.device) -> None:
     """Runs just before a watched storage is freed."""
-    # The allocator ignores `record_stream` for flagged memory, and would hand it out while
-    # another stream still reads it.
-    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.synchronize(device)
+    _finish_reads(device)
     with _lock:
         for key in _watched.pop(storage_id).packs:
             _packs.pop(key, None)
         _forget_lookups()
+
+
+def _resize(reference: Callable[[], Any], nbytes: int) -> Any:
+    """Offloading frees a weight by resizing its storage, which torch 2.14 cannot do while flagged."""
+    storage = reference()
+    _finish_reads(storage.device)
+    storage.data_ptr()  # clears the flag
+    return type(storage).resize_(storage, nbytes)
+
+
+def _finish_reads(device: torch.device) -> None:
+    # The allocator ignores `record_stream` for flagged memory, and would hand it out while
+    # another stream still reads it.
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize(device)
 
 
 def _forget_lookups() -> None:

@@ -1,5 +1,7 @@
 """Running the passes over a captured graph: recognise, choose, rewrite."""
 
+import difflib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,12 +14,12 @@ from rocmfx.choose import Choice, Chooser, listing
 from rocmfx.decisions import Decision, Report
 from rocmfx.dumps import Dump
 from rocmfx.measure import BASELINE
-from rocmfx.options import Options
+from rocmfx.options import Options, covers
 from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.registry import PASSES
 from rocmfx.problems import summary
-from rocmfx.rewrite import Rewriter
+from rocmfx.rewrite import INSERTED, Rewriter
 from rocmfx.sites import Site
 
 # By default, packs may take this share of the GPU memory that is free when a graph is compiled.
@@ -49,10 +51,13 @@ class _Place:
 class Pipeline:
     def __init__(self, captured: Captured, options: Options, chooser: Chooser, dump: Dump) -> None:
         self.captured, self.options, self.chooser, self.dump = captured, options, chooser, dump
+        self.pack_limit = math.inf
+        """The bytes that all this process's packs may take."""
         self._budget: float | None = None
 
     def run(self) -> Report:
         report = Report(flops=sum(map(arithmetic.flops, self.captured.module.graph.nodes)))
+        self._check_exclude(report)
         for each in PASSES:
             if not getattr(self.options, each.name, True):
                 report.note(f"the {each.name} pass is turned off.")
@@ -68,11 +73,21 @@ class Pipeline:
             report.note(f"not using {listing(self.chooser.unusable, named=True)}.")
         return report
 
+    def _check_exclude(self, report: Report) -> None:
+        globs, names = self.options.exclude, self.captured.names
+        if globs:
+            names.keep_apart(lambda name: any(covers(glob, name) for glob in globs))
+        for glob in globs:
+            if any(names) and not any(covers(glob, name) for name in names):
+                nearest = difflib.get_close_matches(glob, list(names), n=1, cutoff=0)[0]
+                report.note(f"{glob!r} in exclude matches no module. The nearest is {nearest!r}.")
+
     def _places(self, each: Pass) -> Iterator[_Place]:
         graph, settled = self.captured.module.graph, set[Node]()
         found = (graph.find_nodes(op="call_function", target=x, sort=False) for x in each.anchors)
         for anchor in sorted(node for group in found for node in group):
-            if anchor not in settled and (place := self._look_at(anchor, each)):
+            is_our_glue = anchor.meta.get(INSERTED) and _torch.is_aten(anchor)
+            if not (anchor in settled or is_our_glue) and (place := self._look_at(anchor, each)):
                 settled.update(place.covered)
                 yield place
 
@@ -117,7 +132,10 @@ class Pipeline:
         wanting.sort(key=lambda x: -_gain(x[1], x[2]) / max(x[3].nbytes, 1))
         for place, site, _, packing in wanting:
             if self._budget is None:
-                self._budget = self._full_budget(site.device)
+                self.pack_limit = self._pack_limit(site.device)
+                self._budget = self.pack_limit - (
+                    0 if self.chooser.dry_run else packs.total_bytes()
+                )
             weights = [self.captured.inputs[source] for source in packing.sources]
             if site.match.required or (
                 not self.chooser.dry_run and packs.exists(packing.recipe, weights)
@@ -132,16 +150,15 @@ class Pipeline:
             )
             place.outcome = self.chooser.choose(site, no_packs=reason)
 
-    def _full_budget(self, device: torch.device) -> float:
+    def _pack_limit(self, device: torch.device) -> float:
         if self.options.max_packed_bytes is not None:
-            return self.options.max_packed_bytes - (
-                0 if self.chooser.dry_run else packs.total_bytes()
-            )
+            return self.options.max_packed_bytes
         if device.type != "cuda" or self.chooser.dry_run:
-            return float("inf")
+            return math.inf
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free_or_packed = torch.cuda.mem_get_info(device)[0] + cached + packs.total_bytes()
-        return _SHARE_OF_FREE_MEMORY * free_or_packed - packs.total_bytes()
+        return _SHARE_OF_FREE_MEMORY * (
+            torch.cuda.mem_get_info(device)[0] + cached + packs.total_bytes()
+        )
 
     def _rewrite(self, places: list[_Place]) -> None:
         if chosen := [

@@ -88,10 +88,12 @@ def _verdict(name: str, target: str, device: str) -> str:
     if reason := aiter_library.why_missing(*kernel.aiter_functions):
         return reason
     try:
-        verify.verify(name, targets.of_architecture(target), torch.device(device), quick=True)
+        errors = verify.verify(
+            name, targets.of_architecture(target), torch.device(device), quick=True
+        )
     except Exception as error:
         return f"its probe failed with {messages.one_line(error)}"
-    return _PASSED
+    return _PASSED if errors else "there is no example to probe it with"
 
 
 if __name__ == "__main__":

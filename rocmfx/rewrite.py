@@ -12,6 +12,9 @@ from rocmfx.capture import Captured, Pack, call_key
 from rocmfx.choose import Choice
 from rocmfx.sites import Packing, Site
 
+INSERTED = "rocmfx_inserted"
+"""The key in `Node.meta` that marks what a rewrite put in."""
+
 _INHERITED = ("module", "nn_module_stack", "stack_trace")
 
 
@@ -83,6 +86,7 @@ class Rewriter:
             with self.graph.inserting_before(spot):
                 copy = self.graph.node_copy(node, copies.__getitem__)
             copy.meta |= {key: spot.meta[key] for key in _INHERITED if key in spot.meta}
+            copy.meta[INSERTED] = True
             # Results are never shared: the model may write to one, or return both.
             is_private = not returned & _torch.storages(node.meta.get("val"))
             copies[node] = self._shared(copy) if is_private and _torch.is_pure(copy) else copy
@@ -107,7 +111,9 @@ def _same_shape(old: Tensor, new: Tensor) -> bool:
 
 
 def link(
-    captured: Captured, compile_graph: Callable[[GraphModule, list[Any]], Callable[..., Any]]
+    captured: Captured,
+    compile_graph: Callable[[GraphModule, list[Any]], Callable[..., Any]],
+    pack_limit: float,
 ) -> Callable[..., Any]:
     """Compile the rewritten graph into a function of the original graph's arguments."""
     graph, originals = captured.module.graph, list(captured.inputs)
@@ -123,6 +129,6 @@ def link(
     if not captured.packs:
         return compiled
     wanted = [(pack.recipe, [positions[x] for x in pack.sources]) for pack in captured.packs]
-    look_up = packs.Lookup(wanted, list(captured.inputs.values()))
+    look_up = packs.Lookup(wanted, list(captured.inputs.values()), pack_limit)
     pick = packs.picker([positions[node] for node in kept])
     return lambda *args: compiled(*pick(args), *look_up(args))

@@ -1,5 +1,6 @@
 """Real tensors to measure on, without running the model."""
 
+import sys
 from typing import Any
 
 import torch
@@ -22,10 +23,16 @@ def sample(node: Node, captured: Captured) -> Any:
     value = node.meta["val"]
     if not isinstance(value, Tensor):
         return _torch.hint(value)
-    real = _evaluate(node, captured)
+    real = _evaluate(node, captured) if _has_real_sizes(value) else None
     if real is None or not _is_informative(real):
         return _random_like(value)
     return real
+
+
+def _has_real_sizes(value: Tensor) -> bool:
+    sizes = on_meta(value).shape
+    with _torch.sizes_at_most(sys.maxsize):
+        return on_meta(value).shape == sizes
 
 
 def _evaluate(node: Node, captured: Captured) -> Tensor | None:

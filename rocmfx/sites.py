@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rocmfx import _torch, regions
+from rocmfx import _torch, layouts, regions
 from rocmfx._torch import retrace
 from rocmfx.capture import Captured
 from rocmfx.kernels.base import Kernel, Tensors, Tile
@@ -53,7 +53,7 @@ class Site:
         self.device = devices.pop()
         self.is_symbolic = any(_torch.is_symbolic(n) for x in tensors for n in x.shape)
 
-    @functools.cached_property
+    @property
     def sized(self) -> Problem:
         """The problem on meta tensors, with the sizes of the call being compiled."""
         return self.problem.map(on_meta)
@@ -108,10 +108,15 @@ class Site:
         last, _ = regions.extract(traced, [x for x in needed if x in stand_for], steps, results)  # type: ignore[arg-type]
         upstream = self._static_ancestors(weights)
         sources = [node for node in upstream if node.op == "placeholder"]
+        if not sources:
+            raise NearMiss("its weight is a constant made in the graph, so is not packed")
         steps = [node for node in upstream if node.op != "placeholder"]
         first, _ = regions.extract(self.captured.module, sources, steps, weights)
         key = hashlib.sha256((first.code + last.code).encode()).hexdigest()
-        return Packing(Recipe(key, lambda *xs: last(*first(*xs))), tuple(sources), tuple(values))
+        nbytes = 0 if self.match.required else sum(value.nbytes for value in values)
+        return Packing(
+            Recipe(key, lambda *xs: last(*first(*xs)), nbytes), tuple(sources), tuple(values)
+        )
 
     def _static_ancestors(self, weights: Sequence[Node]) -> list[Node]:
         """All that `weights` are computed from, provided that it is only other weights."""
@@ -163,11 +168,8 @@ def _axis_order(tensor: Tensor) -> list[int]:
 
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
     """Later views were traced for the old strides, and are legal only with those."""
-    tensor, expected = tensor if tensor.dtype == dtype else tensor.to(dtype), 1
-    for axis in reversed(order):
-        size, stride = tensor.shape[axis], tensor.stride(axis)
-        if not (_torch.surely(size == 1) or _torch.surely(stride == expected)):
-            dense = tensor.permute(order).clone(memory_format=torch.contiguous_format)
-            return dense.permute([order.index(axis) for axis in range(len(order))])
-        expected *= size
-    return tensor
+    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
+    if layouts.is_dense(tensor, order) and _torch.surely(tensor.storage_offset() == 0):
+        return tensor
+    dense = tensor.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(axis) for axis in range(len(order))])

@@ -1,9 +1,7 @@
 """`apply_swizzle`: aiter's preshuffled GEMM for people who do not compile."""
 
-import functools
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -34,33 +32,35 @@ def apply_swizzle(model: M) -> M:
     if reason := aiter_library.why_absent():
         raise ImportError(f"rocmfx: apply_swizzle needs AMD's aiter, but {reason}.")
     options = read_options()
-    choose = functools.partial(_kernel_for, options.emulate, options.cache_dir)
     for layer in model.modules():
-        if isinstance(layer, nn.Linear) and _has_stock_forward(layer):
+        if type(layer) is nn.Linear:
             shape = layer.out_features, layer.in_features
             if not (layout.why_not_shuffled(*shape) or layout.why_too_small(*shape)):
-                layer.forward = functools.partial(_forward, layer, choose)
+                layer.__class__ = SwizzledLinear
+                vars(layer)["swizzle_options"] = options.emulate, options.cache_dir
     return model
 
 
-def _has_stock_forward(layer: nn.Linear) -> bool:
-    return type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
+class SwizzledLinear(nn.Linear):
+    swizzle_options: tuple[Target | None, Path | None]
 
-
-def _forward(layer: nn.Linear, choose: Callable[[Linear], Any], input: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias
-    if not torch.compiler.is_compiling() and _is_plain_inference(input, weight, bias):
-        problem = Linear(input.reshape(-1, weight.shape[1]), (weight,), (bias,))
-        if (chosen := choose(problem)) and not packs.why_unwatchable(weight):
-            kernel, target = chosen
-            (product,) = kernel.apply(problem, packs.packed(_SHUFFLE, [weight]), target, ())
-            return product.view(*input.shape[:-1], weight.shape[0])
-    return F.linear(input, weight, bias)
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if not torch.compiler.is_compiling() and _is_plain_inference(input, weight, bias):
+            problem = Linear(input.reshape(-1, weight.shape[1]), (weight,), (bias,))
+            chosen = _kernel_for(*self.swizzle_options, problem)
+            if chosen and not packs.why_unwatchable(weight):
+                kernel, target = chosen
+                (product,) = kernel.apply(problem, packs.packed(_SHUFFLE, [weight]), target, ())
+                return product.view(*input.shape[:-1], weight.shape[0])
+        return F.linear(input, weight, bias)
 
 
 def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     tensors = [x, weight] if bias is None else [x, weight, bias]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if _torch.is_transformed() or (
+        torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    ):
         return False
     if not all(_torch.is_plain(t) and (t.dtype, t.device) == (x.dtype, x.device) for t in tensors):
         return False

@@ -228,6 +228,11 @@ def test_a_restart_by_inductor_is_reported_once(layer):
     assert applied("linear") == ["triton.linear"]
 
 
+def test_freezing_hands_the_graph_on(layer):
+    check(layer, normal(3, 32), inductor={"freezing": True})
+    assert "freezing" in refused("graph")[0]
+
+
 def test_modes_and_inductor_options_reach_inductor(layer):
     seen = []
     backend = Backend(lambda graph, inputs, settings: seen.append(settings) or graph.forward)

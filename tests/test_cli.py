@@ -30,6 +30,8 @@ def script(tmp_path):
         print("chatter")
         def build():
             return torch.nn.Linear(1024, 1024), (torch.randn(4, 1024),)
+        def misfit():
+            return torch.nn.Linear(8, 8), (torch.randn(4, 9),)
         def no_inputs():
             return torch.nn.Linear(8, 8)
     """
@@ -95,6 +97,7 @@ def assert_one_line(capsys, arguments, message):
         ("explain nowhere.py:build", "there is no file nowhere.py"),
         ("explain SCRIPT:biuld", "Did you mean 'build'"),
         ("explain SCRIPT:no_inputs", "must return (model, args)"),
+        ("explain SCRIPT:misfit", "[4, 9]"),
         ("kernels --target h100", "not an AMD target"),
         pytest.param("bench timm:resnet18", "bench needs a GPU", marks=no_gpu),
     ],

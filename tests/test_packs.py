@@ -10,7 +10,7 @@ from torch import nn
 import rocmfx
 from rocmfx import _torch, packs
 from rocmfx._torch import foreach
-from tests.support import applied, assert_as_accurate, check, compiled, normal
+from tests.support import applied, assert_as_accurate, check, compiled, normal, refused
 
 ON_GPU = [pytest.param(x, marks=pytest.mark.gpu) for x in ("gpu", "cuda graphs")]
 
@@ -178,6 +178,45 @@ def test_a_weight_that_becomes_unwatchable_stays_right_and_warns():
             check(layer, x, run=run)
 
 
+def test_slices_of_one_buffer_are_not_packed_and_not_mistaken_for_each_other():
+    layer, x, bank = nn.Linear(64, 32, dtype=torch.bfloat16), normal(3, 64), normal(2, 32, 64)
+    run = compiled(layer)
+    for weight in (normal(32, 64), bank[0], bank[1], bank[0]):
+        layer.weight.data = weight
+        check(layer, x, run=run)
+    check(layer, x, max_packed_bytes="1GB")
+    assert applied("linear") == ["triton.linear", "triton.linear_in_place"]
+    assert "a slice of a larger buffer" in rocmfx.report().decisions[1].reason
+
+
+def test_a_watched_weight_can_be_swapped_and_its_storage_resized():
+    layer, x = nn.Linear(64, 32, dtype=torch.bfloat16), normal(3, 64)
+    run = compiled(layer, with_inductor=True)
+    run(x)
+    storage = layer.weight.untyped_storage()
+    storage.resize_(0)
+    storage.resize_(layer.weight.nbytes)
+    layer.weight.data.copy_(normal(32, 64))
+    check(layer, x, run=run)
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(normal(32, 64)))
+    check(layer, x, run=run)
+
+
+def test_a_weight_made_in_the_graph_is_read_in_place():
+    check(lambda x: x @ torch.eye(64, dtype=x.dtype), normal(3, 64))
+    assert applied("linear") == ["triton.linear_in_place"]
+
+
+def test_the_budget_holds_for_blocks_that_share_a_graph():
+    gc.collect()
+    blocks, x = [nn.Linear(64, 64, dtype=torch.bfloat16) for _ in range(4)], normal(3, 64)
+    budget = packs.total_bytes() + 2 * blocks[0].weight.nbytes
+    run = compiled(lambda block, x: block(x), max_packed_bytes=budget)
+    for block in blocks * 2:
+        check(block, x, run=lambda x, block=block: run(block, x))
+    assert packs.total_bytes() == budget and "raise max_packed_bytes" in refused("graph")[0]
+
+
 def test_refresh_sees_a_write_through_an_old_pointer():
     layer, x = nn.Linear(64, 32, dtype=torch.float16), normal(3, 64, dtype=torch.float16)
     view, run = layer.weight.detach().view(-1), compiled(layer)
@@ -221,7 +260,7 @@ def test_the_budget_goes_to_the_layers_that_do_most_work_per_byte():
 @pytest.mark.gpu
 def test_a_watched_weight_is_not_reused_while_another_stream_reads_it():
     weight, side = torch.ones(2**24, device="cuda"), torch.cuda.Stream()
-    assert packs.why_unwatchable(weight) is None
+    packs.packed(packs.Recipe("first", lambda x: (x[:1] + 0,)), [weight])
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         weight.sum()  # loads the kernel, and fills this stream's pool, while that cannot hide the race

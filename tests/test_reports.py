@@ -90,6 +90,17 @@ def test_exclude_takes_globs_and_parents(glob):
     }
 
 
+@pytest.mark.parametrize("index", [0, 2])
+def test_exclude_tells_apart_blocks_that_would_share_a_graph(index):
+    compiled(Stack(breaks=True), exclude=f"blocks.{index}.*")(normal(2, 32))
+    assert modules() == {f"blocks.{i}.up": i != index for i in range(3)}
+
+
+def test_a_glob_that_matches_nothing_is_pointed_out():
+    compiled(Stack(1), exclude="haed")(normal(2, 32))
+    assert "'haed' in exclude matches no module. The nearest is 'head'" in str(rocmfx.report())
+
+
 def test_names_are_whole_after_a_graph_break():
     compiled(Stack(1, breaks=True))(normal(2, 32))
     assert modules()["blocks.0.up"]

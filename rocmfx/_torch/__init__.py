@@ -4,6 +4,7 @@ This file reads nodes and tensors. `retrace`, `dynamo` and `inductor` talk to th
 """
 
 import contextlib
+import contextvars
 import hashlib
 import itertools
 import operator
@@ -106,6 +107,10 @@ def is_pure(node: Node) -> bool:
     return True
 
 
+def is_aten(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "aten"
+
+
 def is_view(node: Node) -> bool:
     op = op_of(node)
     return op is not None and op.is_view
@@ -166,11 +171,29 @@ def guarded(number: Any) -> Any:
     return symbolic_shapes.guard_scalar(number) if isinstance(number, _SYMBOLIC) else number
 
 
+_size_cap: contextvars.ContextVar[int | None] = contextvars.ContextVar("size_cap", default=None)
+
+
+@contextlib.contextmanager
+def sizes_at_most(cap: int) -> Iterator[None]:
+    """Make `hint` answer for a call in which no symbol is larger than `cap`."""
+    token = _size_cap.set(cap)
+    try:
+        yield
+    finally:
+        _size_cap.reset(token)
+
+
 def hint(number: Any) -> Any:
     """A symbolic number's value in the call being compiled. It adds no guard."""
     if not isinstance(number, _SYMBOLIC):
         return number
-    return guarded(number) if number.node.hint is None else number.node.hint
+    if number.node.hint is None:
+        return guarded(number)
+    if (cap := _size_cap.get()) and isinstance(number, torch.SymInt):
+        expression, values = number.node.expr, number.node.shape_env.backed_var_to_val
+        return int(expression.subs({x: min(values[x], cap) for x in expression.free_symbols}))
+    return number.node.hint
 
 
 @contextlib.contextmanager
@@ -227,7 +250,11 @@ def set_literal(module: GraphModule, name: str, literal: object) -> None:
 # A storage's copy-on-write flag is cleared by any write, even those through `.data` that leave
 # the version counter alone.
 is_unwritten = torch._C._is_cow_tensor
-address = torch._C._data_address  # `data_ptr()` would count as a write
+
+
+def addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """Where each tensor's storage is, then where each is in it. `data_ptr()` would count as a write."""
+    return (*map(torch._C._data_address, tensors), *map(Tensor.storage_offset, tensors))
 
 
 def watch(tensor: Tensor) -> bool:
@@ -239,9 +266,26 @@ def watch(tensor: Tensor) -> bool:
     return True
 
 
+def can_watch(tensor: Tensor) -> bool:
+    """Whether `watch` would work. It leaves the flag clear."""
+    if works := watch(tensor):
+        tensor.data_ptr()
+    return works
+
+
+def is_transformed() -> bool:
+    """Whether vmap or forward-mode differentiation is looking on."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 _version = operator.attrgetter("_version")
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Their version counters, which inference tensors lack."""
-    return list(map(_version, itertools.filterfalse(Tensor.is_inference, tensors)))
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return list(map(_version, itertools.filterfalse(Tensor.is_inference, tensors)))

@@ -1,16 +1,19 @@
 """Talking to Dynamo: the frame being compiled, its modules, and its caches."""
 
+import collections
 import contextlib
 import contextvars
 import inspect
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch._dynamo import OptimizedModule, convert_frame, exc, pgo
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Node
 
@@ -37,6 +40,7 @@ class ModuleNames:
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
         self._root = ""
+        self._by_class: dict[type, list[str]] = collections.defaultdict(list)
         frame = InstructionTranslator.current_tx()
         callers = _modules_being_called()
         in_reach = [*frame.f_locals.values(), *frame.f_globals.values()]
@@ -44,8 +48,21 @@ class ModuleNames:
             if issubclass(type(root), nn.Module) and id(root) not in self._names:
                 for name, module in unwrapped(root).named_modules():
                     self._names.setdefault(id(module), re.sub(r"\._orig_mod\b", "", name))
+                    self._by_class[type(module)].append(self._names[id(module)])
         if callers:  # after a graph break, the frame may be a submodule's
             self._root = self._names.get(id(callers[-1]), "")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names.values())
+
+    def keep_apart(self, treatment: Callable[[str], object]) -> None:
+        """Stop this graph from serving other modules of a class, if names change their `treatment`."""
+        for variable, value in InstructionTranslator.current_tx().f_locals.items():
+            if issubclass(type(value), nn.Module) and len(peers := self._by_class[type(value)]) > 1:
+                inner = [name for name, _ in value.named_modules()]
+                paths = ([f"{peer}.{name}".strip(".") for name in inner] for peer in peers)
+                if len({tuple(map(treatment, each)) for each in paths}) > 1:
+                    install_guard(LocalSource(variable).make_guard(GuardBuilder.ID_MATCH))
 
     def of(self, node: Node) -> str:
         stack = node.meta.get("nn_module_stack")

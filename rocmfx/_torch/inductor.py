@@ -27,6 +27,10 @@ def settings_for(mode: str | None, overrides: Settings | None) -> dict[str, Any]
     return {**_inductor.list_mode_options(mode or "default"), **(overrides or {})}
 
 
+def freezes(settings: Settings) -> bool:
+    return bool(settings.get("freezing", config.freezing))
+
+
 def uses_cuda_graphs(settings: Settings) -> bool:
     return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
 

@@ -29,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig()
         messages.log.setLevel(logging.DEBUG)
     try:
+        logging.disable(
+            logging.NOTSET if arguments.verbose else logging.ERROR
+        )  # torch logs tracebacks
         return importlib.import_module(f"rocmfx.cli.{arguments.command}").run(arguments)
     except KeyboardInterrupt:
         return 130
@@ -40,9 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         text = " ".join(str(error).split())
         if not (isinstance(error, UsageError) or text.startswith("rocmfx")):
-            text = f"{messages.one_line(error)} (--verbose shows where)"
+            text = f"{type(error).__name__}: {text[:600]} (--verbose shows where)"
         print(f"rocmfx: {messages.printable(text.removeprefix('rocmfx: '))}", file=sys.stderr)
         return 2
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _positive(text: str) -> int:

@@ -38,6 +38,13 @@ class Kernel(ABC, Generic[P]):
         """False where nobody would expect this kernel, so that reports do not list its refusal."""
         return True
 
+    def hands_back(self, problem: P) -> bool:
+        """Whether, on each call, it gives sizes that are too large for it to the vendor's library.
+
+        Then it is worth having for symbolic sizes even if those of the first call are large.
+        """
+        return False
+
     @abstractmethod
     def refusal(self, problem: P, target: Target) -> str | None:
         """Why this kernel cannot solve `problem` on `target`; None if it can.

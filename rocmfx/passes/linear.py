@@ -17,7 +17,9 @@ from rocmfx.problems.linear import Linear
 ANCHORS = (
     aten.linear.default,
     aten.matmul.default,
+    aten.linalg_matmul.default,
     aten.mm.default,
+    aten.tensordot.default,
     aten.addmm.default,
     aten.einsum.default,
 )
@@ -73,6 +75,8 @@ def read_linear(node: Node) -> Spelling | None:
     given = nodes.arguments(node)
     if node.target is aten.einsum.default:
         return _read_einsum(node, given["equation"], given["tensors"])
+    if node.target is aten.tensordot.default:
+        return _read_tensordot(node, given["dims_self"], given["dims_other"])
     bias, alpha, beta, weight_axes = None, 1.0, 1.0, (1, 0)
     if node.target is aten.linear.default:
         x, weight, bias, weight_axes = given["input"], given["weight"], given["bias"], (0, 1)
@@ -82,10 +86,24 @@ def read_linear(node: Node) -> Spelling | None:
         bias = given["self"] if beta else None  # with beta = 0, even NaN in it is ignored
     else:
         x, weight = nodes.operand(node, 0), nodes.operand(node, 1)
+        if nodes.is_weight(x) and not nodes.is_weight(weight) and nodes.value(x).dim() == 2:
+            axes = list(range(nodes.value(weight).dim()))
+            swapped = (*axes[:-2], *reversed(axes[-2:]))
+            return Spelling(node, weight, x, None, swapped, (0, 1), swapped)
     if nodes.value(weight).dim() != 2:
         return None
     axes = tuple(range(nodes.value(x).dim()))
     return Spelling(node, x, weight, bias, axes, weight_axes, axes, 1, alpha, beta)
+
+
+def _read_tensordot(node: Node, *summed: Sequence[int]) -> Spelling | None:
+    operands = [nodes.operand(node, index) for index in (0, 1)]
+    ranks, letters = [nodes.value(x).dim() for x in operands], iter(string.ascii_letters)
+    left, right = ([next(letters) for _ in range(rank)] for rank in ranks)
+    for left_axis, right_axis in zip(*summed):
+        right[right_axis] = left[left_axis]
+    result = [letter for letter in left + right if (letter in left) != (letter in right)]
+    return _read_einsum(node, "{},{}->{}".format(*map("".join, (left, right, result))), operands)
 
 
 def _read_einsum(node: Node, equation: str, operands: Sequence[Node]) -> Spelling | None:

@@ -1,6 +1,5 @@
 """Small readers of pre-dispatch ATen graphs, shared by the passes."""
 
-import fnmatch
 from collections.abc import Collection
 from typing import Any, TypeGuard
 
@@ -9,7 +8,7 @@ from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx._torch import retrace
-from rocmfx.options import Options
+from rocmfx.options import Options, covers
 from rocmfx.passes.base import NearMiss
 
 aten = torch.ops.aten
@@ -87,14 +86,10 @@ def activation(node: Node | None, allowed: Collection[str] | None = None) -> str
 
 
 def excluding(node: Node, options: Options) -> str | None:
-    """The glob in `exclude` that covers this node's module, or a module around it."""
-    parts = node.meta.get("module", "").split(".")
-    paths = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
-    for glob in options.exclude:
-        # The added dot lets "blocks.0.*" cover the block's own code too.
-        if glob in paths or any(fnmatch.fnmatchcase(x, glob) for x in (*paths, paths[-1] + ".")):
-            return glob
-    return None
+    """The glob in `exclude` that covers this node."""
+    return next(
+        (glob for glob in options.exclude if covers(glob, node.meta.get("module", ""))), None
+    )
 
 
 def is_weight(node: Node) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import rocmfx
-from tests.support import applied, assert_as_accurate, check, normal, refused
+from tests.support import applied, assert_as_accurate, check, normal
 
 
 def explained(n, k, target, dtype=torch.bfloat16, rows=512, **options):
@@ -99,8 +99,8 @@ def test_apply_swizzle_takes_large_layers_and_keeps_the_state_dict(aiter):
     model, x = large_and_small(), normal(2, 3, 1024)
     plain = copy.deepcopy(model)
     assert rocmfx.apply_swizzle(model) is model
-    forward = model[0].forward
-    assert rocmfx.apply_swizzle(model)[0].forward is forward
+    before = repr(model), dict(vars(model[0]))
+    assert (repr(rocmfx.apply_swizzle(model)), vars(model[0])) == before
     assert_as_accurate(model(x), plain(x), copy.deepcopy(plain).double()(x.double()))
     assert aiter.calls.count("hipb_mm") == 1
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
@@ -116,6 +116,14 @@ def test_a_swizzled_model_follows_new_weights(aiter, duplicate):
     model.load_state_dict(other.state_dict())
     assert_as_accurate(model(x), other(x), other.double()(x.double()))
     assert aiter.calls.count("hipb_mm") == 2
+
+
+def test_a_swizzled_layers_replica_and_tangent_are_its_own(aiter):
+    layer, x = rocmfx.apply_swizzle(large_and_small())[0], normal(3, 1024)
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = layer.weight * 0, layer.bias
+    assert torch.equal(replica(x), layer.bias.expand(3, -1))
+    assert torch.equal(torch.func.jvp(layer, (x,), (x,))[1], x @ layer.weight.T)
 
 
 def test_a_swizzled_model_still_trains_and_changes_dtype(aiter):

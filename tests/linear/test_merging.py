@@ -36,7 +36,7 @@ def test_unequal_widths_and_mixed_biases_keep_their_strides(aiter, provider, ker
 
     check(Siblings(heads, 64, 16, 32), normal(2, 5, 64), providers=provider, dynamic=dynamic)
     assert applied("merge_linears") == [kernel] * 3
-    assert applied("linear") == []
+    assert applied("linear") == refused("linear") == []
     assert aiter.calls.count("hipb_mm") == (provider == "aiter")
 
 
@@ -106,6 +106,12 @@ def test_a_write_between_siblings_is_not_crossed():
 @pytest.mark.parametrize("provider", ["triton", "aten"])
 def test_a_write_to_one_result_leaves_its_sibling_alone(provider):
     check(Siblings(lambda x, a, b: (a(x).mul_(2), b(x)), 32, 32), normal(1, 64), providers=provider)
+    assert len(applied("merge_linears")) == 2
+
+
+def test_merged_results_start_at_their_own_storage():
+    model = Siblings(lambda x, a, b: (a(x), b(x).as_strided((8,), (1,), 0)), 32, 32)
+    check(model, normal(1, 64), providers="aten")
     assert len(applied("merge_linears")) == 2
 
 

@@ -29,6 +29,10 @@ SPELLINGS = {
     "matmul .t()": (lambda x, w: x @ w.t(), (2, 5, 64), (48, 64)),
     "matmul .T": (lambda x, w: x @ w.T, (5, 64), (64, 64)),
     "matmul [K, N]": (torch.matmul, (5, 64), (64, 64)),
+    "weight on the left": (lambda x, w: w @ x, (3, 64, 5), (48, 64)),
+    "matrix times vector": (lambda x, w: w @ x, (64,), (48, 64)),
+    "linalg.matmul": (torch.linalg.matmul, (5, 64), (64, 32)),
+    "tensordot": (lambda x, w: torch.tensordot(x, w, ([-1, 0], [0, 2])), (8, 3, 8), (8, 16, 8)),
     "mm": (torch.mm, (5, 64), (64, 48)),
     "addmm": (lambda x, w, b: torch.addmm(b, x, w), (5, 64), (64, 48), (48,)),
     "alpha and beta": (
@@ -130,6 +134,16 @@ def test_one_compile_serves_every_number_of_rows(with_inductor):
     assert applied("linear") == ["triton.linear"]
     for rows in (1, 0):  # Dynamo compiles these by themselves
         check(layer, normal(rows, 128), run=run)
+
+
+@pytest.mark.parametrize("select", ["heuristic", "measure"])
+def test_a_graph_first_called_with_many_rows_still_serves_few_with_our_kernel(select, stopwatch):
+    layer = nn.Linear(1024, 1024, dtype=torch.bfloat16)
+    run = compiled(layer, dynamic=True, select=select)
+    for shape in ((9, 8), (2, 2)):
+        check(layer, normal(*shape, 1024), run=run)
+    (decision,) = rocmfx.report().decisions
+    assert decision.kernel == "triton.linear_in_place" and "sizes are small" in decision.reason
 
 
 def test_many_rows_are_left_to_the_vendor_by_default():

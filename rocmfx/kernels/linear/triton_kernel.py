@@ -348,6 +348,9 @@ class InPlaceLinear(_TritonLinear):
     name = "triton.linear_in_place"
     shuffled = False
 
+    def hands_back(self, problem: Linear) -> bool:
+        return problem.scale == 1
+
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if reason := super().refusal(problem, target):
             return reason

@@ -1,0 +1,31 @@
+"""Print the table in docs/amd.md: what is known of each kernel on each target."""
+
+import torch
+
+from rocmfx import targets, verify
+
+TARGETS = [target for target in targets.TARGETS.values() if target.vendor != "cpu"]
+# The machine code that has been run in tinygrad's emulator, and agreed with the reference.
+EMULATED: dict[str, tuple[str, ...]] = {}
+
+
+def evidence(kernel, target):
+    if kernel.provider == "aiter":
+        return "contract"
+    if target.vendor == "nvidia":
+        return "ran"
+    if kernel.provider == "aten":
+        return "PyTorch"
+    return "source, compiled" + (
+        ", emulated" if target.name in EMULATED.get(kernel.name, ()) else ""
+    )
+
+
+print("| Kernel |", *(f"{target.name} |" for target in TARGETS))
+print("|---" * (1 + len(TARGETS)) + "|")
+for operation, kernel in verify.all_kernels():
+    takes = [
+        any(verify.legal_examples(operation, kernel, x, torch.device("meta"))) for x in TARGETS
+    ]
+    cells = (evidence(kernel, target) if taken else "-" for target, taken in zip(TARGETS, takes))
+    print(f"| `{kernel.name}` |", *(f"{cell} |" for cell in cells))
