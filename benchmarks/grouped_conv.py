@@ -61,6 +61,7 @@ def _moving_us(nbytes: int) -> float:
 
 
 def _layer(label: str, conv: Callable[..., Tensor], x: Tensor, weight: Tensor) -> bench.Comparison:
+    torch.backends.cudnn.benchmark = True
     floor = _moving_us(x.nbytes + conv(x, weight).nbytes)
     return bench.compare(f"{label} (a copy: {floor:.1f} us)", conv, (x, weight), kernel_only=True)
 
@@ -85,6 +86,7 @@ def _causal(batch: int, channels: int, length: int, taps: int, label: str) -> be
 def _model(name: str, layout: torch.memory_format, mode: str, label: str) -> bench.Comparison:
     import timm
 
+    torch.backends.cudnn.benchmark = True
     model = timm.create_model(name).eval().to("cuda", torch.bfloat16, memory_format=layout)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):  # some start at zero, which would hide errors
@@ -104,6 +106,7 @@ def _groups() -> dict[str, dict[str, runner.Row]]:
     return groups
 
 
+GROUPS = _groups()
+
 if __name__ == "__main__":
-    torch.backends.cudnn.benchmark = True
-    runner.main(__doc__, _groups())
+    runner.main(__doc__, GROUPS)
