@@ -154,7 +154,9 @@ def _visit(
             _await(F, L)
             _barrier()  # every wave's part has landed, and none still reads the other buffer
         key = start + gl.arange(0, F.keys, gl.SliceLayout(0, L.acc))[None, :]
-        start, k_tile, v_tile = _fetch(feed, step + 1, span[2], F, L)
+        # In a short share, fetching once too often would cost more than this branch.
+        if not F.split or L.copy == "registers" or step + 1 < span[2]:
+            start, k_tile, v_tile = _fetch(feed, step + 1, span[2], F, L)
 
         products = gl.zeros([F.rows, F.keys], gl.float32, L.acc)
         products = _product(q, _read(k.permute([1, 0]), L.k, L), products, L)

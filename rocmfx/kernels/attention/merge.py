@@ -53,6 +53,6 @@ def _merge(
 def merge(shares: Tensor, out: Tensor, count: int, form: Any) -> None:
     batch, heads, n_queries, size = out.shape
     grid = batch * heads * n_queries, -(-size // _COLUMNS)
-    sizes = heads, n_queries, count, 8 if count <= 8 else MOST_SHARES, _COLUMNS
+    sizes = heads, n_queries, count, next(n for n in (8, 32, MOST_SHARES) if count <= n), _COLUMNS
     early = {"launch_pdl": True} if form.overlaps.value else {}
     _triton.launch(_merge, grid, shares, (out, *out.stride()), *sizes, form, num_warps=1, **early)

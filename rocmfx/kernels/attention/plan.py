@@ -11,7 +11,6 @@ from rocmfx.targets import Target
 
 FEW_QUERIES = 16
 _CACHED_BYTES = 2**24  # of K and V, for the heads that run at the same time
-_LEAST_STEPS = 2  # that make a share of the keys worth a workgroup
 _MOST_RESIDENT = 4  # workgroups on a compute unit
 
 
@@ -79,4 +78,6 @@ def _shares(jobs: int, steps: int, columns: int, target: Target, tile: Tile) -> 
     """Among how many workgroups to split each job's keys, so as to fill the GPU once."""
     resident = target.shared_bytes // (tile.stages * tile.keys * columns * 2)
     wanted = min(max(resident, 1), _MOST_RESIDENT) * target.compute_units // jobs
-    return max(1, min(wanted, steps // _LEAST_STEPS, merge.MOST_SHARES))
+    # A share costs a start-up and a merge, so past 32 of them each has to be longer.
+    worthwhile = max(min(steps // 2, 32), steps // 4)
+    return max(1, min(wanted, worthwhile, merge.MOST_SHARES))
