@@ -28,8 +28,8 @@ def _bitsandbytes_op(name: str) -> Any:
     return getattr(getattr(torch.ops.bitsandbytes, name, None), "default", None)
 
 
-class _Anchors(Collection[object]):
-    def __iter__(self) -> Iterator[object]:
+class _Anchors(Collection[Any]):
+    def __iter__(self) -> Iterator[Any]:
         yield from linear.ANCHORS
         yield from filter(None, map(_bitsandbytes_op, ("gemm_4bit", "gemv_4bit")))
 
@@ -147,6 +147,7 @@ def _torchao(spelling: Spelling, weight: Any) -> Match:
                     f"its {name} is {each.elem_dtype} in blocks of {each.block_size}, not MXFP4"
                 )
         mode, swizzled = inputs.scaling_mode.name.lower(), bool(weight.is_swizzled_scales)
+        needs_blackwell = weight.kernel_preference.name == "AUTO"
     except AttributeError as error:
         raise NearMiss(f"this version of torchao is not recognised ({error})") from error
     if mode not in SCALE_MODES:
@@ -163,7 +164,21 @@ def _torchao(spelling: Spelling, weight: Any) -> Match:
             spelling.matrix(codes), scales.flatten() if swizzled else scales, swizzled
         )
 
-    return _match(spelling, [spelling.weight], read, input_scale_mode=mode, like_torchao=True)
+    # Where torchao's own product cannot run, there is no original to fall back on or to time.
+    required = needs_blackwell and not _is_blackwell(weight.device)
+    return _match(
+        spelling,
+        [spelling.weight],
+        read,
+        input_scale_mode=mode,
+        like_torchao=True,
+        required=required,
+    )
+
+
+def _is_blackwell(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (10, 0)
 
 
 def _bitsandbytes(node: Node) -> Match:

@@ -4,9 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
+
+from rocmfx import accuracy
 
 VECTORS = np.load(Path(__file__).parents[1] / "data" / "aiter.npz")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+BF16 = torch.bfloat16
 MODES = ("even", "floor", "rceil")
 
 
@@ -63,3 +67,28 @@ def every_value(dtype):
         below.append(blocks)
     blocks = torch.cat([as_maxima, *below])
     return torch.nn.functional.pad(blocks, (0, 0, 0, -len(blocks) % 32)).view(-1, 1024)
+
+
+def random(*shape, dtype=BF16):
+    return torch.randn(shape).to(dtype)
+
+
+def rounded(x, mode="even"):
+    return values_of(*by_definition(x, mode))
+
+
+def assert_rounded_once(got, truth, roundings=1):
+    assert accuracy.error(got, truth) <= roundings * torch.finfo(got.dtype).eps / 2
+
+
+class Block(nn.Module):
+    """A norm and three projections of it."""
+
+    def __init__(self, k=128):
+        super().__init__()
+        self.norm = nn.RMSNorm(k)
+        self.q, self.k, self.v = (nn.Linear(k, n, bias=n != 32) for n in (160, 32, 64))
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return self.q(normed), self.k(normed), self.v(normed)

@@ -7,30 +7,16 @@ import torch.nn.functional as F
 import rocmfx
 from rocmfx import accuracy
 from rocmfx.kernels.mxfp4_quant import launching
-from tests.mxfp4.support import differing, same_bytes, values_of, vector
+from tests.mxfp4.support import differing, random, same_bytes, values_of, vector
 from tests.support import OUR_PROVIDERS, applied, compiled, poisoned
 
 MOST_DIFFERING = 0.001
 """The bound in docs/mxfp4.md, as a share of the bytes."""
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    """The problem of each launch."""
-    problems, recipe_of = [], launching.recipe_of
-    monkeypatch.setattr(
-        launching, "recipe_of", lambda p, *x: problems.append(p) or recipe_of(p, *x)
-    )
-    return problems
-
-
 def run(function, *inputs, **options):
     with poisoned():
         return compiled(function, providers=OUR_PROVIDERS, **options)(*inputs)
-
-
-def random(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape).to(dtype)
 
 
 def llama(x, w):
@@ -72,7 +58,7 @@ def assert_within_bound(got, wanted, bound=MOST_DIFFERING):
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
 @pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
-def test_add_norm_and_quantise_are_one_kernel(launched, norm, target):
+def test_add_norm_and_quantise_are_one_kernel(quantisations, norm, target):
     def layer(x, residual, w):
         total = x + residual
         return *rocmfx.quantize_mxfp4(norm(total, w)), total
@@ -81,14 +67,14 @@ def test_add_norm_and_quantise_are_one_kernel(launched, norm, target):
     got, wanted = run(layer, *inputs, emulate=target), layer(*inputs)
     assert_within_bound(got, wanted)
     assert torch.equal(got[2], wanted[2])
-    [problem] = launched
+    [problem] = quantisations
     assert problem.x is inputs[0] and problem.residual is inputs[1]
     assert problem.keep_total and not problem.keep_value
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
 @pytest.mark.parametrize("case", range(4))
-def test_aiters_fused_vectors(launched, case, target):
+def test_aiters_fused_vectors(quantisations, case, target):
     """Case 2 has M = 132, fp16 and shuffled scales. aiter rounds nothing on the way."""
     given = vector(f"rms/{case}")
     eps, shuffle = given["eps"].item(), given["shuffle"].item()
@@ -103,8 +89,8 @@ def test_aiters_fused_vectors(launched, case, target):
     wanted = given["codes"], scales, given.get("res_out", given["x"])
     assert same_bytes(layer(*inputs), wanted)
     assert same_bytes(run(layer, *inputs, emulate=target), wanted)
-    assert launched[0].eps == eps
-    assert launched[0].keep_total == (given["x"].dtype if "res" in given else None)
+    assert quantisations[0].eps == eps
+    assert quantisations[0].keep_total == (given["x"].dtype if "res" in given else None)
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
@@ -126,13 +112,13 @@ def test_a_differing_code_sits_on_a_tie(target):
     )
 
 
-def test_statistics_in_16_bits_are_taken_in_fp32(launched):
+def test_statistics_in_16_bits_are_taken_in_fp32(quantisations):
     def layer(x, w):
         return rocmfx.quantize_mxfp4(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * w)
 
     inputs = random(32, 1024), random(1024)
     assert_within_bound(run(layer, *inputs), layer(*inputs), 0.04)
-    assert launched[0].eps == 1e-6
+    assert quantisations[0].eps == 1e-6
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1250"])
@@ -140,7 +126,7 @@ def test_statistics_in_16_bits_are_taken_in_fp32(launched):
     ("name", "activation"),
     [("silu", F.silu), ("gelu", F.gelu), ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"))],
 )
-def test_gated_activation_on_halves_of_one_tensor(launched, name, activation, target):
+def test_gated_activation_on_halves_of_one_tensor(quantisations, name, activation, target):
     def layer(both):
         gate, up = both.chunk(2, -1)
         hidden = up * activation(gate)
@@ -148,31 +134,31 @@ def test_gated_activation_on_halves_of_one_tensor(launched, name, activation, ta
 
     both = random(3, 7, 2 * 1056, dtype=torch.float16)
     assert_within_bound(run(layer, both, emulate=target), layer(both))
-    [problem] = launched
+    [problem] = quantisations
     assert problem.activation == name and problem.keep_value and problem.factor is not None
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_flattening_heads_makes_no_copy(launched, shuffle, dynamic):
+def test_flattening_heads_makes_no_copy(quantisations, shuffle, dynamic):
     def layer(x):
         return rocmfx.quantize_mxfp4(x.transpose(1, 2).contiguous().flatten(2), shuffle=shuffle)
 
     x = random(2, 3, 5, 96)
     assert same_bytes(run(layer, x, dynamic=dynamic), layer(x))
-    assert launched[0].x.data_ptr() == x.data_ptr()
+    assert quantisations[0].x.data_ptr() == x.data_ptr()
 
 
-def test_a_norm_over_each_head_then_a_flatten(launched):
+def test_a_norm_over_each_head_then_a_flatten(quantisations):
     def layer(x, w):
         return rocmfx.quantize_mxfp4(llama(x, w).flatten(1), shuffle=True)
 
     inputs = random(5, 3, 64), random(64)
     assert_within_bound(run(layer, *inputs), layer(*inputs))
-    assert (launched[0].width, launched[0].eps) == (192, 1e-5)
+    assert (quantisations[0].width, quantisations[0].eps) == (192, 1e-5)
 
 
-def test_symbolic_sizes_and_eps_still_fuse(launched):
+def test_symbolic_sizes_and_eps_still_fuse(quantisations):
     def layer(x, residual, w, eps):
         total = x + residual
         return *rocmfx.quantize_mxfp4(F.rms_norm(total, w.shape, w, eps).flatten(0, 1)), total
@@ -181,17 +167,17 @@ def test_symbolic_sizes_and_eps_still_fuse(launched):
     for rows in (3, 11):
         inputs = random(2, rows, 128), random(2, rows, 128), random(128), 0.5
         assert_within_bound(fused(*inputs), layer(*inputs))
-    assert len(applied("mxfp4_quant")) == 1 and all(x.residual is not None for x in launched)
+    assert len(applied("mxfp4_quant")) == 1 and all(x.residual is not None for x in quantisations)
 
 
-def test_two_modes_share_one_norm(launched):
+def test_two_modes_share_one_norm(quantisations):
     def layer(x, w):
         normed = llama(x, w)
         return *rocmfx.quantize_mxfp4(normed), *rocmfx.quantize_mxfp4(normed, "floor")
 
     inputs = random(5, 128), random(128)
     assert_within_bound(run(layer, *inputs), layer(*inputs))
-    assert [problem.is_fused for problem in launched] == [True, False]
+    assert [problem.is_fused for problem in quantisations] == [True, False]
 
 
 def _scaled(x, statistic):
@@ -218,31 +204,31 @@ NOT_NORMS = {
 
 
 @pytest.mark.parametrize("producer", NOT_NORMS.values(), ids=NOT_NORMS)
-def test_a_near_miss_is_quantised_unfused(launched, producer):
+def test_a_near_miss_is_quantised_unfused(quantisations, producer):
     def layer(x, y, w):
         return rocmfx.quantize_mxfp4(producer(x, y, w))
 
     inputs = [random(*shape, dtype=torch.float32) for shape in ((64, 64), (64, 64), (64,))]
     assert same_bytes(run(layer, *inputs), layer(*inputs))
-    assert not launched[0].is_fused
+    assert not quantisations[0].is_fused
 
 
 @pytest.mark.parametrize("add", [lambda x, y: torch.add(x, y, alpha=2), lambda x, y: x + y[0]])
-def test_another_sum_stays_outside_the_norm(launched, add):
+def test_another_sum_stays_outside_the_norm(quantisations, add):
     def layer(x, y, w):
         return rocmfx.quantize_mxfp4(llama(add(x, y), w))
 
     inputs = random(8, 64), random(8, 64), random(64)
     assert_within_bound(run(layer, *inputs), layer(*inputs))
-    assert launched[0].eps and launched[0].residual is None
+    assert quantisations[0].eps and quantisations[0].residual is None
 
 
-def test_a_row_too_long_for_registers_is_quantised_unfused(launched):
+def test_a_row_too_long_for_registers_is_quantised_unfused(quantisations):
     def layer(x):
         return rocmfx.quantize_mxfp4(F.rms_norm(x, x.shape[-1:]))
 
     x = random(1, launching.LONGEST_NORM + 32)
-    assert same_bytes(run(layer, x), layer(x)) and not launched[0].is_fused
+    assert same_bytes(run(layer, x), layer(x)) and not quantisations[0].is_fused
 
 
 def test_the_fused_graph_runs_under_inductor():
@@ -257,11 +243,11 @@ def test_the_fused_graph_runs_under_inductor():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("producer", [llama, gemma, lambda x, w: F.silu(x) * x.flip(0)])
-def test_the_bound_holds_on_a_gpu(launched, producer):
+def test_the_bound_holds_on_a_gpu(quantisations, producer):
     def layer(x, residual, w):
         total = x + residual
         return *rocmfx.quantize_mxfp4(producer(total, w)), total
 
     inputs = [random(*shape).cuda() for shape in ((132, 5120), (132, 5120), (5120,))]
     assert_within_bound(run(layer, *inputs, emulate=None), layer(*inputs))
-    assert launched[0].is_fused
+    assert quantisations[0].is_fused

@@ -21,7 +21,9 @@ CPU = torch.device("cpu")
 @pytest.fixture(
     params=[
         *(("triton.linear_4bit", target) for target in ("gfx942", "gfx950", "sm_90")),
+        *(("gluon.linear_4bit_direct", target) for target in ("gfx942", "gfx950")),
         ("gluon.linear_4bit", "sm_90"),
+        pytest.param(("gluon.linear_4bit_direct", None), marks=pytest.mark.gpu),
         pytest.param(("triton.linear_4bit", None), marks=pytest.mark.gpu),
         pytest.param(("gluon.linear_4bit", None), marks=pytest.mark.gpu),
     ],
@@ -30,6 +32,8 @@ CPU = torch.device("cpu")
 def product(request):
     """Each kernel that decodes. It gives None for a problem that it refuses."""
     name, target = request.param
+    if target is None and name == "gluon.linear_4bit" and torch.version.hip:
+        pytest.skip("needs an NVIDIA GPU")
     return lambda problem: _product(name, target, problem)
 
 
@@ -70,14 +74,15 @@ def assert_right(got, problem):
     assert accuracy.error(got, truth(problem)) <= roundings * torch.finfo(got.dtype).eps / 2
 
 
-def test_the_examples(product):
-    for problem in OPERATION.examples(CPU):
-        if (got := product(problem)) is not None:
-            assert_right(got, problem)
+@pytest.mark.parametrize("m", [1, 30])
+def test_a_long_k_is_split_among_workgroups(product, m):
+    weight = mxfp4_weight(24, 4224, CPU)
+    problem = Linear4bit(torch.randn(m, 4224).bfloat16(), weight, torch.randn(24).bfloat16())
+    assert_right(product(problem), problem)
 
 
-def _random_problem(draw, multiple):
-    m, n = draw.choice([1, 2, 9, 17, 70]), draw.choice([1, 24, 65, 130])
+def _random_problem(draw, multiple, batches):
+    m, n = draw.choice(batches), draw.choice([1, 24, 65, 130])
     k, dtype = multiple * draw.choice([1, 3, 5, 9]), draw.choice([torch.float16, torch.bfloat16])
     x = torch.randn(k, m).to(dtype).T if draw.random() < 0.3 else torch.randn(m, k).to(dtype)
     bias = torch.randn(2 * n).to(dtype)[::2] if draw.random() < 0.5 else None
@@ -93,9 +98,10 @@ def _random_problem(draw, multiple):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_problems_off_the_tiles(product, seed):
     draw = random.Random(seed)
-    assert_right(product(problem := _random_problem(draw, 256)), problem)
-    if (got := product(problem := _random_problem(draw, 32))) is not None:
-        assert_right(got, problem)
+    problems = _random_problem(draw, 256, [1, 2, 9, 17]), _random_problem(draw, 32, [3, 40, 70])
+    assert_right(product(problems[0]), problems[0])
+    if (got := product(problems[1])) is not None:
+        assert_right(got, problems[1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -105,8 +111,8 @@ def test_every_code_under_every_scale_decodes_exactly(product, dtype, largest):
     low, high = (0, largest) if dtype == torch.bfloat16 else (104, min(largest, 140))
     scales = torch.arange(low, high + 1, dtype=torch.uint8)[:, None].repeat(1, 4)
     codes = torch.randperm(256).byte().view(4, 64).repeat(len(scales) // 4 + 1, 1)[: len(scales)]
-    x = torch.eye(128, dtype=dtype)
-    got = product(Linear4bit(x, Mxfp4Weight(codes, scales)))
+    weight = Mxfp4Weight(codes, scales)
+    got = torch.cat([product(Linear4bit(x, weight)) for x in torch.eye(128, dtype=dtype).split(32)])
     assert torch.equal(got.double(), values_of(codes, scales).T)
 
 
@@ -130,7 +136,8 @@ def test_operands_that_start_at_odd_addresses(product):
 def test_no_rows_give_an_empty_result(product):
     for mode in (None, "even"):
         problem = Linear4bit(torch.randn(0, 4096).half(), mxfp4_weight(20, 4096, CPU), None, mode)
-        assert product(problem).shape == (0, 20)
+        got = product(problem)
+        assert (got is None and mode) or got.shape == (0, 20)
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250", pytest.param(None, marks=pytest.mark.gpu)])

@@ -3,15 +3,23 @@
 from rocmfx.kernels.base import Operation
 from rocmfx.kernels.linear_4bit import reference
 from rocmfx.kernels.linear_4bit.aiter_kernel import AiterW4A4
+from rocmfx.kernels.linear_4bit.direct_kernel import DirectLinear4bit
 from rocmfx.kernels.linear_4bit.examples import examples
-from rocmfx.kernels.linear_4bit.gluon_kernel import GluonLinear4bit
 from rocmfx.kernels.linear_4bit.scaled_kernel import TritonW4A4
+from rocmfx.kernels.linear_4bit.staged_kernel import GluonLinear4bit
 from rocmfx.kernels.linear_4bit.triton_kernel import TritonLinear4bit
 from rocmfx.problems.linear_4bit import Linear4bit
 
 OPERATION = Operation(
     Linear4bit,
     reference.reference,
-    [AiterW4A4(), GluonLinear4bit(), TritonW4A4(), TritonLinear4bit(), reference.AtenLinear4bit()],
+    [
+        AiterW4A4(),
+        GluonLinear4bit(),
+        DirectLinear4bit(),
+        TritonW4A4(),
+        TritonLinear4bit(),
+        reference.AtenLinear4bit(),
+    ],
     examples,
 )

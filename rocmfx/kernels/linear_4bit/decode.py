@@ -96,8 +96,8 @@ def mxfp4(
     """In their own order, on any GPU. NATIVE uses gfx950's conversion."""
     BF16: tl.constexpr = DTYPE.is_bf16()
     if NATIVE:
-        codes = _in_order(words, words >> 8, words >> 16, words >> 24)
-        return _flat(_halves(widen(codes, _spread(scales << 23), BF16), DTYPE))
+        a, b, c, d = widen(words, scales << 23, BF16)
+        return _flat(_halves(_in_order(a, b, c, d), DTYPE))
     else:
         tiny = _halves(_tiny_pairs(words, BF16, False), DTYPE)
         factors = _spread(_scale_value(scales))
@@ -134,7 +134,12 @@ def _look_up(
 
 @triton.jit
 def code_book(
-    words: tl.tensor, absmax: tl.tensor, tables: tl.tuple, DTYPE: tl.constexpr, PTX: tl.constexpr
+    words: tl.tensor,
+    absmax: tl.tensor,
+    tables: tl.tuple,
+    DTYPE: tl.constexpr,
+    PTX: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> tl.tensor:
     """In their own order. The entry, its absmax and their product are each rounded to DTYPE."""
     if PTX:
@@ -162,7 +167,8 @@ def code_book(
         factors = _spread(absmax.to(DTYPE))
         entries, factors = _halves(pairs, DTYPE), tl.join(factors, factors)
         if DTYPE.is_bf16():
-            weights = _cut_to_bf16(entries.to(tl.float32) * factors.to(tl.float32), 0x8000)
+            wide = entries.to(tl.float32) * factors.to(tl.float32)
+            weights = wide.to(DTYPE) if NATIVE else _cut_to_bf16(wide, 0x8000)
         else:
             weights = entries * factors
         return _flat(weights.permute(0, 1, 2, 4, 3))

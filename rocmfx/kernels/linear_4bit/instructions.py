@@ -15,8 +15,18 @@ _SELECT = tl.constexpr("lop3.b32 $0, $1, $2, $3, 0xE4;")
 _ONE = tl.constexpr("{ mov.u32 $0, %lanemask_eq; min.u32 $0, $0, 1; }")
 _TIMES_BF16 = tl.constexpr("{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }")
 _TIMES_FP16 = tl.constexpr("mul.rn.f16x2 $0, $1, $2;")
-_WIDEN_BF16 = tl.constexpr("v_cvt_scalef32_pk_bf16_fp4 $0, $1, $2")
-_WIDEN_FP16 = tl.constexpr("v_cvt_scalef32_pk_f16_fp4 $0, $1, $2")
+
+
+def _widen_text(kind: str) -> tl.constexpr:
+    """It ends with the wait that an MFMA needs after a write, as LLVM adds none after assembly."""
+    lines = (
+        f"v_cvt_scalef32_pk_{kind}_fp4 ${byte}, $4, $5 op_sel:[{byte % 2},{byte // 2},0]"
+        for byte in range(4)
+    )
+    return tl.constexpr("\n".join([*lines, "s_nop 1"]))
+
+
+_WIDEN_BF16, _WIDEN_FP16 = _widen_text("bf16"), _widen_text("f16")
 
 
 @triton.jit
@@ -56,10 +66,17 @@ def times(pairs: tl.tensor, factors: tl.tensor, BF16: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def widen(codes: tl.tensor, scales: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """gfx950's two 16-bit floats from the low byte of `codes` and the exponent bits of `scales`."""
+def widen(words: tl.tensor, scales: tl.tensor, BF16: tl.constexpr) -> tl.tuple:
+    """gfx950's pair of 16-bit floats from each byte of `words`, under the exponent of `scales`."""
     TEXT: tl.constexpr = _WIDEN_BF16 if BF16 else _WIDEN_FP16
-    return tl.inline_asm_elementwise(TEXT, "=v,v,v", [codes, scales], tl.int32, True, 1)
+    return tl.inline_asm_elementwise(
+        TEXT,
+        "=&v,=&v,=&v,=&v,v,v",
+        [words, scales],
+        (tl.int32, tl.int32, tl.int32, tl.int32),
+        True,
+        1,
+    )
 
 
 def _pick_model(low: np.ndarray, high: np.ndarray, picks: np.ndarray, bits: int) -> np.ndarray:
@@ -74,12 +91,13 @@ def _times_model(a: np.ndarray, b: np.ndarray, dtype: torch.dtype) -> np.ndarray
     return (left * right).view(torch.int32).numpy()
 
 
-def _widen_model(codes: np.ndarray, scales: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+def _widen_model(words: np.ndarray, scales: np.ndarray, dtype: torch.dtype) -> list[np.ndarray]:
     sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    values = np.concatenate([sizes, -sizes])[np.stack([codes, codes >> 4], -1) & 15]
+    values = np.concatenate([sizes, -sizes])[(words[..., None] >> 4 * np.arange(8)) & 15]
     exponents = (scales >> 23 & 255)[..., None]
     exact = np.where(exponents == 255, np.nan, np.ldexp(values, exponents - 127))
-    return torch.tensor(exact).to(dtype).contiguous().view(torch.int32)[..., 0].numpy()
+    pairs = torch.tensor(exact).to(dtype).contiguous().view(torch.int32)
+    return [pair.numpy() for pair in pairs.unbind(-1)]
 
 
 ASSEMBLY |= {

@@ -16,8 +16,8 @@ from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
 
 _BLOCKS_A_PROGRAM = 128
-_MOST_ROWS_WORTH_TIMING = 256
-_MOST_ROWS_THAT_PAY = 64
+_MOST_ROWS_WORTH_TIMING = 1024
+_MOST_ROWS_THAT_PAY = 128
 
 
 class Call(NamedTuple):
@@ -99,10 +99,10 @@ class DecodingKernel(Kernel[Linear4bit]):
         return operands.why_not(problem, target)
 
     def futility(self, problem: Linear4bit, target: Target) -> str | None:
-        return _why_not_worth_it(problem, _MOST_ROWS_WORTH_TIMING * 4)
+        return _why_not_worth_it(problem, _MOST_ROWS_WORTH_TIMING)
 
     def drawback(self, problem: Linear4bit, target: Target) -> str | None:
-        return _why_not_worth_it(problem, _MOST_ROWS_THAT_PAY * 2)
+        return _why_not_worth_it(problem, _MOST_ROWS_THAT_PAY)
 
     def pack(self, problem: Linear4bit, target: Target) -> Tensors:
         return operands.pack(problem)
@@ -117,6 +117,13 @@ class DecodingKernel(Kernel[Linear4bit]):
         return (
             type(self).op(x, weight, problem.x.dtype, *constants, bias, target.name, list(tile)),
         )
+
+
+def why_too_many_rows(problem: Linear4bit, most: int) -> str | None:
+    """A symbolic M passes, with no guard: a launcher hands a long call to the Triton kernel."""
+    if isinstance(m := problem.x.shape[0], int) and m > most:
+        return f"it is for at most {most} rows, not {m}"
+    return None
 
 
 def _why_not_worth_it(problem: Linear4bit, most_rows: int) -> str | None:

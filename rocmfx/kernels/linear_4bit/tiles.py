@@ -1,7 +1,7 @@
 """Tile sizes, and the order in which workgroups take their tiles."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ class DotTile(NamedTuple):
 
 
 class WarpTile(NamedTuple):
-    """For the Gluon kernel. Its warps form a grid, each taking 128 of K at a time."""
+    """For the staged kernel. Its warps form a grid, each taking 128 of K at a time."""
 
     m: int
     n: int
@@ -31,16 +31,36 @@ class WarpTile(NamedTuple):
     splits: int = 1
 
 
+class DirectTile(NamedTuple):
+    """For the direct kernel. Each wave takes all of the tile's rows, and 128 of K at a time."""
+
+    m: int
+    n: int
+    waves: int
+    steps_ahead: int
+    splits: int = 1
+
+
+T = TypeVar("T", DotTile, WarpTile, DirectTile)
+
 # Each table goes from the largest M that a row serves to its tiles. The last row serves any M.
-_DECODING: dict[str, dict[int, list[DotTile]]] = {
-    "nvidia": {
+# Those for sm_90 were timed on an H200. The others were chosen by their machine code.
+_DECODING = {
+    "sm_90 mxfp4": {
         16: [DotTile(16, 64, 256, 4, 4)],
-        32: [DotTile(32, 128, 128, 8, 4)],
-        64: [DotTile(64, 128, 128, 8, 4)],
-        128: [DotTile(128, 128, 128, 8, 3)],
+        32: [DotTile(32, 64, 256, 4, 4)],
+        64: [DotTile(64, 64, 256, 4, 3)],
+        128: [DotTile(128, 128, 128, 4, 4)],
+        256: [DotTile(256, 128, 128, 8, 3)],
     },
-    "amd": {
-        16: [DotTile(16, 64, 256, 4, 2), DotTile(16, 64, 128, 4, 2)],
+    "sm_90": {
+        16: [DotTile(16, 64, 128, 4, 4)],
+        64: [DotTile(64, 64, 64, 4, 4)],
+        128: [DotTile(128, 64, 64, 4, 3)],
+        256: [DotTile(256, 128, 64, 8, 3)],
+    },
+    "instinct": {
+        16: [DotTile(16, 64, 128, 4, 2)],
         64: [DotTile(64, 64, 128, 4, 2)],
         128: [DotTile(128, 128, 64, 8, 2)],
     },
@@ -51,41 +71,51 @@ _SCALED = {
     64: [DotTile(64, 64, 256, 4, 2), DotTile(64, 128, 256, 4, 2)],
     128: [DotTile(128, 128, 256, 4, 2), DotTile(128, 256, 256, 8, 2)],
 }
-_WARPS = {
-    1: [WarpTile(1, 32, 4, 1, 3)],
+_STAGED = {
+    1: [WarpTile(1, 64, 4, 1, 3), WarpTile(1, 32, 4, 1, 4), WarpTile(1, 16, 8, 1, 4)],
     8: [WarpTile(8, 32, 4, 1, 3)],
-    16: [WarpTile(16, 64, 2, 2, 4)],
-    32: [WarpTile(32, 128, 2, 4, 3)],
-    64: [WarpTile(64, 128, 2, 4, 3)],
+    16: [WarpTile(16, 64, 4, 1, 3), WarpTile(16, 64, 4, 2, 3)],
+    32: [WarpTile(32, 128, 4, 2, 3)],
+    64: [WarpTile(64, 128, 2, 4, 4)],
+}
+_DIRECT = {
+    "nvidia": {8: [DirectTile(8, 16, 4, 2)], 16: [DirectTile(16, 32, 4, 1)]},
+    "amd": {
+        4: [DirectTile(16, 16, 4, 2), DirectTile(16, 32, 4, 2)],
+        16: [DirectTile(16, 32, 4, 2), DirectTile(16, 64, 4, 1)],
+        32: [DirectTile(32, 32, 4, 1)],
+    },
 }
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4
+_WARPS_A_UNIT = 16
 
 
-def _row(table: dict[int, list], m: int) -> list:
+def _row(table: dict[int, list[T]], m: int) -> list[T]:
     return table[next((limit for limit in table if m <= limit), max(table))]
 
 
-def _splits(tiles: int, steps: int, wanted: int) -> int:
-    """As many as bring the workgroups near `wanted`, while each keeps a loop worth pipelining."""
-    most = max(min(wanted // max(tiles, 1), steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
-    return -(-steps // -(-steps // most))  # none of them empty
+def _split(tile: T, m: int, n: int, steps: int, workgroups: int, unrolled: int = 1) -> T:
+    """Split K as far as one wave of `workgroups` allows, while each keeps a useful loop."""
+    count = max(-(-m // tile.m) * -(-n // tile.n), 1)
+    most = max(min(workgroups // count, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
+    turns = -(-steps // unrolled)
+    return tile._replace(splits=-(-turns // -(-turns // most)))  # none of them empty
 
 
 def _split_dots(tiles: list[DotTile], m: int, n: int, k: int, target: Target) -> list[DotTile]:
-    wanted = 2 * target.compute_units
     return [
-        tile._replace(splits=_splits(-(-m // tile.m) * -(-n // tile.n), -(-k // tile.k), wanted))
+        _split(tile, m, n, -(-k // tile.k), target.compute_units * (2 if tile.m <= 64 else 1))
         for tile in tiles
     ]
 
 
 @functools.lru_cache(4096)
-def for_decoding(m: int, n: int, k: int, target: Target) -> list[DotTile]:
-    family = "amd" if target.name.startswith(("gfx9", "gfx125")) else "portable"
-    return _split_dots(
-        _row(_DECODING["nvidia" if target.name == "sm_90" else family], m), m, n, k, target
-    )
+def for_decoding(m: int, n: int, k: int, is_mxfp4: bool, target: Target) -> list[DotTile]:
+    family = "instinct" if target.name.startswith(("gfx9", "gfx125")) else "portable"
+    if target.name == "sm_90":
+        family = "sm_90 mxfp4" if is_mxfp4 and k % 128 == 0 else "sm_90"
+    return _split_dots(_row(_DECODING[family], m), m, n, k, target)
 
 
 @functools.lru_cache(4096)
@@ -94,15 +124,23 @@ def for_scaled(m: int, n: int, k: int, target: Target) -> list[DotTile]:
 
 
 @functools.lru_cache(4096)
-def for_warps(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
+def for_staged(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
     found = []
-    for tile in _row(_WARPS, m):
-        wanted = target.compute_units * (4 if m <= 8 else 2 if m <= 16 else 1)
-        steps = -(-k // (128 * tile.warps_along_k))
-        found.append(
-            tile._replace(splits=_splits(-(-m // tile.m) * -(-n // tile.n), steps, wanted))
-        )
-    return found
+    for tile in _row(_STAGED, m):
+        depth = 128 * tile.warps_along_k
+        nbytes = tile.stages * depth * (2 * tile.m + tile.n * 9 // 16)
+        warps = tile.warps_along_k * tile.warps_along_n
+        resident = min(target.shared_bytes // nbytes, _WARPS_A_UNIT // warps)
+        found.append(_split(tile, m, n, -(-k // depth), resident * target.compute_units))
+    return sorted(found, key=lambda tile: tile.splits > 1)[:2]
+
+
+@functools.lru_cache(4096)
+def for_direct(m: int, n: int, k: int, target: Target) -> list[DirectTile]:
+    return [
+        _split(tile, m, n, -(-k // (128 * tile.waves)), 4 * target.compute_units, tile.steps_ahead)
+        for tile in _row(_DIRECT[target.vendor], m)
+    ]
 
 
 @triton.jit

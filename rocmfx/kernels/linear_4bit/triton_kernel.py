@@ -15,7 +15,7 @@ from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tile
 from rocmfx.kernels.linear_4bit import decode, formats, launching, splitting, tiles
-from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.problems.linear_4bit import CodeBookWeight, Linear4bit
 from rocmfx.targets import Target
 
 
@@ -49,6 +49,7 @@ def linear_4bit_kernel(
     SPLITS: tl.constexpr,
     CHIPLETS: tl.constexpr,
     PTX: tl.constexpr,
+    REORDERED: tl.constexpr,
     NATIVE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -64,7 +65,7 @@ def linear_4bit_kernel(
     x += first_row * K
     if TABLES is not None:
         tables = decode.tables_in_registers(TABLES, PTX)
-    overlap.begin(OVERLAP)
+    splitting.begin(OVERLAP)
 
     # The weight is the left operand, which is the one that matrix units take from registers.
     total = tl.zeros((BN, BM), tl.float32)
@@ -82,12 +83,12 @@ def linear_4bit_kernel(
         if TABLES is not None:
             blocks = tl.where(span < K // SPAN, blocks, 0) if RAGGED else blocks
             absmax = decode.repeated(formats.absmax(stored, blocks, nested), SPAN // 8)
-            weights = decode.code_book(codes, absmax, tables, DTYPE, PTX)
-        elif PTX:
+            weights = decode.code_book(codes, absmax, tables, DTYPE, PTX, NATIVE)
+        elif REORDERED:
             weights = decode.mxfp4_crossed(
                 codes, decode.repeated(stored.to(tl.int32), 4), DTYPE, False
             )
-            weights, inputs = _by_lane(weights), _by_lane(decode.crossed(inputs))
+            weights = _by_lane(weights)
         else:
             weights = decode.mxfp4(codes, decode.repeated(stored.to(tl.int32), 4), DTYPE, NATIVE)
         total = tl.dot(weights, inputs.T, total)
@@ -95,16 +96,20 @@ def linear_4bit_kernel(
     splitting.store(total, out, bias, out_rows, first_column + tl.arange(0, BN)[:, None], (rows, N))
 
 
-def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
-    m, n, k = call.sizes
-    bm, bn, bk, warps, stages, splits = tile or tiles.for_decoding(m, n, k, target)[0]
+def launch(call: launching.Call, target: Target, tile: list[int]) -> None:
+    (m, n, k), is_mxfp4 = call.sizes, call.format.tables is None
+    bm, bn, bk, warps, stages, splits = tile or tiles.for_decoding(m, n, k, is_mxfp4, target)[0]
+    is_nvidia, x = target.vendor == "nvidia", call.x
+    reordered = is_nvidia and is_mxfp4 and k % 128 == 0 and bk >= 128
+    if reordered:  # as `decode.crossed` and then `_by_lane` would, but once, not in every tile
+        x = x.view(m, k // 128, 4, 4, 2, 4).permute(0, 1, 3, 5, 2, 4).contiguous()
     with splitting.into(call.out, call.bias, splits, target) as destination:
         _triton.launch(
             linear_4bit_kernel,
             (-(-m // bm) * -(-n // bn), splits),
-            *(call.x, call.words, call.scales, call.nested, *destination, m, n, k, call.format),
+            *(x, call.words, call.scales, call.nested, *destination, m, n, k, call.format),
             *(bm, bn, bk, splits, target.chiplets),
-            *(target.vendor == "nvidia", target.name == "gfx950"),
+            *(is_nvidia, reordered, target.name == "gfx950"),
             num_warps=warps,
             num_stages=stages,
             **overlap.options(target),
@@ -113,7 +118,13 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
 
 class TritonLinear4bit(launching.DecodingKernel):
     name = "triton.linear_4bit"
-    op = staticmethod(launching.as_op("triton_linear_4bit", _launch))
+    op = staticmethod(launching.as_op("triton_linear_4bit", launch))
+
+    def refusal(self, problem: Linear4bit, target: Target) -> str | None:
+        if target.name == "gfx1250" and _triton.VERSION < (3, 8):
+            return "Triton before 3.8 has no 16-bit matrix product for gfx1250: update Triton"
+        return super().refusal(problem, target)
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
-        return tiles.for_decoding(*problem.sizes, target)
+        is_mxfp4 = not isinstance(problem.weight, CodeBookWeight)
+        return tiles.for_decoding(*problem.sizes, is_mxfp4, target)

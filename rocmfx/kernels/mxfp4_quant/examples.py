@@ -27,5 +27,6 @@ def examples(device: torch.device) -> Iterator[Mxfp4Quant]:
             factor=random(k),
             keep_total=bf16,
         )
+    yield Mxfp4Quant(random(7, 1024), 1024, fp32, eps=1e-6, factor=random(1024), keep_value=bf16)
     gate, up = random(17, 2 * 1536).chunk(2, -1)
     yield Mxfp4Quant(gate, 1536, bf16, activation="silu", inner_dtype=bf16, factor=up)

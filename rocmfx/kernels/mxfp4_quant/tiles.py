@@ -16,7 +16,7 @@ class QuantTile(NamedTuple):
 _ELEMENTS_A_LANE = (32, 16)
 """Enough loads in flight to hide memory's latency, and few enough registers to fill the SIMDs."""
 
-_WIDEST = 1024
+_WIDEST = 4096
 _MOST_LANES = 1024
 
 

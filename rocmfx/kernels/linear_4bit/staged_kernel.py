@@ -11,15 +11,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tile
-from rocmfx.kernels.linear_4bit import decode, formats, launching, splitting, tiles
+from rocmfx.kernels.linear_4bit import (
+    decode,
+    epilogue,
+    formats,
+    launching,
+    splitting,
+    tiles,
+    triton_kernel,
+)
 from rocmfx.problems.linear_4bit import CodeBookWeight, Linear4bit
 from rocmfx.targets import Target
 
-_MOST_ROWS = 128
+_MOST_MXFP4_ROWS, _MOST_CODE_BOOK_ROWS = 32, 64
+"""Past these, the Triton kernel's `wgmma` wins."""
 
 
 @gluon.constexpr_function
@@ -75,8 +85,8 @@ def _copied(buffers: gl.shared_memory_descriptor, VECTOR: gl.constexpr) -> gl.tu
 def _fetch(streams: gl.tuple, step: int, slot: int, RAGGED: gl.constexpr) -> None:
     """Start copying one step of each operand. Past the end of K, zeros arrive."""
     for i in gl.static_range(len(streams)):
-        buffers, pointers, stride, columns_left = streams[i]
-        inside = step * buffers.shape[2] < columns_left if RAGGED else None
+        buffers, pointers, stride, columns, end = streams[i]
+        inside = columns + step * buffers.shape[2] < end if RAGGED else None
         async_copy.async_copy_global_to_shared(
             buffers.index(slot), pointers + step * stride, inside
         )
@@ -127,6 +137,11 @@ def _product(
     largest = gl.zeros(blocks.shape, gl.int32, SCALES)
     for step in range(STEPS):
         async_copy.wait_group(STAGES - 2)
+        # First, so that its barrier does not come between the loads and the work that hides them.
+        # The constant test keeps out a branch that is never taken, on which Triton 3.6 fails.
+        if STEPS >= STAGES and step + STAGES - 1 < STEPS:
+            _fetch(streams, step + STAGES - 1, (step + STAGES - 1) % STAGES, RAGGED)
+        async_copy.commit_group()
         codes = words.index(step % STAGES).load(WORDS)
         stored = scales.index(step % STAGES).load(SCALES)
         if xs.shape[1] == 1:
@@ -134,9 +149,6 @@ def _product(
             inputs = row[None, :].broadcast_to(BM, xs.shape[2])
         else:
             inputs = xs.index(step % STAGES).load(INPUTS)
-        if step + STAGES - 1 < STEPS:
-            _fetch(streams, step + STAGES - 1, (step + STAGES - 1) % STAGES, RAGGED)
-        async_copy.commit_group()
 
         if TABLES is None:
             largest = gl.maximum(largest, stored.to(gl.int32))
@@ -147,7 +159,7 @@ def _product(
             at = blocks + step * scales.shape[2]
             absmax = formats.absmax(stored, gl.minimum(at, last_block) if RAGGED else at, nested)
             factors = gl.convert_layout(decode.repeated(absmax, FORMAT.block // 8), WORDS)
-            weights = decode.code_book(codes, factors, tables, xs.dtype, True)
+            weights = decode.code_book(codes, factors, tables, xs.dtype, True, False)
         left = gl.convert_layout(_operand(weights), gl.DotOperandLayout(0, SUMS, 2), True)
         right = _operand(inputs).permute(0, 2, 1)
         total = ampere.mma_v2(
@@ -157,7 +169,7 @@ def _product(
 
 
 @gluon.jit(do_not_specialize=["rows"])
-def linear_4bit_kernel(
+def linear_4bit_staged_kernel(
     x: gl.tensor,
     words: gl.tensor,
     scales: gl.tensor,
@@ -189,14 +201,14 @@ def linear_4bit_kernel(
     buffers = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, BM, BK], _input_banks(BM, BK))
     m, k = _copied(buffers, 8)
     pointers = x + gl.minimum(first_row + m, rows - 1) * K + start + k
-    x_stream = buffers, pointers, BK, K - start - k
+    x_stream = buffers, pointers, BK, start + k, K
 
     WORD_BANKS: gl.constexpr = gl.SwizzledSharedLayout(16, 1, min(ALONG_K, 2), [1, 0])
     word_buffers = gl.allocate_shared_memory(gl.int32, [STAGES, BN, BK // 8], WORD_BANKS)
     n, word = _copied(word_buffers, 4)
     word += start // 8
     word_pointers = words + gl.minimum(first_column + n, N - 1) * (K // 8) + word
-    word_stream = word_buffers, word_pointers, BK // 8, K // 8 - word
+    word_stream = word_buffers, word_pointers, BK // 8, word, K // 8
 
     SCALE_BANKS: gl.constexpr = gl.SwizzledSharedLayout(VECTOR, 1, BK // BLOCK // VECTOR, [1, 0])
     SHAPE: gl.constexpr = [STAGES, BN, BK // BLOCK]
@@ -205,31 +217,31 @@ def linear_4bit_kernel(
     row, block = gl.minimum(first_column + row, N - 1), block + start // BLOCK
     offsets = formats.scale_offsets(row, block, K // BLOCK, FORMAT.swizzled)
     STRIDE: gl.constexpr = BK // BLOCK * (128 if FORMAT.swizzled else 1)
-    scale_stream = scale_buffers, scales + offsets, STRIDE, K // BLOCK - block
+    scale_stream = scale_buffers, scales + offsets, STRIDE, block, K // BLOCK
 
     SCALES: gl.constexpr = _fragment_layout(BN, 128 // BLOCK, ALONG_K, ALONG_N, True)
     own_row, own_block = _indices(BN, BK // BLOCK, SCALES)
     blocks = gl.minimum(first_column + own_row, N - 1) * (K // BLOCK) + start // BLOCK + own_block
     LAST: gl.constexpr = N * (K // BLOCK) - 1
 
-    overlap.begin(OVERLAP)
+    splitting.begin(OVERLAP)
     streams = x_stream, word_stream, scale_stream
     total, largest = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, True)
     if FORMAT.tables is None and gl.max(largest) > decode.LARGEST_QUICK_SCALE:
         total, _ = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, False)
-    product = gl.sum(total, 0)
-    LAYOUT: gl.constexpr = product.type.layout
-    out_columns, out_rows = _indices(BN, product.shape[1], LAYOUT)
-    out_rows %= BM  # a tile of one row was widened with copies of it
-    splitting.store(product, out, bias, first_row + out_rows, first_column + out_columns, (rows, N))
+    if OVERLAP:  # late enough not to crowd, and early enough to hide the next launch
+        gdc_launch_dependents()
+    epilogue.store(total, out, bias, (first_row, first_column), (rows, N), BM, 32)
 
 
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     m, n, k = call.sizes
-    bm, bn, along_k, along_n, stages, splits = tile or tiles.for_warps(m, n, k, target)[0]
+    if m > (_MOST_CODE_BOOK_ROWS if call.format.tables else _MOST_MXFP4_ROWS) and not tile:
+        return triton_kernel.launch(call, target, tile)
+    bm, bn, along_k, along_n, stages, splits = tile or tiles.for_staged(m, n, k, target)[0]
     with splitting.into(call.out, call.bias, splits, target) as destination:
         _triton.launch(
-            linear_4bit_kernel,
+            linear_4bit_staged_kernel,
             (-(-m // bm) * -(-n // bn), splits),
             *(call.x, call.words, call.scales, call.nested, *destination, m, n, k, call.format),
             *(bm, bn, along_k, along_n, stages, splits),
@@ -248,14 +260,14 @@ class GluonLinear4bit(launching.DecodingKernel):
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
         if target.name != "sm_90":
             return f"its layouts are for sm_90, not {target.name}"
-        weight, k, multiple = problem.weight, problem.x.shape[1], 128
+        weight, k, multiple, most = problem.weight, problem.x.shape[1], 128, _MOST_MXFP4_ROWS
         if isinstance(weight, CodeBookWeight):
             if weight.block != 64:
                 return f"the blocks have {weight.block} elements, not 64"
-            multiple = 128 if weight.absmax_book is None else 256
+            multiple, most = 128 if weight.absmax_book is None else 256, _MOST_CODE_BOOK_ROWS
         if k % multiple:
             return f"K={k} is not a multiple of {multiple}"
-        return super().refusal(problem, target)
+        return launching.why_too_many_rows(problem, most) or super().refusal(problem, target)
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
-        return tiles.for_warps(*problem.sizes, target)
+        return tiles.for_staged(*problem.sizes, target)

@@ -1,0 +1,206 @@
+"""Few rows, with no shared memory on the way: from global memory to the matrix unit's registers.
+
+It gives what the Triton kernel gives, but for the order of the sum. That one sends its decoded
+weights through LDS on AMD. Here each lane loads 32 neighbouring codes in one 128-bit load, and
+decodes them under their one scale into the registers that MFMA or `mma` reads. Waves split K, and
+meet only to add their sums.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.amd import cdna3
+from triton.experimental.gluon.language.nvidia import ampere
+
+from rocmfx import _triton
+from rocmfx.kernels import overlap
+from rocmfx.kernels.base import Tile
+from rocmfx.kernels.linear_4bit import (
+    decode,
+    epilogue,
+    formats,
+    launching,
+    operands,
+    splitting,
+    tiles,
+    triton_kernel,
+)
+from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.targets import Target
+
+_MFMA_VERSIONS = {"gfx90a": 2, "gfx942": 3, "gfx950": 4}
+_MOST_ROWS = 32
+
+
+@functools.cache
+def _layouts(target: str, waves: int) -> tuple[Any, ...]:
+    """Of the sums `[waves, N, M]`, and of tiles `[waves, rows, 4 lanes, 1, 4 or 32 elements]`."""
+    if version := _MFMA_VERSIONS.get(target):
+        shape = [16, 16, 32 if version == 4 else 16]
+        sums = gl.amd.AMDMFMALayout(version, shape, False, [waves, 1, 1])
+        lanes, order = [1, 16, 4, 1], [3, 1, 2, 0]
+    else:
+        sums = gl.NVMMADistributedLayout([2, 0], [waves, 1, 1], [1, 16, 8])
+        lanes, order = [1, 8, 4, 1], [3, 2, 1, 0]
+    return sums, *(gl.BlockedLayout([1, 1, 1, n], lanes, [waves, 1, 1, 1], order) for n in (4, 32))
+
+
+@gluon.jit
+def _along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Indices along one of four axes."""
+    if AXIS == 0:
+        at = gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, gl.SliceLayout(3, LAYOUT))))
+        return at[:, None, None, None]
+    elif AXIS == 1:
+        at = gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(2, gl.SliceLayout(3, LAYOUT))))
+        return at[None, :, None, None]
+    elif AXIS == 2:
+        at = gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(3, LAYOUT))))
+        return at[None, None, :, None]
+    else:
+        at = gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))))
+        return at[None, None, None, :]
+
+
+@gluon.jit
+def _rows(tile: gl.tensor) -> gl.tensor:
+    return tile.reshape(tile.shape[0] * tile.shape[1], 4 * tile.shape[3])
+
+
+@gluon.jit
+def _operand(tile: gl.tensor, WAVES: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    """`[waves, rows, 128]`, with K in the order in which the matrix unit deals it to lanes.
+
+    A sum does not care about that order, so long as both operands have it. No data moves.
+    """
+    ROWS: gl.constexpr = tile.shape[0] // WAVES
+    by_lane = tile.reshape(WAVES, ROWS, 4, 32 // WIDTH, WIDTH).permute(0, 1, 3, 2, 4)
+    return by_lane.reshape(WAVES, ROWS, 128)
+
+
+@gluon.jit
+def _fetch(
+    source: gl.tuple, span: gl.tensor, K: gl.constexpr, FORMAT: gl.constexpr, RAGGED: gl.constexpr
+) -> gl.tuple:
+    """Each lane's codes and scale, for the run of 32 elements of K that `span` counts to."""
+    words, scales, n, quarter = source
+    inside = span < K // 32
+    codes = formats.load(words + n * (K // 8) + span * 4 + quarter, inside, RAGGED)
+    block = (gl.where(inside, span, 0) if RAGGED else span) // (FORMAT.block // 32)
+    at = formats.scale_offsets(n, block, K // FORMAT.block, FORMAT.swizzled)
+    return codes, formats.load(scales + at, inside, RAGGED), at
+
+
+@gluon.jit(do_not_specialize=["rows"])
+def linear_4bit_direct_kernel(
+    x: gl.tensor,
+    words: gl.tensor,
+    scales: gl.tensor,
+    nested: gl.tuple,
+    out: gl.tensor,
+    bias: gl.tensor,
+    rows: int,
+    N: gl.constexpr,
+    K: gl.constexpr,
+    FORMAT: gl.constexpr,
+    BM: gl.constexpr,
+    BN: gl.constexpr,
+    AHEAD: gl.constexpr,
+    SPLITS: gl.constexpr,
+    SUMS: gl.constexpr,
+    WORDS: gl.constexpr,
+    INPUTS: gl.constexpr,
+    LANES: gl.constexpr,
+    PTX: gl.constexpr,
+    NATIVE: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> None:
+    DTYPE: gl.constexpr = x.dtype.element_ty
+    TABLES: gl.constexpr = FORMAT.tables
+    WAVES: gl.constexpr = gl.num_warps()
+    WIDTH: gl.constexpr = 2 if PTX else 8 if NATIVE else 4
+    TURN: gl.constexpr = 128 * WAVES * AHEAD * SPLITS
+    STEPS: gl.constexpr = (K + TURN - 1) // TURN * AHEAD
+    RAGGED: gl.constexpr = K % TURN != 0
+    first_row, first_column = tiles.corner(N, BM, BN, 1)
+    first_span = gl.program_id(1) * (STEPS * WAVES * 4)
+
+    # Rows past the end repeat the last, which keeps their masks out of the loop.
+    n = gl.minimum(first_column + _along(BN, 1, WORDS), N - 1)
+    span = first_span + _along(WAVES, 0, WORDS) * 4 + _along(4, 2, WORDS)
+    source = words, scales, n, _along(4, 3, WORDS)
+    k = (first_span + _along(WAVES, 0, INPUTS) * 4 + _along(4, 2, INPUTS)) * 32
+    x += first_row * K
+    m = gl.minimum(_along(BM, 1, INPUTS), (rows - first_row - 1).to(gl.int32))
+    x_offsets = m * K + k + _along(32, 3, INPUTS)
+    if TABLES is not None:
+        tables = decode.tables_in_registers(TABLES, PTX)
+    splitting.begin(OVERLAP)
+
+    queue: gl.tuple = ()
+    for early in gl.static_range(AHEAD):
+        queue += (_fetch(source, span + early * WAVES * 4, K, FORMAT, RAGGED),)
+    total = gl.zeros((WAVES, BN, BM), gl.float32, SUMS)
+    for turn in range(0, STEPS, AHEAD):
+        for i in gl.static_range(AHEAD):  # unrolled, so that the queue turns without moves
+            start = (turn + i) * WAVES * 128
+            inputs = _rows(formats.load(x + start + x_offsets, k + start < K, RAGGED))
+            codes, stored, at = queue[0]
+            later = gl.minimum(turn + i + AHEAD, STEPS - 1) * WAVES * 4
+            queue = queue[1:] + (_fetch(source, span + later, K, FORMAT, RAGGED),)  # noqa: RUF005
+
+            factors = stored.to(gl.int32) if TABLES is None else formats.absmax(stored, at, nested)
+            codes, factors = _rows(codes), _rows(factors.broadcast_to(codes.shape))
+            if TABLES is not None:
+                weights = decode.code_book(codes, factors, tables, DTYPE, PTX, NATIVE)
+            elif PTX:
+                weights = decode.mxfp4_crossed(codes, factors, DTYPE, False)
+                inputs = decode.crossed(inputs)
+            else:
+                weights = decode.mxfp4(codes, factors, DTYPE, NATIVE)
+            left, right = _operand(weights, WAVES, WIDTH), _operand(inputs, WAVES, WIDTH)
+            left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, WIDTH), True)
+            right = gl.convert_layout(
+                right.permute(0, 2, 1), gl.DotOperandLayout(1, SUMS, WIDTH), True
+            )
+            total = ampere.mma_v2(left, right, total) if PTX else cdna3.mfma(left, right, total)
+
+    epilogue.store(total, out, bias, (first_row, first_column), (rows, N), BM, LANES)
+
+
+def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
+    m, n, k = call.sizes
+    if m > _MOST_ROWS and not tile:
+        return triton_kernel.launch(call, target, tile)
+    bm, bn, waves, ahead, splits = tile or tiles.for_direct(m, n, k, target)[0]
+    with splitting.into(call.out, call.bias, splits, target) as destination:
+        _triton.launch(
+            linear_4bit_direct_kernel,
+            (-(-m // bm) * -(-n // bn), splits),
+            *(call.x, call.words, call.scales, call.nested, *destination, m, n, k, call.format),
+            *(bm, bn, ahead, splits, *_layouts(target.name, waves)),
+            *(target.lanes, target.vendor == "nvidia", target.name == "gfx950"),
+            num_warps=waves,
+            **overlap.options(target),
+        )
+
+
+class DirectLinear4bit(launching.DecodingKernel):
+    name = "gluon.linear_4bit_direct"
+    op = staticmethod(launching.as_op("gluon_linear_4bit_direct", _launch))
+
+    def is_for(self, problem: Linear4bit, target: Target) -> bool:
+        return target.name in (*_MFMA_VERSIONS, "sm_90")
+
+    def refusal(self, problem: Linear4bit, target: Target) -> str | None:
+        if target.name not in (*_MFMA_VERSIONS, "sm_90"):
+            return f"it has no layouts for {target.name}"
+        if problem.input_scale_mode and target.name in operands.FP4_TARGETS:
+            return f"{target.name} multiplies W4A4 without decoding it"
+        return launching.why_too_many_rows(problem, _MOST_ROWS) or super().refusal(problem, target)
+
+    def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
+        return tiles.for_direct(*problem.sizes, target)
