@@ -34,6 +34,7 @@ ROWS = {
     for name, row in MODELS.items()
     for mode in (None, "reduce-overhead")
 }
+GROUPS = {"Default options": ROWS}
 
 if __name__ == "__main__":
-    runner.main(__doc__, {"Models": ROWS})
+    runner.main(__doc__, GROUPS)

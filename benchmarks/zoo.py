@@ -1,4 +1,4 @@
-"""A dry run of many architectures, to see how much of their attention and grouped convolution is taken.
+"""A dry run of many architectures: how much attention and grouped convolution is taken?
 
 It needs no GPU and no weights. Sites are counted by watching the model run, without our passes.
 """
@@ -156,9 +156,8 @@ def main() -> None:
     taken, sites = (
         sum(sum(getattr(x, field).values()) for x in surveyed) for field in ("taken", "sites")
     )
-    print(
-        f"\n{taken} of {sites} sites are taken ({taken / max(sites, 1):.1%}), in {len(surveyed)} models."
-    )
+    share = taken / max(sites, 1)
+    print(f"\n{taken} of {sites} sites are taken ({share:.1%}), in {len(surveyed)} models.")
 
 
 if __name__ == "__main__":

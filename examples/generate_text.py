@@ -11,7 +11,7 @@ NAME = "distilbert/distilgpt2"
 model = AutoModelForCausalLM.from_pretrained(NAME).to(DEVICE, torch.bfloat16)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 prompt = tokenizer("The capital of the United States is Washington", return_tensors="pt").to(DEVICE)
-settings = {"max_new_tokens": 32 if DEVICE == "cuda" else 3, "do_sample": False}
+settings = {"max_new_tokens": 32 if DEVICE == "cuda" else 2, "do_sample": False}
 settings |= {"cache_implementation": "static", "pad_token_id": tokenizer.eos_token_id}
 print("eager: ", tokenizer.decode(model.generate(**prompt, **settings, disable_compile=True)[0]))
 

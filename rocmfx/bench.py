@@ -45,7 +45,7 @@ class Comparison:
 
     @property
     def gain_by_pass(self) -> dict[str, float]:
-        """Each pass's share of the time saved: what turning it off loses, out of all such losses."""
+        """Each pass's share of the time saved: what turning it off loses, of all such losses."""
         ours = self.results["rocmfx"].time_us
         runs = {name: x for name, x in self.results.items() if name.startswith(_WITHOUT)}
         losses = {name.removeprefix(_WITHOUT): max(x.time_us - ours, 0) for name, x in runs.items()}
@@ -95,7 +95,7 @@ def compare(
     kernel_only: bool = False,
     truth: Any = None,
 ) -> Comparison:
-    """Time `model(*args)` in eager, under Inductor, under rocmfx with `options`, and as `peers` do it.
+    """Time `model(*args)` in eager, under Inductor, under rocmfx, and as `peers` do it.
 
     `variants` are further runs of rocmfx, each with more options, and `by_pass` adds one without
     each pass. Whole calls are timed, host and all, taking turns. With `kernel_only` they are

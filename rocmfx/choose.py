@@ -75,7 +75,7 @@ class Chooser:
         if select == "measure" and (choice := self._measure(site, target, candidates)):
             return choice
         kernel, packing = next(iter(candidates.items()))
-        reason = "forced" if select == "force" else "expected to be faster"
+        reason = "forced" if select == "force" else "by the fixed rules"
         if site.match.required:
             reason = "asked for"
         if others := {

@@ -56,7 +56,7 @@ class Measurer:
         return took.device if self.under_graphs else max(took.device, took.host)
 
     def measure(self, site: Site, target: Target, trials: Sequence[Trial]) -> dict[str, Outcome]:
-        """For each trial's label, and `BASELINE` unless a kernel is required: a time or a reason."""
+        """A time or a reason for each trial's label, and `BASELINE` if the original may stay."""
         bench = _Bench(site, target, self.settings)
         key = fingerprint(site.device, bench.facts())
         outcomes = self.cache.load(key)
@@ -171,7 +171,7 @@ class _Bench:
         return timing.time_calls(calls)
 
     def _traced(self, trial: Trial, operands: Sequence[Any]) -> Callable[..., Tensors]:
-        """The trial as a graph: the Python that only leads to its ops is no part of its host time."""
+        """The trial as a graph: the Python that only leads to its ops is no part of its time."""
         site, count = self.site, len(self.arguments)
 
         def replacement(*values: Any) -> Tensors:

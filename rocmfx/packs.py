@@ -133,7 +133,7 @@ class Lookup:
         example: Sequence[Any],
         limit: float = math.inf,
     ) -> None:
-        """`wanted` gives each recipe the positions of its weights. All packs must fit in `limit`."""
+        """`wanted` gives each recipe its weights' positions. All packs must fit in `limit`."""
         self._wanted, self._limit = wanted, limit
         positions = sorted({position for _, sources in wanted for position in sources})
         self._weights = picker(positions)
@@ -237,7 +237,7 @@ def _release(storage_id: int, device: torch.device) -> None:
 
 
 def _resize(reference: Callable[[], Any], nbytes: int) -> Any:
-    """Offloading frees a weight by resizing its storage, which torch 2.14 cannot do while flagged."""
+    """Offloading frees a weight by resizing its storage, which torch 2.14 botches if flagged."""
     storage = reference()
     _finish_reads(storage.device)
     storage.data_ptr()  # clears the flag

@@ -19,13 +19,15 @@ _WIDTH, _HEIGHT, _COLUMN, _ROW = 176, 20, 188, 32
 
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 24px; color: #1b1b1b; background: white }
-table { border-collapse: collapse } th, td { text-align: left; padding: 3px 14px 3px 0; vertical-align: top }
+table { border-collapse: collapse }
+th, td { text-align: left; padding: 3px 14px 3px 0; vertical-align: top }
 tr + tr { border-top: 1px solid #e4e4e4 } summary { cursor: pointer; padding: 4px 0 }
 details > div, pre { overflow: auto; margin: 4px 0 12px 16px } pre { font-size: 12px }
 svg text { font: 11px monospace; text-anchor: middle } svg path { fill: none; stroke: #b5b5b5 }
 rect { fill: #f2f2f2; stroke: #999 } .replaced rect { fill: #bfe8c5; stroke: #1a7f37 }
 .refused rect { fill: #ffdfa8; stroke: #b35900; stroke-dasharray: 4 2 }
-mark { padding: 1px 6px } mark.replaced, ins { background: #bfe8c5 } mark.refused { background: #ffdfa8 }
+mark { padding: 1px 6px } mark.replaced, ins { background: #bfe8c5 }
+mark.refused { background: #ffdfa8 }
 del { background: #ffd7d5 } ins, del { text-decoration: none }
 """
 
@@ -50,12 +52,14 @@ def render(
     """`marks` is by node name, and `passes` holds the graph's lines on both sides of each pass."""
     heading, *rows = report.table()
     parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>rocmfx dump</title><style>{_STYLE}</style>',
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>rocmfx dump</title>',
+        f"<style>{_STYLE}</style>",
         f"<h1>What rocmfx did to this graph</h1><p>{_text(report.summary())}</p>",
         f"<table>{_row('th', heading)}{''.join(_row('td', row) for row in rows)}</table>",
         *(f"<p>Note: {_text(note)}</p>" for note in report.notes),
         '<h2>The graph</h2><p><mark class="replaced">replaced</mark> '
-        '<mark class="refused">looked at and left</mark> Point at a node for its shape and the reason.</p>',
+        '<mark class="refused">looked at and left</mark> '
+        "Point at a node for its shape and the reason.</p>",
         *_drawings(steps, marks),
         "<h2>What each pass changed</h2>",
         *(_diff(name, *sides) for name, sides in passes.items()),
@@ -121,7 +125,8 @@ def _drawing(steps: Sequence[Step], marks: Mapping[str, Decision]) -> str:
         (x0, y0), (x1, y1) = ((x + _WIDTH // 2, y) for x, y in (at[operand], at[reader]))
         bulge = _WIDTH * 3 // 4 if x0 == x1 and y1 - y0 > _ROW else 0
         shapes.append(
-            f'<path d="M{x0} {y0 + _HEIGHT}C{x0 + bulge} {y0 + _ROW} {x1 + bulge} {y1 - 12} {x1} {y1}"/>'
+            f'<path d="M{x0} {y0 + _HEIGHT}'
+            f'C{x0 + bulge} {y0 + _ROW} {x1 + bulge} {y1 - 12} {x1} {y1}"/>'
         )
     for step in steps:
         decision, (x, y) = marks.get(step.name), at[step.name]

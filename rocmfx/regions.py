@@ -40,7 +40,7 @@ def ancestors(
 
 
 def region_of(match: Match, captured: Captured) -> Region:
-    """The match's nodes. Raises `NearMiss` unless one op before its first output can do their work."""
+    """The match's nodes. Raises `NearMiss` unless one op at the first output can do all."""
     nodes = ancestors(match.outputs, lambda x: x not in match.inputs and x.op != "placeholder")
     spot = min(match.outputs)
     late = ancestors(match.inputs, lambda x: not x < spot, all_operands)

@@ -65,7 +65,7 @@ class Site:
         return self.match.describe(*self._spread(values))
 
     def finish(self, results: Tensors, values: Sequence[Any]) -> Tensors:
-        """A kernel's results, with the shapes, dtypes and strides of the nodes that they replace."""
+        """A kernel's results, with the shapes, dtypes and strides of the nodes they replace."""
         results = self.match.finish(tuple(results), *self._spread(values))
         pairs = zip(results, self._layouts, strict=True)
         return tuple(_laid_out(result, *layout) for result, layout in pairs)

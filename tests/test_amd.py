@@ -1,4 +1,4 @@
-"""The gate on AMD machine code, for each kernel's default tiles. `rocmfx kernels` sweeps them all."""
+"""The gate on AMD machine code, for each kernel's default tiles. `rocmfx kernels` sweeps all."""
 
 import json
 import re

@@ -23,7 +23,7 @@ def test_blocks_compiled_one_by_one_share_a_graph():
     model, x = nn.Sequential(mlp(), mlp(), mlp()), normal(3, 64)
     eager, truth = model(x), model.double()(x.double())
     for block in model.bfloat16():
-        block.forward = compiled(block.forward)
+        block.compile(backend="rocmfx", options={"emulate": "gfx942", "select": "force"})
     assert_as_accurate(model(x), eager, truth)
     assert len(applied("linear")) == 2
 
@@ -51,7 +51,7 @@ def test_a_graph_with_flex_attention_keeps_its_other_rewrites():
     layer, x = nn.Linear(32, 32, dtype=torch.bfloat16), normal(1, 2, 16, 32)
 
     def attention(x):
-        return flex_attention(layer(x), x, x, lambda score, b, h, i, j: score + (j - i) / 4)
+        return layer(flex_attention(x, 2 * x, -x, lambda score, b, h, i, j: score + (j - i) / 4))
 
     torch.testing.assert_close(
         compiled(attention, with_inductor=True)(x), attention(x), atol=0.05, rtol=0.05

@@ -61,9 +61,10 @@ import os, sys, rocmfx
 assert "torch" not in sys.modules
 import torch, torch._dynamo, torch._inductor.config, torch._functorch.config
 def settings():
-    configs = torch._dynamo.config, torch._inductor.config, torch._functorch.config, torch.compiler.config
+    layers = torch._dynamo, torch._inductor, torch._functorch, torch.compiler
+    configs = repr([layer.config.get_config_copy() for layer in layers])
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    return repr([x.get_config_copy() for x in configs]), dict(os.environ), matmul.allow_tf32, cudnn.benchmark
+    return configs, dict(os.environ), matmul.allow_tf32, cudnn.benchmark
 before = settings()
 import rocmfx.backend, rocmfx.pipeline
 from rocmfx import *

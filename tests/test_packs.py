@@ -263,7 +263,7 @@ def test_a_watched_weight_is_not_reused_while_another_stream_reads_it():
     packs.packed(packs.Recipe("first", lambda x: (x[:1] + 0,)), [weight])
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        weight.sum()  # loads the kernel, and fills this stream's pool, while that cannot hide the race
+        weight.sum()  # loading the kernel later would hide the race
         side.synchronize()
         torch.cuda._sleep(200_000_000)
         total = weight.sum()

@@ -20,7 +20,7 @@ BROWSER = next(
 PROBE = """<script>
 document.querySelectorAll("details").forEach(x => x.open = true);
 const count = selector => document.querySelectorAll(selector).length;
-const drawn = [...document.querySelectorAll("svg rect")].filter(x => x.getBoundingClientRect().width);
+const drawn = [...document.querySelectorAll("svg rect")].filter(x => x.getBBox().width);
 document.title = ["facts", drawn.length, count("g.replaced"), count("g.refused"), count("b, img"),
                   count("script"), performance.getEntriesByType("resource").length].join(" ");
 </script>"""

@@ -253,7 +253,7 @@ is_unwritten = torch._C._is_cow_tensor
 
 
 def addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    """Where each tensor's storage is, then where each is in it. `data_ptr()` would count as a write."""
+    """Each tensor's storage, then its place in that. `data_ptr()` would count as a write."""
     return (*map(torch._C._data_address, tensors), *map(Tensor.storage_offset, tensors))
 
 

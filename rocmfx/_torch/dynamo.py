@@ -56,7 +56,7 @@ class ModuleNames:
         return iter(self._names.values())
 
     def keep_apart(self, treatment: Callable[[str], object]) -> None:
-        """Stop this graph from serving other modules of a class, if names change their `treatment`."""
+        """Keep this graph from other modules of a class, if names change their `treatment`."""
         for variable, value in InstructionTranslator.current_tx().f_locals.items():
             if issubclass(type(value), nn.Module) and len(peers := self._by_class[type(value)]) > 1:
                 inner = [name for name, _ in value.named_modules()]
@@ -68,11 +68,11 @@ class ModuleNames:
         stack = node.meta.get("nn_module_stack")
         if not stack:
             return self._root
-        key, (path, _) = next(reversed(stack.items()))
-        identity = key.partition("@")[0]
-        if identity.isdigit() and int(identity) in self._names:
-            return self._names[int(identity)]
-        return re.sub(r"^[LG]\['[^']*'\]\.?", "", path)
+        identities = (key.partition("@")[0] for key in reversed(stack))
+        names = [self._names.get(int(x)) if x.isdigit() else None for x in identities]
+        if any(name is not None for name in names):  # a helper module may not be in the model
+            return next(filter(None, names), "")
+        return re.sub(r"^[LG]\['[^']*'\]\.?", "", next(reversed(stack.values()))[0])
 
 
 def _modules_being_called() -> list[nn.Module]:

@@ -36,7 +36,7 @@ def uses_cuda_graphs(settings: Settings) -> bool:
 
 
 def chooses_channels_last() -> bool:
-    """Whether Inductor runs graphs that hold dense convolutions channels last. On ROCm it does not."""
+    """Whether Inductor runs graphs with dense convolutions channels last. On ROCm it does not."""
     return bool(config.layout_optimization)
 
 

@@ -24,9 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     target, device = (gpu, torch.device("cuda")) if gpu else (emulated, torch.device("cpu"))
     print("```", *messages.aligned(doctor.facts()), "```", "", sep="\n")
     if not gpu:
-        print(
-            f"With no GPU, each kernel's source runs on the CPU as for {target.name}, on one example.\n"
-        )
+        print(f"No GPU: each kernel's source runs one example on the CPU, as for {target.name}.\n")
     print(f"| Kernel | Result on {target.name} |\n|---|---|", flush=True)
 
     kernels = [

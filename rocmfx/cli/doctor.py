@@ -20,8 +20,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def facts() -> list[tuple[str, str]]:
-    """Drivers and aiter are touched only in subprocesses, so a broken one is reported like the rest."""
+    """Drivers and aiter are touched only in subprocesses, so a broken one is only reported."""
     build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    build = build if torch.version.hip or torch.version.cuda else "CPU"
     probes = {
         "Triton": _triton,
         "GPU": _gpus,
@@ -34,7 +35,7 @@ def facts() -> list[tuple[str, str]]:
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         (
             "torch",
-            f"{torch.__version__} ({build if torch.version.hip or torch.version.cuda else 'CPU'} build)",
+            f"{torch.__version__} ({build} build)",
         ),
     ]
     found = dict(isolation.run_each(list(probes.values()), _SECONDS, len(probes)))

@@ -1,4 +1,4 @@
-"""Models of transformers, diffusers and timm, with inputs read off their signatures and configurations."""
+"""Models of transformers, diffusers and timm, with inputs made up to fit them."""
 
 import inspect
 import json
@@ -45,7 +45,8 @@ def from_hub(name: str, request: Request) -> Loaded:
         raise
     except Exception as error:
         raise UsageError(
-            f"no model can be built from {path} ({messages.one_line(error)}): mend it, or update transformers"
+            f"no model can be built from {path} ({messages.one_line(error)}): "
+            "mend it, or update transformers"
         ) from error
 
 
@@ -139,7 +140,7 @@ def from_diffusers(settings: dict[str, Any], request: Request) -> Loaded:
 
 
 def _denoiser_inputs(model: Any, request: Request) -> Iterator[dict[str, Any]]:
-    """The same conditioning, with the latent as an image, as tokens, and as a video in two orders."""
+    """The same conditioning, with the latent as an image, as tokens, and as two videos."""
     config, takes, batch = model.config, inspect.signature(model.forward).parameters, request.batch
 
     def setting(*names: str) -> Any:

@@ -51,9 +51,10 @@ def _load(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tens
 @triton.jit
 def _weight_tile(
     W: tl.tensor, width: int, left: int, n_stride: int, k_stride: int,
-    BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, SHUFFLED: tl.constexpr, EVEN: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, SHUFFLED: tl.constexpr,
+    EVEN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The tile at `W`, where `width` outputs and `left` of K remain. Spare rows repeat real ones."""
+    """The tile at `W`, where `width` outputs and `left` of K remain. Spare rows are repeats."""
     if SHUFFLED:  # a panel of 16 outputs is contiguous, so read it whole and unshuffle it after
         panels = tl.minimum(tl.arange(0, BN // 16), width // 16 - 1)[:, None]
         along = tl.arange(0, 16 * BK)[None, :]
@@ -104,9 +105,9 @@ def _biased(
 def rocmfx_linear(
     X: tl.tensor, Weights: tl.tuple, Biases: tl.tuple, Outs: tl.tuple, widths: tl.tuple,
     rows: int, depth: int, x_stride: int, n_stride: int, k_stride: int, scale: float,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, SPLITS: tl.constexpr,
-    STAGES: tl.constexpr, SHUFFLED: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, OVERLAP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr,
+    SPLITS: tl.constexpr, STAGES: tl.constexpr, SHUFFLED: tl.constexpr, EVEN: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue."""
     row_blocks = tl.cdiv(rows, BM)  # neighbours share a weight tile, and so its trip from memory
