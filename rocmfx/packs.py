@@ -64,9 +64,8 @@ def why_unwatchable(weight: Tensor) -> str | None:
         if part.untyped_storage().nbytes() > timing.footprint(part) + _PADDING:
             # The flag is the storage's, so reading a neighbour would look like a write.
             return "its weight is a slice of a larger buffer, so is not packed: clone it"
-        if not (id(part.untyped_storage()) in _watched and _watch(part)) and not _torch.can_watch(
-            part
-        ):
+        is_known = id(part.untyped_storage()) in _watched
+        if not (_watch(part) if is_known else _torch.can_watch(part)):
             return (
                 "its weight is memory-mapped, shared or owned by NumPy, "
                 "so a packed copy could go stale: clone it"
@@ -138,7 +137,7 @@ class Lookup:
         positions = sorted({position for _, sources in wanted for position in sources})
         self._weights = picker(positions)
         self._has_wrappers = not all(map(_torch.is_plain, self._weights(example)))
-        self._known: dict[tuple[int, ...], tuple[list[int], Tensors]] = {}
+        self._known: dict[tuple[object, ...], tuple[list[int], Tensors]] = {}
         self._misses = 0
         _lookups.add(self)
 

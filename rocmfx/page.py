@@ -52,7 +52,7 @@ def render(
     """`marks` is by node name, and `passes` holds the graph's lines on both sides of each pass."""
     heading, *rows = report.table()
     parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>rocmfx dump</title>',
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>rocmfx dump</title>',
         f"<style>{_STYLE}</style>",
         f"<h1>What rocmfx did to this graph</h1><p>{_text(report.summary())}</p>",
         f"<table>{_row('th', heading)}{''.join(_row('td', row) for row in rows)}</table>",

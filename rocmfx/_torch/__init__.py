@@ -191,6 +191,7 @@ def hint(number: Any) -> Any:
     if number.node.hint is None:
         return guarded(number)
     if (cap := _size_cap.get()) and isinstance(number, torch.SymInt):
+        assert number.node.shape_env is not None
         expression, values = number.node.expr, number.node.shape_env.backed_var_to_val
         return int(expression.subs({x: min(values[x], cap) for x in expression.free_symbols}))
     return number.node.hint
@@ -252,7 +253,7 @@ def set_literal(module: GraphModule, name: str, literal: object) -> None:
 is_unwritten = torch._C._is_cow_tensor
 
 
-def addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+def addresses(tensors: Sequence[Tensor]) -> tuple[object, ...]:
     """Each tensor's storage, then its place in that. `data_ptr()` would count as a write."""
     return (*map(torch._C._data_address, tensors), *map(Tensor.storage_offset, tensors))
 

@@ -31,8 +31,17 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             loaded = models.load(arguments, "cuda")
             print(bench.machine())
-            given = {"kwargs": loaded.kwargs, "mode": mode, "options": options, "by_pass": True}
-            comparisons = [bench.compare(arguments.model, loaded.model, loaded.args, **given)]
+            comparisons = [
+                bench.compare(
+                    arguments.model,
+                    loaded.model,
+                    loaded.args,
+                    kwargs=loaded.kwargs,
+                    mode=mode,
+                    options=options,
+                    by_pass=True,
+                )
+            ]
             print(comparisons[0])
     if arguments.json:
         rows = [comparison.to_dict() for comparison in comparisons]

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -87,9 +86,8 @@ def from_transformers(config: Any, request: Request) -> Loaded:
         model = kind(config)
     takes, main = inspect.signature(model.forward).parameters, model.main_input_name
     text, vision = config.get_text_config(), getattr(config, "vision_config", config)
-    limit = getattr(text, "max_position_embeddings", None) or math.inf
-    # Some models count their special positions within the limit.
-    length = request.length or (_TOKENS if limit >= _TOKENS else limit)
+    limit = getattr(text, "max_position_embeddings", None) or _TOKENS
+    length = request.length or (limit if 0 < limit < _TOKENS else _TOKENS)
     tokens = torch.randint(3, 16, (request.batch, length))
     inputs: dict[str, Any] = {"use_cache": False} if "use_cache" in takes else {}
     if main == "input_ids":

@@ -87,7 +87,7 @@ def read_linear(node: Node) -> Spelling | None:
     else:
         x, weight = nodes.operand(node, 0), nodes.operand(node, 1)
         if nodes.is_weight(x) and not nodes.is_weight(weight) and nodes.value(x).dim() == 2:
-            axes = list(range(nodes.value(weight).dim()))
+            axes = tuple(range(nodes.value(weight).dim()))
             swapped = (*axes[:-2], *reversed(axes[-2:]))
             return Spelling(node, weight, x, None, swapped, (0, 1), swapped)
     if nodes.value(weight).dim() != 2:
