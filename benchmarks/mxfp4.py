@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import rocmfx
-from benchmarks import runner
 from rocmfx import bench, timing
+
+from . import runner
 
 BF16 = torch.bfloat16
 ROWS, WIDTH = 16384, 4096

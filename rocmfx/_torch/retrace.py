@@ -57,7 +57,8 @@ def retrace(captured: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, 
     module.meta.update(captured.meta)
     module._param_name_to_source = captured._param_name_to_source
     placeholders = (each.graph.find_nodes(op="placeholder") for each in (captured, module))
-    for old, new in zip(*placeholders, strict=True):
+    for old, new, given in zip(*placeholders, inputs, strict=True):
+        new.meta["is_parameter"] = isinstance(given, torch.nn.Parameter)
         # Without these marks, CUDA graphs would copy every weight on every call.
         new._dynamo_source = old._dynamo_source
         new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
@@ -67,6 +68,10 @@ def retrace(captured: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, 
 def is_static(placeholder: Node) -> bool:
     """Whether this input is a parameter or a buffer, and so expected to stay where it is."""
     return bool(placeholder.meta.get("tensor_dict", {}).get(_STATIC))
+
+
+def is_parameter(placeholder: Node) -> bool:
+    return bool(placeholder.meta.get("is_parameter"))
 
 
 def mark_static(placeholder: Node) -> None:

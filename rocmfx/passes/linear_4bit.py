@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
+from rocmfx._torch import retrace
 from rocmfx.mxfp4 import DEQUANTIZE, QUANTIZE
 from rocmfx.options import Options
 from rocmfx.passes import linear, nodes
@@ -47,23 +48,62 @@ def _recognise(node: Node, options: Options) -> Iterator[Match]:
         raise NearMiss("bitsandbytes is older than 0.50, or has repacked this weight for the CPU")
     elif spelling := linear.read_linear(node):
         weight = nodes.value(spelling.weight)
-        is_transposed, source = _before_transposes(spelling)
+        source = _before_views(spelling.weight)
         if hasattr(weight, "qdata") and type(weight).__module__.startswith("torchao."):
             yield _torchao(spelling, weight)
         elif nodes.is_call(source, DEQUANTIZE):
-            if is_transposed:
-                raise NearMiss("its weight's MXFP4 blocks run along N, not along K")
+            _check_only_transposed(spelling, source)
             yield _dequantised(spelling, source)
-        elif options.quantize and nodes.is_weight(spelling.weight):
+        elif options.quantize and retrace.is_parameter(source):
             yield _quantised(spelling, weight, options.quantize)
+        elif options.quantize and retrace.is_static(source):
+            raise NearMiss("quantize takes parameters, and this matrix is a buffer")
+        elif options.quantize and (node.target is aten.linear.default or _is_of_weights(source)):
+            raise NearMiss("quantize takes parameters, and this weight is computed or passed in")
 
 
-def _before_transposes(spelling: Spelling) -> tuple[bool, Node]:
-    """Whether the weight's source is `[K, N]`, and that source."""
+def _before_views(node: Node) -> Node:
+    while _torch.is_view(node) or nodes.is_cast(node):
+        node = nodes.operand(node)
+    return node
+
+
+def _is_of_weights(node: Node, steps: int = 8) -> bool:
+    """Whether this is computed, in a few steps, from parameters and buffers alone."""
+    operands = _torch.operands_read(node)
+    if not (operands and steps):
+        return retrace.is_static(node)
+    return all(_is_of_weights(operand, steps - 1) for operand in operands)
+
+
+def _check_only_transposed(spelling: Spelling, source: Node) -> None:
+    """The product must see the dequantised `[N, K]` values, whatever views and casts it reads."""
     node, is_transposed = spelling.weight, spelling.weight_axes != (0, 1)
-    while nodes.is_call(node, aten.t.default, aten.numpy_T.default, aten.mT.default):
-        node, is_transposed = nodes.operand(node), not is_transposed
-    return is_transposed or spelling.depth != 1, node
+    lossless = nodes.value(node).dtype, torch.bfloat16, torch.float32, torch.float64
+    while True:
+        if nodes.value(node).dim() != 2 or spelling.depth != 1:
+            raise NearMiss("its dequantised weight is reshaped or indexed before the product")
+        if nodes.value(node).dtype not in lossless:
+            raise NearMiss(f"its dequantised weight passes through {nodes.value(node).dtype}")
+        if node is source:
+            break
+        is_transposed ^= _swaps_axes(node)
+        node = nodes.operand(node)
+    if is_transposed:
+        raise NearMiss("its weight's MXFP4 blocks run along N, not along K")
+
+
+def _swaps_axes(node: Node) -> bool:
+    if nodes.is_call(node, aten.t.default, aten.numpy_T.default, aten.mT.default):
+        return True
+    if nodes.is_call(node, aten.transpose.int):
+        first, second = nodes.constant(node.args[1:], "the axes")
+        return first % 2 != second % 2
+    if nodes.is_call(node, aten.permute.default):
+        return nodes.constant(node.args[1], "the axes")[0] % 2 == 1
+    if nodes.is_cast(node) or nodes.is_call(node, aten.contiguous.default, aten.detach.default):
+        return False
+    raise NearMiss("its dequantised weight is reshaped or sliced before the product")
 
 
 def _match(

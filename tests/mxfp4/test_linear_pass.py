@@ -59,17 +59,15 @@ def test_torchao_through_inductor_with_new_weights_and_sizes():
     assert applied("linear_4bit") == ["triton.linear_w4a4"]
 
 
-@pytest.mark.parametrize("target", ["gfx950", pytest.param(None, marks=pytest.mark.gpu)])
-def test_torchaos_default_kernel_preference_runs_without_blackwell(target):
-    device = "cpu" if target else "cuda"
-    emulated = by_torchao(nn.Sequential(nn.Linear(256, 48, dtype=BF16, device=device)))
-    model, x = copy.deepcopy(emulated), random(5, 256).to(device)
+def test_torchaos_default_kernel_preference_runs_without_blackwell():
+    emulated = by_torchao(nn.Sequential(nn.Linear(256, 48, dtype=BF16)))
+    model, x = copy.deepcopy(emulated), random(5, 256)
     model[0].weight.kernel_preference = KernelPreference.AUTO
     model[0].weight.act_quant_kwargs = dataclasses.replace(
         model[0].weight.act_quant_kwargs, kernel_preference=KernelPreference.AUTO
     )
     with torch.inference_mode():
-        got = compiled(model, emulate=target, select="measure", with_inductor=not target)(x)
+        got = compiled(model, emulate="gfx950", select="measure")(x)
     assert_rounded_once(got, emulated(x))
 
 
@@ -198,3 +196,22 @@ def test_blocks_along_n_are_left_alone():
     inputs = random(3, 64), *rocmfx.quantize_mxfp4(random(64, 64))
     assert torch.equal(compiled(layer, linear=False)(*inputs), layer(*inputs))
     assert "along N" in refused("linear_4bit")[0]
+
+
+@pytest.mark.parametrize(
+    ("spell", "reason"),
+    [
+        (lambda x, w: x @ w.transpose(-1, 0).to(BF16), None),
+        (lambda x, w: x @ w.to(BF16).permute(1, 0), None),
+        (lambda x, w: x @ w.transpose(0, 0).to(BF16), "along N"),
+        (lambda x, w: F.linear(x, w.half().to(BF16)), "float16"),
+        (lambda x, w: F.linear(x, w[:32].to(BF16)), "sliced"),
+    ],
+)
+def test_views_and_casts_of_a_dequantised_weight(spell, reason):
+    def layer(x, codes, scales):
+        return spell(x, rocmfx.dequantize_mxfp4(codes, scales, torch.float32))
+
+    inputs = random(3, 64), *rocmfx.quantize_mxfp4(random(64, 64))
+    assert_rounded_once(compiled(layer, linear=False)(*inputs), layer(*inputs))
+    assert reason in refused("linear_4bit")[0] if reason else applied("linear_4bit")

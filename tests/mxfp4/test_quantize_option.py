@@ -148,3 +148,20 @@ def test_a_llama_needs_four_quantisers_a_layer_and_each_is_fused(quantisations):
     for layer in (x for x in model.modules() if isinstance(x, nn.Linear)):
         layer.forward = lambda x, w=layer.weight: F.linear(rounded(x), rounded(w)).to(BF16)
     assert accuracy.error(got, model(tokens, use_cache=False).last_hidden_state) < 0.01
+
+
+def test_quantize_leaves_buffers_and_computed_weights_alone_and_says_so():
+    class Others(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("basis", random(64, 64))
+            self.weight = nn.Parameter(random(64, 64))
+
+        def forward(self, x):
+            return x @ self.basis, x @ (2 * self.weight), x @ x.T
+
+    model, x = Others(), random(3, 64)
+    got = compiled(model, quantize="mxfp4_w4a16", linear=False, merge_linears=False)(x)
+    assert all(map(torch.equal, got, model(x)))
+    buffer, computed = refused("linear_4bit")
+    assert "a buffer" in buffer and "computed" in computed
