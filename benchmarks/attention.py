@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks import runner
 from rocmfx import bench, timing
 from rocmfx.bench import Comparison
 from rocmfx.kernels.attention.examples import additive, visible
+
+from . import runner
 
 GPU = torch.device("cuda")
 LENGTH, PADDED = 2048, [2048, 1348, 848, 2048]

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from benchmarks import llama, runner
+from . import llama, runner
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
 LENGTHS = (1024, 700, 400, 1024)
@@ -38,7 +38,9 @@ def starts(backend: str, select: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         names = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "ROCMFX_CACHE_DIR"
         caches = {name: f"{folder}/{name}" for name in names}
-        code = f"from benchmarks.compile_time import *; print(first_call({backend!r}, {select!r}))"
+        code = (
+            f"from {__package__}.compile_time import *; print(first_call({backend!r}, {select!r}))"
+        )
 
         def run() -> float:
             output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | caches)

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import runner
 from rocmfx import bench, timing
+
+from . import runner
 
 
 class Row(NamedTuple):

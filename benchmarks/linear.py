@@ -6,9 +6,10 @@ import timeit
 import torch
 from torch import Tensor, nn
 
-from benchmarks import llama, runner
 from rocmfx import packs, shuffle_weight
 from rocmfx.bench import Comparison, compare
+
+from . import llama, runner
 
 SHAPES = [(2048, 2048), (4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336)]
 

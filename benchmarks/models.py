@@ -5,8 +5,9 @@ import functools
 import timm
 import torch
 
-from benchmarks import llama, runner
 from rocmfx.bench import Comparison, compare
+
+from . import llama, runner
 
 
 def resnext(mode: str | None, label: str) -> Comparison:

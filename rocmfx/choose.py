@@ -157,7 +157,11 @@ class Chooser:
             failures = {trial.kernel.name: str(outcomes[trial.label]) for trial in trials}
             return None if site.match.required else Choice(target, listing(failures))
 
-        ranked = sorted(timed, key=lambda x: (self.measurer.cost(timed[x]), timed[x].device))
+        # Launch time matters only beyond the original's cost, which the model already pays.
+        paid = self.measurer.cost(original) if original else 0
+        ranked = sorted(
+            timed, key=lambda x: (max(self.measurer.cost(timed[x]), paid), timed[x].device)
+        )
         best = ranked[0]
         for rival in ranked:  # a pack's memory is only worth spending on a clear gain
             if candidates[best.kernel] and not candidates[rival.kernel]:

@@ -55,7 +55,9 @@ def read(compiled: Any, target: Target) -> MachineCode:
     groups = target.shared_bytes // lds if lds else float("inf")
     waves = min(figure("; Occupancy"), groups * compiled.metadata.num_warps / _SIMDS)
     whole, loops = _instructions(text)
-    main: dict[str, int] = max(loops, key=lambda loop: (by_kind(loop)["matrix"], loop.total()), default={})
+    main: dict[str, int] = max(
+        loops, key=lambda loop: (by_kind(loop)["matrix"], loop.total()), default={}
+    )
     return MachineCode(
         compiled.name,
         figure(".vgpr_count"),

@@ -6,7 +6,12 @@ from rocmfx import targets, verify
 
 TARGETS = [target for target in targets.TARGETS.values() if target.vendor != "cpu"]
 # The machine code that has been run in tinygrad's emulator, and agreed with the reference.
-EMULATED: dict[str, tuple[str, ...]] = {}
+EMULATED = {
+    "gluon.attention": ("gfx942", "gfx950"),
+    "triton.attention": ("gfx942", "gfx950"),
+    "gluon.paged_attention": ("gfx942",),
+    "triton.streamed_conv": ("gfx942",),
+}
 
 
 def evidence(kernel, target):

@@ -1,11 +1,12 @@
 """Launching one kernel again and again on new tensors, in less host time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocmfx import _triton
+from rocmfx import _torch, _triton
 
 
 class RepeatedLaunch:
@@ -29,9 +30,15 @@ class RepeatedLaunch:
         addresses = [None if x is None else x.data_ptr() for x in tensors]
         key = first.get_device(), *[at and (x.dtype, at % 16) for x, at in zip(tensors, addresses)]
         if runner := self._runners.get(key):
-            runner(*addresses, *self.rest)
+            runner(_torch.raw_stream(key[0]), *addresses, *self.rest)
         else:
             arguments = *tensors, *self.rest
             _triton.launch(self.kernel, self.grid, *arguments, **self.options)
             compiled = self.kernel.warmup(*arguments, grid=self.grid, **self.options)
-            self._runners[key] = compiled[(*self.grid, 1, 1)[:3]]
+            self._runners[key] = _runner(compiled, (*self.grid, 1, 1)[:3])
+
+
+def _runner(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    """The bare launcher. Like Inductor's, it leaves out Triton's launch hooks."""
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    return lambda stream, *arguments: run(*grid, stream, *fixed, *arguments)

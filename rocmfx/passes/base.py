@@ -42,7 +42,7 @@ class Match:
     required: bool = False
     """The user asked for different arithmetic, so the original is not an alternative."""
     channels_last: bool = False
-    """Inductor will hold the first input and the outputs channels last, though the trace does not."""
+    """Inductor will hold the first input and the outputs channels last, unlike the trace."""
 
 
 @dataclass(frozen=True)

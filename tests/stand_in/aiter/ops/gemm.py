@@ -1,4 +1,4 @@
-"""The preshuffled GEMMs. Their parameters are keyword-only, because the real ones' order changes."""
+"""The preshuffled GEMMs. Parameters are keyword-only, because the real ones' order changes."""
 
 import torch
 
