@@ -30,7 +30,7 @@ class RepeatedLaunch:
         addresses = [None if x is None else x.data_ptr() for x in tensors]
         key = first.get_device(), *[at and (x.dtype, at % 16) for x, at in zip(tensors, addresses)]
         if runner := self._runners.get(key):
-            runner(_torch.raw_stream(key[0]), *addresses, *self.rest)
+            runner(_torch.raw_stream(first.get_device()), *addresses, *self.rest)
         else:
             arguments = *tensors, *self.rest
             _triton.launch(self.kernel, self.grid, *arguments, **self.options)
