@@ -38,7 +38,7 @@ def test_machine_code(target):
         return {x["kernel"] for x in records if has(x[where], pattern)}
 
     names = {x["kernel"] for x in records}
-    on_vector_unit = {x for x in names if x.endswith(("_quant", "depthwise_conv"))}
+    on_vector_unit = {x for x in names if x.endswith(("_quant", "depthwise_conv", "planar_conv"))}
     if target != "gfx1250" or _triton.VERSION >= (3, 8):  # 3.6 has no WMMA for `tl.dot`
         assert using("^v_wmma" if target == "gfx1250" else "^v_mfma") >= names - on_vector_unit
     assert using(WIDE_LOAD) == names
