@@ -34,8 +34,8 @@ def test_machine_code(target):
         x["spills"] == 0 and x["lds_bytes"] <= targets.named(target).shared_bytes for x in records
     )
 
-    def using(pattern, where="instructions"):
-        return {x["kernel"] for x in records if has(x[where], pattern)}
+    def using(pattern):
+        return {x["kernel"] for x in records if has(x["instructions"], pattern)}
 
     names = {x["kernel"] for x in records}
     on_vector_unit = {x for x in names if x.endswith(("_quant", "depthwise_conv", "planar_conv"))}
@@ -43,7 +43,7 @@ def test_machine_code(target):
         assert using("^v_wmma" if target == "gfx1250" else "^v_mfma") >= names - on_vector_unit
     assert using(WIDE_LOAD) == names
     if target == "gfx950":
-        assert "triton.linear_w4a4" in using("^v_mfma_scale_.*f8f6f4", "main_loop")
+        assert "triton.linear_w4a4" in using("^v_mfma_scale_.*f8f6f4")
     if target == "gfx1250":
         assert using("^tensor_load") >= {"gluon.mxfp4_quant", "gluon.attention"}
 

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import nn
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import rocmfx
 from rocmfx import packs
@@ -49,9 +49,10 @@ def test_weights_that_are_offloaded_between_calls():
 
 def test_a_graph_with_flex_attention_keeps_its_other_rewrites():
     layer, x = nn.Linear(32, 32, dtype=torch.bfloat16), normal(1, 2, 16, 32)
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 16, 16, device="cpu")
 
     def attention(x):
-        return layer(flex_attention(x, 2 * x, -x, lambda score, b, h, i, j: score + (j - i) / 4))
+        return layer(flex_attention(x, 2 * x, -x, lambda s, b, h, i, j: s + (j - i) / 4, blocks))
 
     torch.testing.assert_close(
         compiled(attention, with_inductor=True)(x), attention(x), atol=0.05, rtol=0.05
