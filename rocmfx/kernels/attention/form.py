@@ -63,6 +63,8 @@ class Form(NamedTuple):
     zero_empty_rows: bool = True
     overlaps: bool = False  # the kernel that merges the shares may start early
     native_tanh: bool = False
+    native_bf16: bool = True  # one instruction rounds to it
+    chiplets: int = 1
 
 
 class Constants:

@@ -153,7 +153,8 @@ def _visit(
         else:
             _await(F, L)
             _barrier()  # every wave's part has landed, and none still reads the other buffer
-        key = start + gl.arange(0, F.keys, gl.SliceLayout(0, L.acc))[None, :]
+        column = gl.arange(0, F.keys, gl.SliceLayout(0, L.acc))[None, :]
+        key, here = start + column, start
         # In a short share, fetching once too often would cost more than this branch.
         if not F.split or L.copy == "registers" or step + 1 < span[2]:
             start, k_tile, v_tile = _fetch(feed, step + 1, span[2], F, L)
@@ -163,13 +164,18 @@ def _visit(
         products, unit = steps.scaled(products, scale, softcap, F)
         if EDIT:
             read = steps.read_terms(terms, place, key, n_keys, F)
-            scores = steps.edited(products * unit, read, place[2], key, n_keys, F)
+            query, end = place[2], n_keys
+            if L.copy != "cp.async":
+                # Counted from a lane's first, its keys are constants, and need no registers.
+                own = here + (column & L.lane_bits)
+                query, key, end = query - own, column & ~L.lane_bits, end - own
+            scores = steps.edited(products * unit, read, query, key, end, F)
             weights, new_peak = steps.edited_weights(scores, peak)
         else:
             weights, new_peak = steps.plain_weights(products, unit, peak)
         decay = steps.decay(peak, new_peak)
         peak, total = new_peak, total * decay + gl.sum(weights, 1)
-        operand = gl.convert_layout(weights.to(q.dtype), L.weights)
+        operand = gl.convert_layout(steps.narrowed(weights, q.dtype, F), L.weights)
         acc = _product(operand, _read(v, L.v, L), acc * decay[:, None], L)
     return (acc, peak, total), (start, k_tile, v_tile)
 

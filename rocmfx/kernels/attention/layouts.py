@@ -12,6 +12,11 @@ from rocmfx.targets import Target
 COPIES = {"gfx942": "registers", "gfx950": "direct", "gfx1250": "tdm", "nvidia": "cp.async"}
 """The architectures served, and how tiles of K and V reach shared memory on each."""
 
+_CHUNK = 512
+
+Bases = list[list[int]]
+"""For each bit of an offset, or of a lane's number, the key and the column that it stands for."""
+
 
 class Layouts(NamedTuple):
     copy: str
@@ -21,9 +26,10 @@ class Layouts(NamedTuple):
     weights: Any
     v: Any
     k_copied: Any  # on the way to shared memory
-    v_copied: Any
     k_shared: Any
+    v_copied: Any
     v_shared: Any
+    lane_bits: int
 
 
 def family(target: Target) -> str:
@@ -42,23 +48,27 @@ def layouts(target: Target, tile: Tile, width: int, width_v: int) -> Any:
     first, second = {"nvidia": (2, 2), "gfx1250": (8, 8)}.get(name, (min(8, width * side // 64), 4))
     operands = [gl.DotOperandLayout(index, acc, n) for n in (first, second) for index in (0, 1)]
 
-    def copied(columns: int, rows_a_lane: int = 1) -> Any:
-        run = 8 if rows_a_lane == 1 else max(2, min(8, tile.keys * columns // 4 // threads))
-        across = min(columns // run, target.lanes)
+    def by_rows(columns: int, shared: Any) -> tuple[Any, Any]:
+        across = min(columns // 8, target.lanes)
         lanes = [target.lanes // across, across]
-        return gl.BlockedLayout([rows_a_lane, run], lanes, [tile.warps, 1], [1, 0])
+        return gl.BlockedLayout([1, 8], lanes, [tile.warps, 1], [1, 0]), shared
 
-    threads = tile.warps * target.lanes
     if name == "gfx1250":
-        shared = _padded(tile.keys, width, 8), _padded(tile.keys, width_v, 16)
-    elif name == "gfx950":  # 64 banks; V is read by transposing loads, `side` columns together
-        shared = _swizzled(width, 8, 128), _swizzled(width_v, min(side, width_v), 128)
+        k = by_rows(width, _padded(tile.keys, width, 8))
+        v = by_rows(width_v, _padded(tile.keys, width_v, 16))
+    elif name == "gfx950" and _triton.VERSION >= (3, 8):
+        # V is read by transposing loads, `side` columns together.
+        k, v = _chunked(tile, width, 256 // side), _chunked(tile, width_v, side)
+    elif name == "gfx950":  # older compilers copy to LDS only from blocked layouts
+        k = by_rows(width, _swizzled(width, 8, 128))
+        v = by_rows(width_v, _swizzled(width_v, min(side, width_v), 128))
     elif name == "gfx942":
-        shared = _swizzled(width, 8, 64), _transposed(tile.keys, width_v)
+        k, v = by_rows(width, _swizzled(width)), _transposed(tile, width_v, side)
     else:
-        shared = _swizzled(width, 8, 64), _swizzled(width_v, 8, 64)
-    v_copied = copied(width_v, 4 if name == "gfx942" else 1)
-    chosen = COPIES[name], acc, *operands, copied(width), v_copied, *shared
+        k, v = by_rows(width, _swizzled(width)), by_rows(width_v, _swizzled(width_v))
+    # The bits of a key's number that say which lane of an AMD wave holds its score.
+    lane_bits = 8 if name == "gfx1250" else 4 if side == 32 else 12
+    chosen = COPIES[name], acc, *operands, *k, *v, lane_bits
     return Constants(Layouts._make(chosen))
 
 
@@ -78,7 +88,7 @@ def _bits(count: int) -> list[int]:
     return [1 << bit for bit in range(count.bit_length() - 1)]
 
 
-def _swizzled(columns: int, run: int, span: int) -> Any:
+def _swizzled(columns: int, run: int = 8, span: int = 64) -> Any:
     """Rows whose runs of columns, read down, cover the `span` elements that the banks hold."""
     return gl.SwizzledSharedLayout(run, max(1, span // columns), min(columns, span) // run, [1, 0])
 
@@ -87,14 +97,44 @@ def _padded(rows: int, columns: int, pad: int) -> Any:
     return gl.PaddedSharedLayout.with_identity_for([[columns, pad]], [rows, columns], [1, 0])
 
 
-def _transposed(rows: int, columns: int) -> Any:
-    """V with its keys adjacent, since gfx942 has no transposing load.
+def _dealt(tile: Tile, columns: int, own: Bases, rest: Bases) -> Any:
+    """Each lane holds `own`. `rest` goes to 64 lanes, then to the waves, then to more registers."""
+    waves = 6 + len(_bits(tile.warps))
+    rest = rest + [[0, 0]] * (waves - len(rest))  # a small tile is copied more than once
+    shape = [tile.keys, columns]
+    return gl.DistributedLinearLayout(own + rest[waves:], rest[:6], rest[6:waves], [], shape)
 
-    A lane moves four keys at a time. Sixteen lanes read neighbouring columns, and write columns
-    that are 2 to 8 apart; any four consecutive bits of the column pick sixteen different banks.
+
+def _chunked(tile: Tile, columns: int, run: int) -> tuple[Any, Any]:
+    """For gfx950, where a wave copies 512 elements straight into one unbroken chunk of LDS.
+
+    Neighbouring keys are to start `run` elements apart in the 128 that the banks hold, so they go
+    to different chunks, with that much padding between. A swizzle would do as well, but Triton
+    then has the lanes swap their addresses through LDS at every copy.
     """
-    shift = max(0, 6 - (rows.bit_length() - 1))  # low bits of the column that already pick a bank
-    bases = [[n, 0] for n in _bits(rows)]
-    for bit, n in enumerate(_bits(columns)):
-        bases.append([4 << (bit % 4 - shift) if bit % 4 >= shift else 0, n])
-    return gl.SharedLinearLayout(bases)
+    keys, across = [[n, 0] for n in _bits(tile.keys)], [[0, n] for n in _bits(columns)]
+    chunks = tile.keys * columns // _CHUNK
+    apart, spare = len(_bits(max(1, min(chunks, min(columns, 128) // run)))), len(_bits(chunks))
+    inside = len(keys) - spare
+    bases = across + keys[apart : apart + inside] + keys[:apart] + keys[apart + inside :]
+    shared = gl.PaddedSharedLayout([[_CHUNK, run]], bases, [], [tile.keys, columns])
+    return _dealt(tile, columns, bases[:3], bases[3:]), shared
+
+
+def _transposed(tile: Tile, columns: int, side: int) -> tuple[Any, Any]:
+    """V with a column's keys adjacent, since gfx942 has no transposing load.
+
+    The keys that a lane gives to two matrix instructions lie together, for one read, and
+    neighbouring columns follow. A lane writes two keys of eight columns, so a swizzle spreads the
+    lanes that write together over the banks.
+    """
+    keys, across = [[n, 0] for n in _bits(tile.keys)], [[0, n] for n in _bits(columns)]
+    together = [key for key in keys if key[0] in (1, 2, 256 // side)]
+    others, cover = [key for key in keys if key not in together], 6 - len(together)
+    spread = across[cover : cover + 3]
+    spread += others[max(0, len(others) + len(spread) - 3) :]
+    rest = [basis for basis in across[cover:] + others if basis not in spread]
+    swizzle = [[key, column | 1 << bit] for bit, (key, column) in enumerate(spread)]
+    shared = gl.SharedLinearLayout(together + across[:cover] + swizzle + rest)
+    lanes = across[3:cover] + spread + together[1:] + rest
+    return _dealt(tile, columns, across[:3] + keys[:1], lanes), shared

@@ -68,6 +68,8 @@ def make_plan(
         capped=capped,
         zero_empty_rows=zero_empty_rows,
         native_tanh=target.vendor == "nvidia",
+        native_bf16=target.name not in ("gfx90a", "gfx942"),
+        chiplets=target.chiplets,
     )
     cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))
     sizes = batch, heads, group, n_queries, n_keys, min(32, max(8, cached // 8 * 8))

@@ -26,8 +26,8 @@ def locate(job: tl.tensor, sizes: tl.tuple, F: tl.constexpr) -> tuple[tl.tensor,
     """The batch, first query head and block of rows of a job.
 
     Jobs go through a few heads at a time, whose K and V stay in the cache. Neighbours differ in
-    head, so that chiplets, which take jobs in turn, keep to their own heads. The last rows come
-    first, since under a causal mask they take longest.
+    head, so that chiplets, which take jobs in turn, keep to their own heads: a run of them, which
+    may share K and V. The last rows come first, since under a causal mask they take longest.
     """
     batches, heads, _, n_queries, _, together = sizes
     tiles = heads // F.pack
@@ -35,7 +35,11 @@ def locate(job: tl.tensor, sizes: tl.tuple, F: tl.constexpr) -> tuple[tl.tensor,
     first = job // (together * blocks) * together
     count = tl.minimum(together, batches * tiles - first)
     rank = job - first * blocks
-    flat = first + rank % count
+    turn = rank % count
+    if F.chiplets > 1:
+        runs = tl.minimum(count & -count, F.chiplets)
+        turn = turn % runs * (count // runs) + turn // runs
+    flat = first + turn
     return flat // tiles, flat % tiles * F.pack, blocks - 1 - rank // count
 
 
@@ -201,6 +205,20 @@ def plain_weights(products: tl.tensor, unit: float, peak: tl.tensor) -> tuple[tl
 def edited_weights(scores: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, ...]:
     peak = tl.maximum(peak, tl.max(scores, 1))
     return tl.exp2((scores - peak[:, None]) * LOG2_E), peak
+
+
+@triton.jit
+def narrowed(weights: tl.tensor, DTYPE: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+    """Rounded to the nearest, for the second product.
+
+    With no instruction for bf16, Triton spends five on each. Two do where ties may round up and a
+    NaN may be lost: it is in the row's sum already.
+    """
+    if tl.bfloat16 == DTYPE and not F.native_bf16:
+        bits = (weights.to(tl.uint32, bitcast=True) + 0x8000) >> 16
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return weights.to(DTYPE)
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def _visit(
         decay = steps.decay(peak, new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         values = _load(v, source, start, F.size_v, F.width_v, RAGGED, F)
-        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None])
+        acc = tl.dot(steps.narrowed(weights, values.dtype, F), values, acc * decay[:, None])
     return acc, peak, total
 
 
