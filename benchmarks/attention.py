@@ -1,10 +1,7 @@
-"""Attention in bf16 beside Inductor, FlexAttention and cuDNN. Our times include mask summaries.
+"""Attention in bf16 beside Inductor, FlexAttention and cuDNN. Our times include mask summaries."""
 
-python -m benchmarks.attention [TEXT ...]
-"""
-
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,23 +14,23 @@ from rocmfx import bench, timing
 from rocmfx.bench import Comparison
 from rocmfx.kernels.attention.examples import additive, visible
 
-from . import runner
+from . import gpu, runner
+from .record import LEAST_GAIN, Target, gain_over, time_over
 
-GPU = torch.device("cuda")
-LENGTH, PADDED = 2048, [2048, 1348, 848, 2048]
+BATCH, HEADS, LENGTH, SIZE = 4, 32, 2048, 128
+PADDED = (2048, 1348, 848, 2048)
 FORCED = {"forced": {"select": "force", "providers": ["gluon", "triton"]}}
-
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-GEMMA_9B = {"hidden_size": 3584, "intermediate_size": 14336, "num_attention_heads": 16}
-GEMMA_9B |= {"head_dim": 256, "sliding_window": 4096, "attn_implementation": "eager"}
+_MOVING = "moving K and V"
 
 
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device=GPU)
+def operands(batch: int, heads: int, length: int) -> list[Tensor]:
+    return [gpu.normal(batch, heads, length, SIZE) for _ in "qkv"]
 
 
-def _operands(batch: int = 4, heads: int = 32, length: int = LENGTH) -> list[Tensor]:
-    return [_normal(batch, heads, length, 128) for _ in "qkv"]
+def padded(lengths: Sequence[int], window: int | None = None) -> tuple[Tensor, ...]:
+    """Q, K, V and a causal mask."""
+    mask = visible(gpu.DEVICE, max(lengths), list(lengths), window)
+    return *operands(len(lengths), HEADS, max(lengths)), mask
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -49,115 +46,106 @@ def _library() -> dict[str, Callable[..., Tensor]]:
     return {} if torch.version.hip else {"cudnn": _cudnn}
 
 
-def _flex(rule: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+def _flex(q: Tensor, rule: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
     """Given the mask as a function. Building its block mask is not timed."""
-    blocks = create_block_mask(rule, len(PADDED), None, LENGTH, LENGTH, device=GPU)
+    blocks = create_block_mask(rule, len(q), None, q.shape[2], q.shape[2], device=q.device)
     attend = torch.compile(flex_attention, dynamic=False)
     return lambda q, k, v, mask: attend(q, k, v, block_mask=blocks, **options)
 
 
-def masked(lengths: list[int], window: int, label: str) -> Comparison:
-    ends = torch.tensor(lengths, device=GPU)
-    flex = _flex(lambda b, h, i, j: (j <= i) & (j < ends[b]))
-    if window < LENGTH:
-        flex = _flex(lambda b, h, i, j: (j <= i) & (i - j < window))
-    args = *_operands(), visible(GPU, LENGTH, lengths, window)
+def masked(lengths: Sequence[int], window: int | None, label: str) -> Comparison:
+    args, ends = padded(lengths, window), torch.tensor(lengths, device=gpu.DEVICE)
+    if window:
+        flex = _flex(args[0], lambda b, h, i, j: (j <= i) & (i - j < window))
+    else:
+        flex = _flex(args[0], lambda b, h, i, j: (j <= i) & (j < ends[b]))
     return bench.compare(label, sdpa, args, peers={"flex": flex} | _library(), kernel_only=True)
 
 
-def all_true(label: str) -> Comparison:
-    args = *_operands(), torch.ones(4, 1, LENGTH, LENGTH, dtype=torch.bool, device=GPU)
-    return bench.compare(label, sdpa, args, kernel_only=True)
+def all_true(length: int, label: str) -> Comparison:
+    mask = torch.ones(BATCH, 1, length, length, dtype=torch.bool, device=gpu.DEVICE)
+    return bench.compare(label, sdpa, (*operands(BATCH, HEADS, length), mask), kernel_only=True)
 
 
-def capped(label: str) -> Comparison:
+def capped(length: int, label: str) -> Comparison:
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        scores = torch.tanh(q @ k.mT * 128**-0.5 / 50) * 50 + mask
+        scores = torch.tanh(q @ k.mT * SIZE**-0.5 / 50) * 50 + mask
         return scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v
 
-    flex = _flex(lambda b, h, i, j: j <= i, score_mod=lambda x, *_: torch.tanh(x / 50) * 50)
-    args = *_operands(), additive(visible(GPU, LENGTH, [LENGTH])).tensor
+    args = *operands(BATCH, HEADS, length), additive(visible(gpu.DEVICE, length, [length])).tensor
+    flex = _flex(args[0], lambda b, h, i, j: j <= i, score_mod=lambda x, *_: (x / 50).tanh() * 50)
     return bench.compare(label, attend, args, peers={"flex": flex}, kernel_only=True)
 
 
-def dense(label: str) -> Comparison:
-    args, flops = _operands(1, 24, 4608), 4 * 24 * 4608**2 * 128
-    found = bench.compare(label, sdpa, args, peers=_library(), variants=FORCED, kernel_only=True)
-    rates = (f"{name} {flops / x.time_us / 1e6:.0f}" for name, x in found.results.items())
-    print(f"{label}, in TFLOP/s: {', '.join(rates)}")
-    return found
+def dense(heads: int, length: int, label: str) -> Comparison:
+    args = operands(1, heads, length)
+    return bench.compare(label, sdpa, args, peers=_library(), variants=FORCED, kernel_only=True)
 
 
-def _least(calls: list[Callable[[], Tensor]]) -> float:
-    return min(timing.time_calls(calls).device for _ in range(3))
-
-
-def decode(batch: int, label: str) -> Comparison:
+def decode(batch: int, keys: int, label: str) -> Comparison:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return sdpa(q, *(x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (k, v)))
 
-    args = _normal(batch, 32, 1, 128), _normal(batch, 8, 8192, 128), _normal(batch, 8, 8192, 128)
-    peers = {"enable_gqa": functools.partial(F.scaled_dot_product_attention, enable_gqa=True)}
-    found = bench.compare(label, attend, args, peers=peers, kernel_only=True)
-    # Negating K moves as many bytes as reading K and V. A long run of it hides the start-up.
-    keys = [args[1].clone() for _ in range(timing.cold_copies(args[1].nbytes, GPU))]
-    large = _normal(2**29)
-    floors = {
-        "in one kernel": _least([each.neg for each in keys]),
-        "at full bandwidth": _least([large.neg]) * args[1].nbytes / large.nbytes,
-    }
-    for name, floor in floors.items():
-        ratio = found.results["rocmfx"].time_us / floor
-        print(f"{label}: moving K and V {name} takes {floor:.1f} us, and rocmfx {ratio:.2f}x that")
+    q, (k, v) = gpu.normal(batch, 32, 1, SIZE), operands(batch, 8, keys)[1:]
+    peers = {"enable_gqa": partial(F.scaled_dot_product_attention, enable_gqa=True)}
+    found = bench.compare(label, attend, (q, k, v), peers=peers, kernel_only=True)
+    # Negating K moves as many bytes as reading K and V, in one kernel.
+    copies = [k.clone() for _ in range(timing.cold_copies(k.nbytes, gpu.DEVICE))]
+    found.beside_us[_MOVING] = gpu.least_us([each.neg for each in copies])
     return found
 
 
-def paged(label: str) -> Comparison:
+def paged(pages: int, label: str) -> Comparison:
     def attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
         k, v = (cache[table].flatten(1, 2).transpose(1, 2) for cache in (k, v))
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
-    caches = _normal(8192, 16, 8, 128), _normal(8192, 16, 8, 128)
-    args = _normal(16, 32, 1, 128), *caches, torch.randperm(8192, device=GPU).view(16, -1)
+    caches = gpu.normal(pages, 16, 8, SIZE), gpu.normal(pages, 16, 8, SIZE)
+    table = torch.randperm(pages, device=gpu.DEVICE).view(16, -1)
+    args = gpu.normal(16, 32, 1, SIZE), *caches, table
     return bench.compare(label, attend, args, kernel_only=True)
 
 
-def layers(
-    name: str, lengths: list[int], config: dict[str, Any], mode: str | None, label: str
-) -> Comparison:
-    import transformers
-
-    sizes = {"vocab_size": 1024, "num_hidden_layers": 4, "num_key_value_heads": 8}
-    settings = transformers.AutoConfig.for_model(name, use_cache=False, **sizes, **config)
-    with GPU:
-        model = transformers.AutoModel.from_config(settings, dtype=torch.bfloat16).eval()
-        tokens = torch.randint(1024, (len(lengths), max(lengths)))
-        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
-    return bench.compare(label, model, (tokens, mask), mode=mode)
+def _long(*row: Any, gib: float = 5) -> runner.Row:
+    return runner.Costly(partial(*row), gib, seconds=50)
 
 
-def _model_rows(mode: str | None) -> dict[str, runner.Row]:
-    rows = {"Llama-8B": ("llama", PADDED, LLAMA_8B), "Gemma-2-9B": ("gemma2", [8192], GEMMA_9B)}
-    return {
-        f"{name} layers, {mode or 'default'}": functools.partial(layers, *row, mode)
-        for name, row in rows.items()
-    }
-
+MASKED = {
+    "causal with padding": _long(masked, PADDED, None),
+    "window of 512": _long(masked, [LENGTH] * BATCH, 512),
+}
+DECODING = {
+    f"decoding, batch {batch:02}": _long(decode, batch, 8192, gib=3 + batch * 0.75)
+    for batch in (1, 16)
+}
 
 GROUPS = {
     "Many queries": {
-        "causal with padding": functools.partial(masked, PADDED, LENGTH),
-        "window of 512": functools.partial(masked, [LENGTH] * 4, 512),
-        "soft-capped": capped,
-        "all-true mask": all_true,
-        "dense": dense,
+        **MASKED,
+        "soft-capped": _long(capped, LENGTH, gib=14),
+        "all-true mask": _long(all_true, LENGTH),
+        "dense": _long(dense, 24, 4608),
     },
-    "One query": {
-        **{f"decoding, batch {batch:02}": functools.partial(decode, batch) for batch in (1, 16)},
-        "paged": paged,
-    },
-    "Models": _model_rows(None) | _model_rows("reduce-overhead"),
+    "One query": DECODING | {"paged": _long(paged, 8192, gib=16)},
 }
+TARGETS = [
+    *(Target(f"Attention, {x}: gain", goal, [x]) for x, goal in zip(MASKED, (2.3, 3))),
+    *(Target(f"Attention, {x}: gain over Flex", 1, [x], gain_over("flex")) for x in MASKED),
+    Target("Attention, soft-capped: gain", 4, ["soft-capped"]),
+    Target(
+        "Attention, dense, forced: gain over cuDNN", 0.8, ["dense"], gain_over("cudnn", of="forced")
+    ),
+    Target(
+        "Attention, dense: gain over the faster of Inductor and forced",
+        LEAST_GAIN,
+        ["dense"],
+        gain_over("inductor", "forced"),
+    ),
+    *(
+        Target(f"Attention, {x}: time over {_MOVING}", 1.5, [x], time_over(_MOVING), at_most=True)
+        for x in DECODING
+    ),
+]
 
 if __name__ == "__main__":
-    runner.main(__doc__, GROUPS)
+    runner.main(__doc__, GROUPS, TARGETS)

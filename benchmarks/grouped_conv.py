@@ -1,9 +1,5 @@
-"""Grouped and depthwise convolution beside Inductor, with cuDNN's or MIOpen's autotuning on.
+"""Grouped and depthwise convolution beside Inductor, with cuDNN's or MIOpen's autotuning on."""
 
-python -m benchmarks.grouped_conv [TEXT ...]
-"""
-
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rocmfx import bench, timing
+from rocmfx import bench
+from rocmfx.bench import Comparison
 
-from . import runner
+from . import gpu, runner
+from .record import Target, time_over
 
 
-class Row(NamedTuple):
+class Layer(NamedTuple):
     batch: int
     channels: int
     size: int
@@ -29,85 +27,75 @@ class Row(NamedTuple):
         stride = "" if self.stride == (1, 1) else f" stride {self.stride[0]}x{self.stride[1]}"
         return ",".join(map(str, self[:4])) + f",{self.taps}x{self.taps}{stride}"
 
+    @property
+    def gib(self) -> float:
+        """Room for the inputs, their copies in fp32, and the library's workspace."""
+        return 3 + 28 * self.batch * self.channels * self.size**2 / 2**30
 
-ROWS = [
-    Row(64, 128, 56, 32, 3),
-    Row(64, 256, 28, 32, 3),
-    Row(64, 512, 14, 32, 3),
-    Row(64, 64, 112, 32, 3),
-    Row(64, 192, 56, 192, 3),
-    Row(64, 96, 56, 96, 7),
+
+LAYERS = [
+    Layer(64, 128, 56, 32, 3),
+    Layer(64, 256, 28, 32, 3),
+    Layer(64, 512, 14, 32, 3),
+    Layer(64, 64, 112, 32, 3),
+    Layer(64, 192, 56, 192, 3),
+    Layer(64, 96, 56, 96, 7),
     # The three cases that Composable Kernel reports for its merged groups.
-    Row(32, 128, 200, 32, 3),
-    Row(32, 256, 200, 32, 3, (2, 2)),
-    Row(32, 256, 100, 32, 3, (1, 2)),
+    Layer(32, 128, 200, 32, 3),
+    Layer(32, 256, 200, 32, 3, (2, 2)),
+    Layer(32, 256, 100, 32, 3, (1, 2)),
 ]
-CAUSAL = [
-    (4, 4096, 2048, 4),
-    (32, 512, 1000, 31),
-    (8, 768, 2048, 128),
-]  # batch, channels, length, taps
-MODELS = ["resnext50_32x4d", "regnetx_016", "regnetx_040", "convnext_tiny", "mobilenetv3_large_100"]
+CAUSAL = [(4, 4096, 2048, 4), (32, 512, 1000, 31), (8, 768, 2048, 128)]
+"""Batch, channels, length and taps."""
 LAYOUTS = {"nhwc": torch.channels_last, "nchw": torch.contiguous_format}
 
 
-def _normal(*shape: int, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda").contiguous(memory_format=layout)
+def _beside_a_copy(label: str, conv: Callable[..., Tensor], *args: Tensor) -> Comparison:
+    gpu.autotune(conv, *args)
+    found = bench.compare(label, conv, args, kernel_only=True)
+    found.beside_us["a copy"] = gpu.moving_us(args[0].nbytes + conv(*args).nbytes)
+    return found
 
 
-def _moving_us(nbytes: int) -> float:
-    """The time of a copy that reads and writes this many bytes in all."""
-    count = timing.cold_copies(nbytes // 2, torch.device("cuda"))
-    return timing.time_calls([_normal(nbytes // 4).clone for _ in range(count)]).device
-
-
-def _layer(label: str, conv: Callable[..., Tensor], x: Tensor, weight: Tensor) -> bench.Comparison:
-    torch.backends.cudnn.benchmark = True
-    floor = _moving_us(x.nbytes + conv(x, weight).nbytes)
-    return bench.compare(f"{label} (a copy: {floor:.1f} us)", conv, (x, weight), kernel_only=True)
-
-
-def _conv2d(row: Row, layout: torch.memory_format, label: str) -> bench.Comparison:
-    x = _normal(row.batch, row.channels, row.size, row.size, layout=layout)
-    weight = _normal(row.channels, row.channels // row.groups, row.taps, row.taps, layout=layout)
-
+def conv2d(layer: Layer, layout: str, label: str) -> Comparison:
     def conv(x: Tensor, weight: Tensor) -> Tensor:
-        return F.conv2d(x, weight, None, row.stride, row.taps // 2, 1, row.groups)
+        return F.conv2d(x, weight, None, layer.stride, layer.taps // 2, 1, layer.groups)
 
-    return _layer(label, conv, x, weight)
+    def operands(layout: str) -> list[Tensor]:
+        x = layer.batch, layer.channels, layer.size, layer.size
+        weight = layer.channels, layer.channels // layer.groups, layer.taps, layer.taps
+        return [gpu.normal(*each).contiguous(memory_format=LAYOUTS[layout]) for each in (x, weight)]
+
+    if layout == "nchw":  # Inductor may choose the other
+        gpu.autotune(conv, *operands("nhwc"))
+    return _beside_a_copy(label, conv, *operands(layout))
 
 
-def _causal(batch: int, channels: int, length: int, taps: int, label: str) -> bench.Comparison:
+def causal(batch: int, channels: int, length: int, taps: int, label: str) -> Comparison:
     def conv(x: Tensor, weight: Tensor) -> Tensor:
         return F.silu(F.conv1d(x, weight, padding=taps - 1, groups=channels)[..., :length])
 
-    return _layer(label, conv, _normal(batch, channels, length), _normal(channels, 1, taps))
+    x, weight = gpu.normal(batch, channels, length), gpu.normal(channels, 1, taps)
+    return _beside_a_copy(label, conv, x, weight)
 
 
-def _model(name: str, layout: torch.memory_format, mode: str, label: str) -> bench.Comparison:
-    import timm
-
-    torch.backends.cudnn.benchmark = True
-    model = timm.create_model(name).eval().to("cuda", torch.bfloat16, memory_format=layout)
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):  # some start at zero, which would hide errors
-            layer.weight.data.uniform_(0.5, 1)
-    return bench.compare(label, model, (_normal(64, 3, 224, 224, layout=layout),), mode=mode)
+def rows(layers: list[Layer], layout: str) -> dict[str, runner.Row]:
+    return {f"layer {layout} {x}": runner.Costly(partial(conv2d, x, layout), x.gib) for x in layers}
 
 
-def _groups() -> dict[str, dict[str, runner.Row]]:
-    groups: dict[str, dict[str, runner.Row]] = {}
-    for name, layout in LAYOUTS.items():
-        groups[name] = {f"layer {name} {row}": partial(_conv2d, row, layout) for row in ROWS}
-    groups["causal"] = {f"causal {','.join(map(str, x))}": partial(_causal, *x) for x in CAUSAL}
-    for (name, layout), mode in itertools.product(LAYOUTS.items(), ("reduce-overhead", "default")):
-        groups[f"models, {name}, {mode}"] = {
-            f"{model} {name} {mode}": partial(_model, model, layout, mode) for model in MODELS
-        }
-    return groups
-
-
-GROUPS = _groups()
+GROUPS = {layout: rows(LAYERS, layout) for layout in LAYOUTS}
+GROUPS["causal"] = {f"causal {','.join(map(str, x))}": partial(causal, *x) for x in CAUSAL}
+TARGETS = [
+    Target("Convolutions, channels last: mean gain", 2, [*GROUPS["nhwc"]], mean=True),
+    Target("Convolutions, channels last: least gain", 1, [*GROUPS["nhwc"]]),
+    Target(
+        "Convolutions, channels last, 3x3: most time over a copy",
+        2,
+        [*rows([layer for layer in LAYERS if layer.taps == 3], "nhwc")],
+        time_over("a copy"),
+        at_most=True,
+    ),
+]
 
 if __name__ == "__main__":
-    runner.main(__doc__, GROUPS)
+    runner.main(__doc__, GROUPS, TARGETS)

@@ -5,15 +5,19 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rocmfx import _torch, _triton, accuracy, decisions, messages, packs, timing
+from rocmfx.backend import backend
+
+FORMAT_VERSION = 1
 
 _WITHOUT = "without "
+_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Comparison:
     label: str
     results: dict[str, Result]
     report: decisions.Report
+    beside_us: dict[str, float] = field(default_factory=dict)
+    """Other times to judge it by, such as that of copying as many bytes."""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def speedup(self) -> float:
@@ -56,10 +63,15 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         results = {name: asdict(result) for name, result in self.results.items()}
+        heading, *decided = self.report.table()
+        heading = tuple(map(str.lower, heading))
         derived = {
             "speedup": self.speedup,
             "kernels": self.kernels,
             "gain_by_pass": self.gain_by_pass,
+            "beside_us": self.beside_us,
+            "notes": self.notes,
+            "decisions": [dict(zip(heading, row)) for row in decided],
         }
         return {"label": self.label, "results": results, **derived}
 
@@ -73,11 +85,12 @@ class Comparison:
                 f"  {name:<22} {x.time_us:>10.1f} us +-{x.spread_us:<7.1f} error {x.error:.1e}"
                 f"  peak {messages.size(x.peak_bytes):>10}  first call {x.first_call_s:5.1f} s"
             )
+        lines += [f"  {name:<22} {took:>10.1f} us" for name, took in self.beside_us.items()]
         if len(shares := self.gain_by_pass) > 1:
             lines.append(
                 "  share of the gain: " + ", ".join(f"{k} {v:.0%}" for k, v in shares.items())
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  Note: {text}" for text in self.notes)])
 
 
 @torch.no_grad()
@@ -94,13 +107,15 @@ def compare(
     by_pass: bool = False,
     kernel_only: bool = False,
     truth: Any = None,
+    first_args: Sequence[Any] | None = None,
 ) -> Comparison:
     """Time `model(*args)` in eager, under Inductor, under rocmfx, and as `peers` do it.
 
     `variants` are further runs of rocmfx, each with more options, and `by_pass` adds one without
     each pass. Whole calls are timed, host and all, taking turns. With `kernel_only` they are
     instead replayed in a CUDA graph, on enough copies of `args` (modules too) to defeat the
-    cache. `truth` replaces the result in fp32.
+    cache. `truth` replaces the result in fp32. With `first_args`, the model is compiled with
+    `dynamic=True` by a call on those.
     """
     torch.compiler.reset()
     options = {"mode": mode, **(options or {})}
@@ -108,18 +123,26 @@ def compare(
         options |= {"mode": mode or "reduce-overhead", "inductor": {"triton.cudagraphs": False}}
     kwargs = dict(kwargs or {})
     truths = _tensors(_in_fp32(model, args, kwargs) if truth is None else truth)
-    calls, facts = {}, {}
+    torch.cuda.empty_cache()
+    calls, facts, notes, dynamic = {}, {}, [], first_args is not None
 
     def enter(name: str, contender: Callable[..., Any]) -> None:
         messages.progress(f"{label}: running {name}")
         calls[name] = functools.partial(contender, **kwargs)
-        facts[name] = _first_calls(calls[name], args, truths)
+        packed_before, began = packs.total_bytes(), time.perf_counter()
+        calls[name](*(args if first_args is None else first_args))
+        torch.cuda.synchronize()
+        first_call = time.perf_counter() - began
+        if dynamic and _compiles_again(calls[name], args):
+            notes.append(f"{name} compiled again for the sizes that are timed.")
+        error, peak = _error_and_peak(calls[name], args, truths)
+        facts[name] = error, peak + packs.total_bytes() - packed_before, first_call
 
     def ours(**more: Any) -> Callable[..., Any]:
-        return torch.compile(model, backend="rocmfx", options=options | more, dynamic=False)
+        return torch.compile(model, backend=backend, options=options | more, dynamic=dynamic)
 
     enter("eager", model)
-    enter("inductor", torch.compile(model, mode=mode, dynamic=False))
+    enter("inductor", torch.compile(model, mode=mode, dynamic=dynamic))
     before = len(decisions.report().decisions)
     enter("rocmfx", ours())
     report = decisions.Report(decisions.report().decisions[before:])
@@ -131,14 +154,11 @@ def compare(
         enter(name, peer)
     truths.clear()
     if kernel_only:
-        copies = _cold_copies(args)
-        times = [
-            timing.time_calls([functools.partial(f, *x) for x in copies]) for f in calls.values()
-        ]
+        times = _replayed(calls, _cold_copies(args))
     else:
         times = timing.time_in_turns([functools.partial(f, *args) for f in calls.values()])
     results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(calls, times)}
-    return Comparison(label, results, report)
+    return Comparison(label, results, report, notes=notes)
 
 
 def machine() -> str:
@@ -146,20 +166,34 @@ def machine() -> str:
     return f"{card}, torch {torch.__version__}, Triton {triton}"
 
 
-def _first_calls(
+def _compiles_again(call: Callable[..., Any], args: Sequence[Any]) -> bool:
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            call(*args)
+    except RuntimeError:  # any other cause raises again
+        call(*args)
+        return True
+    return False
+
+
+def _error_and_peak(
     call: Callable[..., Any], args: Sequence[Any], truths: list[Tensor]
-) -> tuple[float, int, float]:
-    """Error, peak memory, and the time of the first call."""
-    packed_before, began = packs.total_bytes(), time.perf_counter()
-    call(*args)
-    torch.cuda.synchronize()
-    first_call = time.perf_counter() - began
+) -> tuple[float, int]:
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
-    call(*args)  # under CUDA graphs this one records, and so still allocates
-    peak = torch.cuda.max_memory_allocated() - held + packs.total_bytes() - packed_before
-    error = max(map(accuracy.error, _tensors(call(*args)), truths), default=0.0)
-    return error, peak, first_call
+    call(*args)  # under CUDA graphs the second call records, and so still allocates
+    peak = torch.cuda.max_memory_allocated() - held
+    return max(map(accuracy.error, _tensors(call(*args)), truths), default=0.0), peak
+
+
+def _replayed(
+    calls: Mapping[str, Callable[..., Any]], copies: Sequence[Sequence[Any]]
+) -> list[timing.Timing]:
+    """The median of rounds in which they take turns, since a GPU's clock follows its load."""
+    rounds = collections.defaultdict(list)
+    for name in ["eager", *[name for name in calls if name != "eager"] * _ROUNDS]:
+        rounds[name].append(timing.time_calls([functools.partial(calls[name], *x) for x in copies]))
+    return [sorted(rounds[x], key=lambda took: took.device)[len(rounds[x]) // 2] for x in calls]
 
 
 def _tensors(result: Any) -> list[Tensor]:
@@ -172,9 +206,13 @@ def _in_fp32(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
             return copy.deepcopy(given).float()
         return accuracy.widened(given) if isinstance(given, Tensor) else given
 
-    return widened(model)(
-        *_torch.tree_map(widened, tuple(args)), **_torch.tree_map(widened, kwargs)
-    )
+    args, kwargs = _torch.tree_map(widened, (tuple(args), kwargs))
+    cudnn = torch.backends.cudnn
+    autotunes, cudnn.benchmark = cudnn.benchmark, False  # this call is not timed
+    try:
+        return widened(model)(*args, **kwargs)
+    finally:
+        cudnn.benchmark = autotunes
 
 
 def _cold_copies(args: Sequence[Any]) -> list[Sequence[Any]]:

@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import rocmfx
 from rocmfx import messages
@@ -102,7 +103,17 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--list", action="store_true", help="print the suite's rows and run nothing")
     bench.add_argument("--mode", help="torch.compile's mode for a MODEL, such as reduce-overhead")
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
-    bench.add_argument("--plot", metavar="FILE.svg", help="write a bar chart")
+    bench.add_argument("--plot", type=Path, metavar="FILE.svg", help="write a bar chart")
+    bench.add_argument(
+        "--output", type=Path, metavar="FILE.json", help="write the JSON here, after every row"
+    )
+    bench.add_argument(
+        "--jobs",
+        type=_positive,
+        default=1,
+        metavar="N",
+        help="compile N of the suite's rows at once (1)",
+    )
     model_flags(bench)
 
     command("doctor", "The GPU, versions, and each provider found or why not.")

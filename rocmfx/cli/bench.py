@@ -2,72 +2,100 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import sys
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 
+import rocmfx
 from rocmfx import bench
 from rocmfx.cli import UsageError, models
 from rocmfx.options import read_options
 
-FORMAT_VERSION = 1
+_LINEAR_UP_TO = 5  # one far larger gain would make the other bars unreadable
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = models.options_of(arguments) | ({"mode": arguments.mode} if arguments.mode else {})
-    mode = read_options(options).mode
-    if not (arguments.list or torch.cuda.is_available()):
+    read_options(options)
+    if arguments.list:
+        runner = _runner()
+        print(runner.listing(runner.suite()[0], arguments.only))
+        return 0
+    if options and arguments.model is None:
+        raise UsageError("the suite runs with default options: give a MODEL for -o and --mode")
+    if not torch.cuda.is_available():
         raise UsageError("bench needs a GPU, and torch finds none: `rocmfx explain` needs none")
     if arguments.plot:  # fail now, and not after minutes of timing
-        _check_plot(Path(arguments.plot))
+        _check_plot(arguments.plot)
+    if arguments.output:
+        _check_file("--output", arguments.output)
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        if arguments.model is None or arguments.list:
-            suite = models.library("rocmfx.benchmarks.runner")
-            comparisons = suite.run(
-                suite.all_groups(models.library), arguments.only, arguments.list
-            )
+        if arguments.model is None:
+            runner = _runner()
+            record = runner.run(*runner.suite(), arguments.only, arguments.jobs, arguments.output)
+            comparisons, text, is_whole = record.comparisons, record.to_json(), record.is_whole
         else:
-            loaded = models.load(arguments, "cuda")
-            print(bench.machine())
-            comparisons = [
-                bench.compare(
-                    arguments.model,
-                    loaded.model,
-                    loaded.args,
-                    kwargs=loaded.kwargs,
-                    mode=mode,
-                    options=options,
-                    by_pass=True,
-                )
-            ]
-            print(comparisons[0])
+            comparisons, is_whole = [_compare(arguments, options)], True
+            content = {"version": bench.FORMAT_VERSION, "machine": bench.machine()}
+            text = json.dumps(content | {"rows": [comparisons[0].to_dict()]}, indent=1)
+            if arguments.output:
+                arguments.output.write_text(text, encoding="utf-8")
     if arguments.json:
-        rows = [comparison.to_dict() for comparison in comparisons]
-        print(
-            json.dumps(
-                {"version": FORMAT_VERSION, "machine": bench.machine(), "rows": rows}, indent=1
-            )
-        )
-    if arguments.plot:
-        plot(comparisons, bench.machine(), Path(arguments.plot))
-    return 0
+        print(text)
+    if arguments.plot and comparisons:
+        plot(comparisons, bench.machine(), arguments.plot)
+    return 0 if is_whole else 1
+
+
+def _runner() -> ModuleType:
+    """The suite is installed inside rocmfx, and lies beside it in a clone."""
+    root = Path(rocmfx.__file__).parents[1]
+    if not ((root / "pyproject.toml").is_file() and (root / "benchmarks/runner.py").is_file()):
+        return importlib.import_module("rocmfx.benchmarks.runner")
+    sys.path.insert(0, str(root))
+    return importlib.import_module("benchmarks.runner")
+
+
+def _compare(arguments: argparse.Namespace, options: dict[str, Any]) -> bench.Comparison:
+    loaded = models.load(arguments, "cuda")
+    print(bench.machine())
+    comparison = bench.compare(
+        arguments.model,
+        loaded.model,
+        loaded.args,
+        kwargs=loaded.kwargs,
+        mode=read_options(options).mode,
+        options=options,
+        by_pass=True,
+    )
+    print(comparison)
+    return comparison
+
+
+def _check_file(flag: str, path: Path) -> None:
+    if not path.parent.is_dir():
+        raise UsageError(f"the folder {path.parent} for {flag} does not exist: create it")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{flag} needs the name of a file, which {path} is not")
 
 
 def _check_plot(path: Path) -> None:
     models.library("matplotlib")
     if path.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise UsageError(f"--plot needs a name that ends in .svg, .png or .pdf, not {path}")
-    if not path.parent.is_dir():
-        raise UsageError(f"the folder {path.parent} for --plot does not exist: create it")
+    _check_file("--plot", path)
 
 
 def plot(comparisons: list[bench.Comparison], title: str, path: Path) -> None:
     """Each contender's speed as a multiple of Inductor's."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1.4 + 0.6 * len(comparisons)), layout="constrained")
+    figure = Figure(figsize=(11, 1.4 + 0.6 * len(comparisons)), layout="constrained")
     axes = figure.subplots()
     colours = {"eager": "#bbbbbb", "inductor": "#4477aa", "rocmfx": "#cc3311"}
     for offset, (name, colour) in enumerate(colours.items(), start=-1):
@@ -78,7 +106,11 @@ def plot(comparisons: list[bench.Comparison], title: str, path: Path) -> None:
         )
     axes.set_yticks(range(len(comparisons)), [x.label for x in comparisons], parse_math=False)
     axes.set(xlabel="speed, as a multiple of Inductor's", title=title)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
+    if max(x.speedup for x in comparisons) > _LINEAR_UP_TO:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    axes.axvline(1, color=colours["inductor"], linewidth=0.5)
+    axes.margins(x=0.15)
+    axes.set_ylim(len(comparisons) - 0.4, -0.6)
     figure.legend(loc="outside lower center", ncols=len(colours))
     figure.savefig(path)

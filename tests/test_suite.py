@@ -1,0 +1,168 @@
+"""The project's benchmark suite, with a CPU and a made-up clock in the place of a GPU."""
+
+import json
+import os
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks import attention, gpu, grouped_conv, linear, mxfp4, never_slower, runner, workers
+from benchmarks.record import Outcome, Record, Target, gain_over, time_over
+from rocmfx import bench, timing
+from rocmfx.backend import Backend
+from rocmfx.cli import main
+from rocmfx.decisions import Report
+from tests.worker_jobs import counting_ticks, dying_in_a_turn, ticking
+
+
+@pytest.fixture
+def no_gpu_needed(monkeypatch):
+    """Rows run on the CPU, graphs go no further than rocmfx, and every call takes 10 us."""
+
+    def time_in_turns(calls):
+        return [(call(), timing.Timing(10.0, 0.0, 1.0))[1] for call in calls]
+
+    monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
+    monkeypatch.setattr(timing, "time_calls", lambda calls: time_in_turns(calls[:1])[0])
+    monkeypatch.setattr(timing, "cold_copies", lambda nbytes, device: 2)
+    for name in (
+        "synchronize",
+        "reset_peak_memory_stats",
+        "memory_allocated",
+        "max_memory_allocated",
+    ):
+        monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**36, 2**36))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(gpu, "DEVICE", torch.device("cpu"))
+    monkeypatch.setattr(bench, "machine", lambda: "a CPU")
+    monkeypatch.setattr(bench, "backend", Backend(lambda graph, *unused: graph.forward))
+    monkeypatch.setattr(torch, "compile", partial(_without_inductor, torch.compile))
+
+
+def _without_inductor(compile, model, backend="eager", mode=None, **settings):
+    return compile(model, backend=backend, **settings)
+
+
+def comparison(label, inductor=10.0, ours=5.0, errors=(1e-3, 1e-3), **beside):
+    results = {
+        name: bench.Result(took, 0.1, error, 2**20, 1.0)
+        for name, took, error in zip(("inductor", "rocmfx"), (inductor, ours), errors)
+    }
+    return bench.Comparison(label, {"eager": results["inductor"], **results}, Report(), beside)
+
+
+def test_labels_are_distinct_and_targets_name_rows_that_exist():
+    groups, targets = runner.suite()
+    labels = [label for rows in groups.values() for label in rows]
+    assert len(set(labels)) == len(labels) and len({x.name for x in targets}) == len(targets)
+    assert {label for target in targets for label in target.labels} <= set(labels)
+
+
+@pytest.mark.parametrize(
+    ("label", "row"),
+    [
+        ("QKV M=1", partial(linear.projections, 1, [64, 32, 32], 64)),
+        ("watching 224 weights", partial(linear.watching, 4)),
+        ("decoding, batch 01", partial(attention.decode, 1, 16)),
+        ("add, RMSNorm, quantise", partial(mxfp4.add_norm_quantise, (4, 64))),
+        ("W4A16 M=1 N=14336 K=4096", partial(mxfp4.w4a16, 1, 32, 64)),
+    ],
+)
+def test_a_row_gives_what_its_targets_read(label, row, no_gpu_needed):
+    record = runner.run({"": {label: row}}, runner.suite()[1], [], jobs=None)
+    targets = json.loads(record.to_json())["targets"]
+    assert record.is_whole, record.outcomes[label].traceback
+    assert targets and all(target["figure"] > 0 for target in targets)
+
+
+def test_a_convolution_is_timed_beside_a_copy_with_autotuning_on(no_gpu_needed):
+    found = grouped_conv.conv2d(grouped_conv.Layer(2, 8, 6, 4, 3), "nchw", "conv")
+    assert found.beside_us == {"a copy": 10} and torch.backends.cudnn.benchmark
+    assert 0 < found.results["rocmfx"].error < 0.01
+
+
+def test_a_dynamic_row_says_if_it_was_compiled_again(no_gpu_needed):
+    assert never_slower.dynamic_attention((8, 5, 3), (24, 9), "").notes == []
+    assert "rocmfx compiled again" in never_slower.dynamic_attention((8,), (24, 9), "").notes[-1]
+
+
+def test_targets_and_the_check_on_every_row():
+    rows = [
+        comparison("fast", ours=2.5, copy=2.0),
+        comparison("slow", ours=10.3),
+        comparison("wrong", errors=(1e-3, 2.1e-3)),
+        comparison("level", ours=10.2, errors=(0.0, 0.0)),
+    ]
+    targets = [
+        Target("mean", 2.8, ["fast", "wrong"], mean=True),
+        Target("least", 2.8, ["fast", "wrong"]),
+        Target("floor", 1.2, ["fast"], time_over("copy"), at_most=True),
+        Target("no such peer", 1, ["fast"], gain_over("cudnn")),
+        Target("cut off", 1, ["fast", "late"]),
+        Target("not asked for", 1, ["other"]),
+    ]
+    groups = dict.fromkeys([*(row.label for row in rows), "late"], "group")
+    record = Record("a GPU", groups, targets, outcomes={x.label: Outcome(x) for x in rows})
+    content = json.loads(record.to_json())
+    assert [(x["figure"], x["met"]) for x in content["targets"]] == [
+        (pytest.approx(8**0.5), True),
+        (2, False),
+        (1.25, False),
+        (None, None),
+        (None, None),
+    ]
+    assert list(content["shortfalls"]) == ["slow", "wrong"] and content["unfinished"] == ["late"]
+    assert "2 of 4 rows are at least 0.98x" in str(record) and not record.is_whole
+    assert content["version"] == 1 and all(x["speedup"] and x["results"] for x in content["rows"])
+
+
+def test_an_interrupted_run_keeps_its_rows(no_gpu_needed, monkeypatch, tmp_path, capsys):
+    rows = {
+        "first": comparison,
+        "optional": lambda label: __import__("not_installed"),
+        "broken": lambda label: 1 / 0,
+        "ended": lambda label: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(9),
+    }
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(runner, "suite", lambda: ({"": rows}, []))
+    monkeypatch.setattr(runner, "run", partial(_in_this_process, runner.run))
+    files = "--output", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.svg")
+    assert main(["bench", "--json", *files]) == 1
+    output = capsys.readouterr()
+    content = json.loads(output.out)
+    assert content == json.loads((tmp_path / "a.json").read_text())
+    assert [x["label"] for x in content["rows"]] == ["first"] and content["unfinished"] == ["ended"]
+    assert "Not run: optional: it needs not_installed" in output.err
+    assert "ZeroDivisionError" in content["failures"][1]["traceback"]
+    assert "2.00x" in (tmp_path / "a.svg").read_text()
+
+
+def _in_this_process(run, groups, targets, only, jobs, output):
+    return run(groups, targets, only, None, output)
+
+
+def test_workers_stop_for_each_other_and_survive_a_crash(tmp_path):
+    jobs = {
+        "ticks": workers.Job(partial(ticking, tmp_path), gib=4),
+        "large": workers.Job(partial(os.path.exists, tmp_path / "done"), gib=7),
+        "counts": workers.Job(partial(counting_ticks, tmp_path), gib=4),
+        "dies": workers.Job(dying_in_a_turn, gib=10),
+    }
+    results = dict(workers.run_each(jobs, at_once=2, gib=10, spoils=lambda result: False))
+    alone, together = results["counts"]
+    assert alone == 0 < together
+    assert results["large"] is True, "it began before there was room"
+    assert results["dies"].reason == "the process was ended by SIGKILL"
+    with pytest.raises(ProcessLookupError):
+        os.kill(results["ticks"], 0)
+
+
+@pytest.mark.gpu
+def test_rows_are_timed_side_by_side(capsys):
+    assert main(["bench", "--jobs", "2", "--json", "--only", "N=2048 K=2048"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert len(rows) == 2 and all(row["alone_seconds"] > 0 for row in rows)
