@@ -165,8 +165,8 @@ def _serve(pipe: Connection, shares: bool) -> None:
     os.dup2(2, 1)  # standard output may be reserved for JSON
     if shares:
         turns.pipe = pipe
-        timing.time_calls = _in_a_turn(timing.time_calls)
-        timing.time_in_turns = _in_a_turn(timing.time_in_turns)
+        for name in [name for name in vars(timing) if name.startswith("time_")]:
+            setattr(timing, name, _in_a_turn(getattr(timing, name)))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send(pipe.recv()())
@@ -174,9 +174,9 @@ def _serve(pipe: Connection, shares: bool) -> None:
 
 def _in_a_turn(timer: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(timer)
-    def timed(calls: Sequence[Callable[[], object]], *args: Any, **kwargs: Any) -> Any:
-        for call in calls:  # whatever compiles does so while the others run
-            call()
+    def timed(calls: Any, *args: Any, **kwargs: Any) -> Any:
+        for call in [calls] if callable(calls) else calls:
+            call()  # so that whatever compiles does so while the others run
         with alone():
             return timer(calls, *args, **kwargs)
 
