@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from rocmfx import _torch, decisions, messages
 from rocmfx._torch import dynamo, inductor, retrace
 from rocmfx.capture import Captured, capture
-from rocmfx.decisions import WHOLE_GRAPH, Decision, Report
+from rocmfx.decisions import Report, handed_on
 from rocmfx.dumps import Dump
 from rocmfx.options import Options, read_options
 from rocmfx.targets import Target
@@ -53,7 +53,7 @@ class Backend:
         except dynamo.CONTROL_FLOW:
             raise
         except Exception as error:
-            report = Report([_handed_on(_reason_for(error, chosen))])
+            report = Report([handed_on(_reason_for(error, chosen))])
             compiled = self.compiler(graph, inputs, settings)
         # Only now, because Inductor may make Dynamo start again, and call this a second time.
         self.record(report)
@@ -74,7 +74,7 @@ class Backend:
         dump: Dump,
     ) -> tuple[Compiled, Report]:
         # These import Triton. Without it, that is a failure to fall back from like any other.
-        from rocmfx import fallback, rewrite
+        from rocmfx import fallback, rehearsal, rewrite
         from rocmfx.choose import Chooser
         from rocmfx.measure import Measurer
         from rocmfx.pipeline import Pipeline
@@ -84,19 +84,24 @@ class Backend:
                 "Inductor's freezing makes constants of the weights: turn it off"
             )
         captured = capture(graph, inputs)
-        chooser = Chooser(options, Measurer(options, settings), self.dry_run)
-        pipeline = Pipeline(captured, options, chooser, dump)
+        measurer = Measurer(options, settings)
+        pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
+        holds_softmax = _holds(captured, *_SOFTMAXES)  # the original may yet be wanted
         report = pipeline.run()
         if not report.decisions:
-            report.decisions.append(_handed_on(_why_nothing_matched(captured)))
-        if options.attention and _holds(captured, *_SOFTMAXES):
+            report.decisions.append(handed_on(_why_nothing_matched(captured)))
+        if options.attention and holds_softmax:
             settings = inductor.without_attention_fusion(settings)
-        if self.dry_run or not any(decision.applied for decision in report.decisions):
-            return self.compiler(graph, inputs, settings), report
-        compiled = rewrite.link(
-            captured,
-            lambda module, examples: self.compiler(module, examples, settings),
-            pipeline.pack_limit,
+
+        def compile_with(module: GraphModule, examples: Sequence[Any]) -> Compiled:
+            return self.compiler(module, examples, settings)
+
+        if self.dry_run or not pipeline.applied:
+            return compile_with(graph, inputs), report
+        compiled = rehearsal.faster_of(
+            lambda: rewrite.link(captured, compile_with, pipeline.pack_limit),
+            lambda: compile_with(graph, inputs),
+            *(captured, pipeline.applied, measurer, report),
         )
         may_repeat = not (options.strict or any(map(captured.writers_of, captured.inputs)))
         return fallback.guarded(compiled, graph, settings, self.record, may_repeat), report
@@ -125,10 +130,6 @@ def _reason_for(error: Exception, options: Options) -> str:
     if str(error) == retrace.NEEDS_GRADIENTS and dynamo.is_evaluating():
         messages.warn_once("gradients", f"a model in eval mode is left to Inductor: {error}.")
     return str(error)
-
-
-def _handed_on(reason: str) -> Decision:
-    return Decision(WHOLE_GRAPH, "", False, None, reason)
 
 
 backend = Backend()

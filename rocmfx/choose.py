@@ -1,33 +1,20 @@
 """The chooser: which kernel, if any, takes a site. Legal comes before profitable."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from rocmfx import _torch, packs, probe, targets
-from rocmfx.kernels.base import Kernel, Tile
+from rocmfx._torch.symbols import Symbols
+from rocmfx.choice import Choice, listing
+from rocmfx.contest import Contest
+from rocmfx.kernels.base import Kernel
 from rocmfx.kernels.registry import operation_of
-from rocmfx.measure import BASELINE, Measurer, Trial
+from rocmfx.measure import Measurer
 from rocmfx.options import Options
 from rocmfx.passes.base import NearMiss
 from rocmfx.sites import Packing, Site
 from rocmfx.targets import Target
-from rocmfx.timing import Timing
 
-# A candidate has to win by this share of the original's time, however steady the timings are.
-_MARGIN = 0.03
 _SMALL = 4  # a batch or a length at which tokens are generated
-
-
-@dataclass(frozen=True)
-class Choice:
-    """`kernel` is None where the site is left to Inductor."""
-
-    target: Target
-    reason: str
-    kernel: Kernel | None = None
-    tile: Tile = ()
-    packing: Packing | None = None
-    times_us: Mapping[str, float] = field(default_factory=dict)
 
 
 class Chooser:
@@ -46,8 +33,9 @@ class Chooser:
         kernels = self._kernels(site, target)
         choice = self._choose(site, target, kernels, no_packs)
         flexible = [x for x in kernels if site.is_symbolic and x.hands_back(site.problem)]
-        if choice.kernel is None and flexible:
-            with _torch.sizes_at_most(_SMALL):
+        if choice.kernel is None and flexible and self._select(site) == "heuristic":
+            values = Symbols(site.problem.tensors()).values
+            with _torch.assuming({symbol: min(n, _SMALL) for symbol, n in values.items()}):
                 small = self._choose(site, target, flexible, no_packs)
             if small.kernel:
                 return replace(small, reason=f"{small.reason} when the sizes are small")
@@ -72,7 +60,9 @@ class Chooser:
         if not candidates:
             nobody = f"none of providers={list(self.options.providers)} has a kernel for this"
             return Choice(target, listing(passed_over) or nobody)
-        if select == "measure" and (choice := self._measure(site, target, candidates)):
+        if select == "measure" and (
+            choice := Contest(self.measurer, site, target, candidates).run()
+        ):
             return choice
         kernel, packing = next(iter(candidates.items()))
         reason = "forced" if select == "force" else "by the fixed rules"
@@ -105,7 +95,8 @@ class Chooser:
         if not reason and select != "measure" and (doubt := kernel.doubt(site.sized, target)):
             reason = f'{doubt}: select="measure" checks it on the GPU, and may then use it'
         if not reason and not site.match.required and select != "force":
-            reason = kernel.futility(site.sized, target)
+            if not (select == "measure" and site.is_symbolic and kernel.hands_back(site.problem)):
+                reason = kernel.futility(site.sized, target)
             if not reason and select == "heuristic":
                 reason = kernel.drawback(site.sized, target)
             if not reason and site.is_symbolic and kernel.needs_static_sizes:
@@ -134,70 +125,3 @@ class Chooser:
                 return None
             raise
         return packing
-
-    @staticmethod
-    def _tiles(kernel: Kernel, site: Site, target: Target) -> list[Tile]:
-        return (
-            [()]
-            if site.is_symbolic
-            else list(kernel.tiles_to_time(site.sized, target, site.device))
-        )
-
-    def _measure(
-        self, site: Site, target: Target, candidates: Mapping[Kernel, Packing | None]
-    ) -> Choice | None:
-        """None only where some kernel is required, and none could be timed."""
-        trials = [Trial(k, tile) for k in candidates for tile in self._tiles(k, site, target)]
-        outcomes = self.measurer.measure(site, target, trials)
-        timed = {x: took for x in trials if isinstance(took := outcomes[x.label], Timing)}
-        original = outcomes.get(BASELINE)
-        if isinstance(original, str):
-            return Choice(target, original)
-        if not timed:
-            failures = {trial.kernel.name: str(outcomes[trial.label]) for trial in trials}
-            return None if site.match.required else Choice(target, listing(failures))
-
-        # Launch time matters only beyond the original's cost, which the model already pays.
-        paid = self.measurer.cost(original) if original else 0
-        ranked = sorted(
-            timed, key=lambda x: (max(self.measurer.cost(timed[x]), paid), timed[x].device)
-        )
-        best = ranked[0]
-        for rival in ranked:  # a pack's memory is only worth spending on a clear gain
-            if candidates[best.kernel] and not candidates[rival.kernel]:
-                best = best if self._wins(timed[best], timed[rival]) else rival
-        times = {x.kernel.name: round(timed[x].device, 2) for x in (*reversed(ranked), best)}
-        reason = "asked for"
-        if original is not None:
-            times[BASELINE] = round(original.device, 2)
-            reason = self._comparison(timed[best], original)
-            if not self._wins(timed[best], original):
-                return Choice(target, f"{best.kernel.name} {reason}", times_us=times)
-        return Choice(target, reason, best.kernel, best.tile, candidates[best.kernel], times)
-
-    def _wins(self, ours: Timing, theirs: Timing) -> bool:
-        # On a shared GPU a few stalled replays can make the spread exceed the time itself.
-        spread = min(ours.spread + theirs.spread, theirs.device / 2)
-        noise = max(_MARGIN * theirs.device, spread)
-        in_time = self.measurer.cost(ours) <= self.measurer.cost(theirs)
-        return in_time and theirs.device - ours.device > noise
-
-    def _comparison(self, ours: Timing, theirs: Timing) -> str:
-        if ours.device < theirs.device and self.measurer.cost(ours) > self.measurer.cost(theirs):
-            return (
-                f"takes {ours.host:.0f} us to launch, against {self.measurer.cost(theirs):.0f} us "
-                'in all for Inductor: mode="reduce-overhead" removes that cost'
-            )
-        is_close = ours.device < theirs.device and not self._wins(ours, theirs)
-        verdict = ", which is within the noise" if is_close else ""
-        return f"measured {ours.device:.1f} us, against Inductor's {theirs.device:.1f} us{verdict}"
-
-
-def listing(reasons: Mapping[str, str], named: bool = False) -> str:
-    """Each distinct reason once, with the kernels that gave it unless all did."""
-    kernels: dict[str, list[str]] = {}
-    for name, reason in reasons.items():
-        kernels.setdefault(reason, []).append(name)
-    if len(kernels) == 1 and not named:
-        return next(iter(kernels))
-    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in kernels.items())

@@ -38,6 +38,11 @@ class Decision:
     """What was measured, by kernel name and under `"inductor"`."""
 
 
+def handed_on(reason: str) -> Decision:
+    """For a graph that goes to Inductor whole."""
+    return Decision(WHOLE_GRAPH, "", False, None, reason)
+
+
 @dataclass
 class Report:
     decisions: list[Decision] = field(default_factory=list)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from rocmfx import messages, packs
 from rocmfx._torch import inductor
-from rocmfx.decisions import WHOLE_GRAPH, Decision, Report
+from rocmfx.decisions import Report, handed_on
 
 _OVER_BUDGET = "the packs of some blocks that share this graph do not fit: raise max_packed_bytes"
 _PACKAGE = Path(__file__).parent
@@ -37,7 +37,7 @@ def guarded(
 
     @functools.cache
     def hand_on(reason: str) -> Callable[..., Any]:
-        record(Report([Decision(WHOLE_GRAPH, "", False, None, reason)]))
+        record(Report([handed_on(reason)]))
         return plain()
 
     def run(*args: Any) -> Any:

@@ -35,6 +35,23 @@ def relayout(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return RELAYOUT(tensor, list(order))
 
 
+def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """Like `relayout`, but a copy that Inductor keeps, and at the start of its storage."""
+    if is_dense(tensor, order) and _torch.surely(tensor.storage_offset() == 0):
+        return tensor
+    dense = tensor.permute(list(order)).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(axis) for axis in range(len(order))])
+
+
+def axis_order(tensor: Tensor) -> list[int]:
+    """From the slowest axis in memory to the fastest."""
+    try:
+        strides = [_torch.hint(stride) for stride in tensor.stride()]
+    except _torch.DataDependent:
+        return list(range(tensor.dim()))
+    return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+
+
 def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
     return has_strides(tensor, dense_strides(tensor.shape, order))
 

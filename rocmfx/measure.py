@@ -46,6 +46,11 @@ class Measurer:
         # The mode counts by itself, for people who turn Inductor's graphs off to capture their own.
         modes = settings, inductor.settings_for(options.mode, None)
         self.under_graphs = any(map(inductor.uses_cuda_graphs, modes))
+        self.lasting_settings = sorted(
+            (k, v) for k, v in settings.items() if not callable(v) and "cudagraph" not in k
+        )
+        """Those that can change a time, as they are in every process."""
+        self._hidden_share = functools.cache(samples.hidden_share)  # layers share their masks
 
     @staticmethod
     def can_measure(device: torch.device) -> bool:
@@ -55,10 +60,14 @@ class Measurer:
         """Without CUDA graphs, a call that is slower to issue than to run leaves the GPU idle."""
         return took.device if self.under_graphs else max(took.device, took.host)
 
-    def measure(self, site: Site, target: Target, trials: Sequence[Trial]) -> dict[str, Outcome]:
+    def measure(
+        self, site: Site, target: Target, trials: Sequence[Trial], worst_masks: bool = False
+    ) -> dict[str, Outcome]:
         """A time or a reason for each trial's label, and `BASELINE` if the original may stay."""
-        bench = _Bench(site, target, self.settings)
-        key = fingerprint(site.device, bench.facts())
+        bench = _Bench(site, target, self.settings, worst_masks)
+        with inductor.outside_the_compile():
+            masks = [worst_masks or self._hidden_share(x, site.captured) for x in bench.masks]
+        key = fingerprint(site.device, [*bench.facts(), masks, self.lasting_settings])
         outcomes = self.cache.load(key)
         jobs: dict[str, Callable[[], Outcome]] = (
             {} if site.match.required else {BASELINE: bench.time_original}
@@ -103,8 +112,11 @@ def _empty_graph() -> Callable[[], object]:
 class _Bench:
     """One site's original nodes, and sample values for them, made when first needed."""
 
-    def __init__(self, site: Site, target: Target, settings: inductor.Settings) -> None:
+    def __init__(
+        self, site: Site, target: Target, settings: inductor.Settings, worst_masks: bool
+    ) -> None:
         self.site, self.target, self.settings = site, target, settings
+        self.worst_masks = worst_masks
         self.original, self.arguments = self._extract(site.match.outputs)
         self.unfused, _ = self._extract([self._before_fused_tail(x) for x in site.match.outputs])
 
@@ -124,8 +136,17 @@ class _Bench:
             node = operands[0]
         return node
 
+    @functools.cached_property
+    def masks(self) -> list[Node]:
+        """The arguments that the problem's masks may be made from."""
+        if not (masks := {id(mask) for mask in self.site.problem.masks()}):
+            return []
+        others = _torch.storages([x for x in self.site.problem.tensors() if id(x) not in masks])
+        tensors = [x for x in self.site.inputs if isinstance(x.meta["val"], Tensor)]
+        return [x for x in tensors if not _torch.storages(x.meta["val"]) & others]
+
     def facts(self) -> list[object]:
-        """All that the outcomes depend on, besides the machine."""
+        """What the outcomes depend on, besides the machine, Inductor's settings and the masks."""
         values = [node.meta["val"] for node in self.arguments]
         metas = [on_meta(x) if isinstance(x, Tensor) else _torch.hint(x) for x in values]
         operands = [
@@ -133,15 +154,17 @@ class _Bench:
             for x in metas
         ]
         problem = self.site.sized.map(lambda x: (x.dtype, x.shape, x.stride()))
-        settings = sorted(
-            (k, v) for k, v in self.settings.items() if not callable(v) and "cudagraph" not in k
-        )
         codes = self.original.code, self.unfused.code
-        return [*codes, operands, problem, settings, self.site.match.channels_last]
+        return [*codes, operands, problem, self.site.match.channels_last]
 
     @functools.cached_property
     def copies(self) -> list[list[Any]]:
-        values = [samples.sample(node, self.site.captured) for node in self.arguments]
+        values = [
+            samples.random_like(node.meta["val"])
+            if self.worst_masks and node in self.masks
+            else samples.sample(node, self.site.captured)
+            for node in self.arguments
+        ]
         if self.site.match.channels_last:
             values[0] = layouts.relayout(values[0], layouts.CHANNELS_LAST)
         tensors = [

@@ -4,12 +4,13 @@ A weight's storage carries torch's copy-on-write flag, which any write clears. E
 the flags of the weights that it was really given, and repacks in place where one is gone.
 """
 
+import contextlib
 import functools
 import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,6 +122,21 @@ def refresh() -> None:
             if len(weights) == len(pack.sources) and _key(pack.recipe, _parts(weights)) == key:
                 packed(pack.recipe, weights)
         _forget_lookups()
+
+
+@contextlib.contextmanager
+def on_trial() -> Iterator[Callable[[], None]]:
+    """Yields a function that frees the packs made since. Any that is needed is made again."""
+    with _lock:
+        before = set(_packs)
+
+    def discard() -> None:
+        with _lock:
+            for key in _packs.keys() - before:
+                del _packs[key]
+            _forget_lookups()
+
+    yield discard
 
 
 class Lookup:

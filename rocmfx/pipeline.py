@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from rocmfx import _torch, arithmetic, messages, packs
 from rocmfx.capture import Captured, source_line
-from rocmfx.choose import Choice, Chooser, listing
+from rocmfx.choice import Choice, listing
+from rocmfx.choose import Chooser
 from rocmfx.decisions import Decision, Report
 from rocmfx.dumps import Dump
 from rocmfx.measure import BASELINE
@@ -53,6 +54,7 @@ class Pipeline:
         self.captured, self.options, self.chooser, self.dump = captured, options, chooser, dump
         self.pack_limit = math.inf
         """The bytes that all this process's packs may take."""
+        self.applied: list[Choice] = []
         self._budget: float | None = None
 
     def run(self) -> Report:
@@ -167,6 +169,7 @@ class Pipeline:
             rewriter = Rewriter(self.captured)
             for site, choice in chosen:
                 rewriter.apply(site, choice)
+                self.applied.append(choice)
             rewriter.finish()
 
 

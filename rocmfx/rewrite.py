@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from rocmfx import _torch, packs
 from rocmfx._torch import retrace
 from rocmfx.capture import Captured, Pack, call_key
-from rocmfx.choose import Choice
+from rocmfx.choice import Choice
 from rocmfx.sites import Packing, Site
 
 INSERTED = "rocmfx_inserted"

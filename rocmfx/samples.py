@@ -1,6 +1,5 @@
 """Real tensors to measure on, without running the model."""
 
-import sys
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from rocmfx.capture import Captured
 from rocmfx.sites import on_meta
 
 _MOST_STEPS = 200
+_HIDING = -1e3
 _COSTLY = ("linear", "matmul", "mm", "conv", "einsum", "attention")
 
 
@@ -23,16 +23,23 @@ def sample(node: Node, captured: Captured) -> Any:
     value = node.meta["val"]
     if not isinstance(value, Tensor):
         return _torch.hint(value)
-    real = _evaluate(node, captured) if _has_real_sizes(value) else None
-    if real is None or not _is_informative(real):
-        return _random_like(value)
-    return real
+    real = _real(node, captured)
+    return real if real is not None and _is_informative(real) else random_like(value)
 
 
-def _has_real_sizes(value: Tensor) -> bool:
-    sizes = on_meta(value).shape
-    with _torch.sizes_at_most(sys.maxsize):
-        return on_meta(value).shape == sizes
+def hidden_share(mask: Node, captured: Captured) -> float | None:
+    """Roughly how much of a mask is set or very negative, which tells sparse ones from dense."""
+    if (real := _real(mask, captured)) is None or not real.numel():
+        return None
+    marked = real < _HIDING if real.is_floating_point() else real
+    return round(4 * int(marked.count_nonzero()) / real.numel()) / 4
+
+
+def _real(node: Node, captured: Captured) -> Tensor | None:
+    value = node.meta["val"]
+    shape = on_meta(value).shape
+    with _torch.assuming({}):
+        return _evaluate(node, captured) if on_meta(value).shape == shape else None
 
 
 def _evaluate(node: Node, captured: Captured) -> Tensor | None:
@@ -69,13 +76,14 @@ def _is_informative(tensor: Tensor) -> bool:
     return bool(tensor.any() & ~tensor.isnan().any())
 
 
-def _random_like(value: Tensor) -> Tensor:
+def random_like(value: Tensor) -> Tensor:
+    """As a mask it saves no work: no tile of it is all hidden, or all clear."""
     like = on_meta(value)
     length = like.untyped_storage().nbytes() // like.element_size()
     generator = torch.Generator(value.device).manual_seed(length)
     flat = torch.empty(length, dtype=like.dtype, device=value.device)
     if like.dtype == torch.bool:
-        flat.fill_(True)  # a mask that saves no work
+        flat.bernoulli_(0.5, generator=generator)
     elif like.element_size() == 1:  # codes and scales: finite whatever the format
         flat.view(torch.uint8).random_(100, 127, generator=generator)
     elif like.is_floating_point():

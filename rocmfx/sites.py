@@ -73,7 +73,7 @@ class Site:
     @functools.cached_property
     def _layouts(self) -> list[tuple[torch.dtype, list[int]]]:
         olds = [node.meta["val"] for node in self.match.outputs]
-        return [(old.dtype, _axis_order(old)) for old in olds]
+        return [(old.dtype, layouts.axis_order(old)) for old in olds]
 
     def replacement(
         self,
@@ -157,19 +157,6 @@ def on_meta(tensor: Tensor) -> Tensor:
         )
 
 
-def _axis_order(tensor: Tensor) -> list[int]:
-    """From the slowest axis in memory to the fastest."""
-    try:
-        strides = [_torch.hint(stride) for stride in tensor.stride()]
-    except _torch.DataDependent:
-        return list(range(tensor.dim()))
-    return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
-
-
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
     """Later views were traced for the old strides, and are legal only with those."""
-    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
-    if layouts.is_dense(tensor, order) and _torch.surely(tensor.storage_offset() == 0):
-        return tensor
-    dense = tensor.permute(order).clone(memory_format=torch.contiguous_format)
-    return dense.permute([order.index(axis) for axis in range(len(order))])
+    return layouts.laid_out(tensor if tensor.dtype == dtype else tensor.to(dtype), order)

@@ -12,6 +12,8 @@ from torch import Tensor
 _MOST_COPIES = 64
 _GRAPH_US = 400  # enough work in one replay to hide the cost of starting it
 _REPLAYS = 9
+_WARM_UPS = 5  # the first call may compile, and a later one record its launches
+_LONG_US = 50_000
 _ATTEMPTS, _STEADY = 6, 0.03
 
 
@@ -54,10 +56,11 @@ def on(device: torch.device) -> torch.cuda.device:
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
     """Time calls that do the same work on different inputs, on the current device."""
-    calls[0]()  # may compile
+    for _ in range(_WARM_UPS):
+        calls[0]()
     torch.cuda.synchronize()
     issued, began = [], time.perf_counter()
-    for index in range(max(len(calls), 3)):
+    for index in range(max(len(calls), _REPLAYS)):
         start = time.perf_counter()
         calls[index % len(calls)]()
         issued.append((time.perf_counter() - start) * 1e6)
@@ -102,17 +105,33 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -
     """
 
     def burst(call: Callable[[], object], count: int) -> tuple[float, float]:
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(count):
-            call()
-        issued = time.perf_counter()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) * 1e6 / count, (issued - began) * 1e6 / count
+        call()  # the one before may have read weights that this one has to pack again
+        return _burst(call, count)
 
-    counts = [max(2, round(seconds * 1e6 / burst(call, 2)[0])) for call in calls]
+    counts = [max(2, round(seconds * 1e6 / time_alone(call).device)) for call in calls]
     rounds = [[burst(call, count) for call, count in zip(calls, counts)] for _ in range(_REPLAYS)]
     return [_summary(*zip(*bursts)) for bursts in zip(*rounds)]
+
+
+def time_alone(call: Callable[[], object]) -> Timing:
+    """A quick time for single calls on an idle GPU, host and all."""
+    call()
+    samples = [_burst(call, 1)]
+    while len(samples) < _WARM_UPS and samples[-1][0] < _LONG_US:
+        samples.append(_burst(call, 1))
+    whole, issued = min(samples)
+    return Timing(whole, 0.0, issued)
+
+
+def _burst(call: Callable[[], object], count: int) -> tuple[float, float]:
+    """The microseconds a call until all have finished, and until all have been issued."""
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(count):
+        call()
+    issued = time.perf_counter()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) * 1e6 / count, (issued - began) * 1e6 / count
 
 
 def _summary(device: Sequence[float], host: Sequence[float]) -> Timing:

@@ -35,7 +35,7 @@ def verify(name: str, target: Target, device: torch.device, quick: bool) -> list
     operation, kernel = next(pair for pair in all_kernels() if pair[1].name == name)
     torch.manual_seed(0)
     problems = list(legal_examples(operation, kernel, target, device))
-    problems.sort(key=lambda x: x.flops() + sum(tensor.numel() for tensor in x.tensors()))
+    problems.sort(key=lambda x: sum(tensor.numel() for tensor in x.tensors()))
     errors = []
     for problem in problems[: 1 if quick else None]:
         results = operation.reference(problem), operation.reference(problem.map(accuracy.widened))

@@ -8,7 +8,7 @@ import contextvars
 import hashlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -189,17 +189,19 @@ def guarded(number: Any) -> Any:
     return symbolic_shapes.guard_scalar(number) if isinstance(number, _SYMBOLIC) else number
 
 
-_size_cap: contextvars.ContextVar[int | None] = contextvars.ContextVar("size_cap", default=None)
+_assumed: contextvars.ContextVar[Mapping[Any, int] | None] = contextvars.ContextVar(
+    "assumed", default=None
+)
 
 
 @contextlib.contextmanager
-def sizes_at_most(cap: int) -> Iterator[None]:
-    """Make `hint` answer for a call in which no symbol is larger than `cap`."""
-    token = _size_cap.set(cap)
+def assuming(values: Mapping[Any, int]) -> Iterator[None]:
+    """Make `hint` answer for a call in which these symbols have these values."""
+    token = _assumed.set(values)
     try:
         yield
     finally:
-        _size_cap.reset(token)
+        _assumed.reset(token)
 
 
 def hint(number: Any) -> Any:
@@ -208,10 +210,10 @@ def hint(number: Any) -> Any:
         return number
     if number.node.hint is None:
         return guarded(number)
-    if (cap := _size_cap.get()) and isinstance(number, torch.SymInt):
+    if (assumed := _assumed.get()) and isinstance(number, torch.SymInt):
         assert number.node.shape_env is not None
         expression, values = number.node.expr, number.node.shape_env.backed_var_to_val
-        return int(expression.subs({x: min(values[x], cap) for x in expression.free_symbols}))
+        return int(expression.subs({x: assumed.get(x, values[x]) for x in expression.free_symbols}))
     return number.node.hint
 
 
@@ -290,10 +292,6 @@ def can_watch(tensor: Tensor) -> bool:
     if works := watch(tensor):
         tensor.data_ptr()
     return works
-
-
-def raw_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def is_transformed() -> bool:

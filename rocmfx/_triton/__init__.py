@@ -6,8 +6,8 @@ compiles them inside `cross_compiling`.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,18 @@ VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 _cross_compiling: contextvars.ContextVar[tuple[Target, list[Any]] | None] = contextvars.ContextVar(
     "cross_compiling", default=None
 )
+_recording: contextvars.ContextVar[list["Launch"] | None] = contextvars.ContextVar(
+    "recording", default=None
+)
+
+
+class Launch(NamedTuple):
+    """`run(*grid, stream, *fixed, *arguments)` repeats it. Addresses can stand for tensors."""
+
+    run: Callable[..., None]
+    grid: tuple[int, ...]
+    fixed: tuple[Any, ...]
+    arguments: tuple[Any, ...]
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -46,10 +58,42 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
         interpret(kernel, grid, args, options)
     elif args[0].get_device() == torch.cuda.current_device():
-        kernel.run(*args, grid=grid, warmup=False, **options)
+        compiled = kernel.run(*args, grid=grid, warmup=False, **options)
+        if (launches := _recording.get()) is not None:
+            launches.append(_bare(kernel, compiled, grid, args, options))
     else:
         with torch.cuda.device(args[0].device):
             kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def _bare(
+    kernel: Any,
+    compiled: Any,
+    grid: tuple[int, ...],
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Launch:
+    """Like Inductor's launches, it leaves out Triton's launch hooks."""
+    named = {name: value for name, value in options.items() if name in kernel.arg_names}
+    bound = kernel.signature.bind(*args, **named)
+    bound.apply_defaults()
+    fixed = compiled.function, compiled.packed_metadata, None, None, None
+    return Launch(compiled.run, (*grid, 1, 1)[:3], fixed, tuple(bound.arguments.values()))
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Yields the launches that are made on the current GPU."""
+    launches: list[Launch] = []
+    token = _recording.set(launches)
+    try:
+        yield launches
+    finally:
+        _recording.reset(token)
+
+
+def is_recording() -> bool:
+    return _recording.get() is not None
 
 
 _prepared: set[object] = set()

@@ -45,6 +45,13 @@ class Kernel(ABC, Generic[P]):
         """
         return False
 
+    def follows_sizes(self, problem: P) -> bool:
+        """Whether `apply`, traced with these symbolic sizes, suits each call's own sizes.
+
+        If not, measuring has it applied anew on each call.
+        """
+        return True
+
     @abstractmethod
     def refusal(self, problem: P, target: Target) -> str | None:
         """Why this kernel cannot solve `problem` on `target`; None if it can.

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from rocmfx import _torch, _triton
+from rocmfx.kernels.replay import replaying
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,6 +36,24 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
         def call(*args: Any, **kwargs: Any) -> Any:
             # Cross-compiling runs the real launcher on meta tensors, which the op gives to `fake`.
             return (function if _triton.is_cross_compiling() else op)(*args, **kwargs)
+
+        return cast(F, call)
+
+    return register
+
+
+def launcher(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+    """`opaque`, for a function that reaches the GPU through torch and `_triton.launch` alone.
+
+    Its first argument is a tensor or a list of them. Its calls are recorded and replayed.
+    """
+
+    def register(function: F) -> F:
+        op = opaque(name, fake)(replaying(function))
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:  # one launcher that calls another is recorded whole
+            return (function if _triton.is_recording() else op)(*args)
 
         return cast(F, call)
 

@@ -40,9 +40,9 @@ class Problem:
         self.map(note)
         return found
 
-    def flops(self) -> int:
-        """Multiplications and additions, for reports. Sizes are concrete when this is asked."""
-        return 0
+    def masks(self) -> list[Tensor]:
+        """Those of its tensors whose values decide how much work a kernel has."""
+        return []
 
 
 def summary(problem: Problem) -> str:

@@ -65,7 +65,5 @@ class Attention(Problem):
         """The query heads that share a head of K and V."""
         return self.q.shape[1] // self.k.shape[1]
 
-    def flops(self) -> int:
-        batch, heads, n_queries, size = self.q.shape
-        dense = 2 * batch * heads * n_queries * self.n_keys * (size + self.v.shape[3])
-        return dense // 2 if self.causal else dense
+    def masks(self) -> list[Tensor]:
+        return [term.tensor for term in self.terms]

@@ -54,7 +54,3 @@ class GroupedConv(Problem):
             for size, padding, taps, stride, dilation in axes
         ]
         return self.x.shape[0], self.weight.shape[0], *sizes
-
-    def flops(self) -> int:
-        batch, _, height, width = self.output_shape
-        return 2 * batch * height * width * self.weight.numel()

@@ -26,6 +26,3 @@ class Linear(Problem):
     @property
     def widths(self) -> list[int]:
         return [weight.shape[0] for weight in self.weights]
-
-    def flops(self) -> int:
-        return 2 * self.x.numel() * sum(self.widths)

@@ -1,6 +1,5 @@
 """Linear on a weight of 4-bit codes."""
 
-import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -69,6 +68,3 @@ class Linear4bit(Problem):
         """M, N and K."""
         rows = self.weight.values if isinstance(self.weight, DenseWeight) else self.weight.codes
         return self.x.shape[0], rows.shape[0], self.x.shape[1]
-
-    def flops(self) -> int:
-        return 2 * math.prod(self.sizes)

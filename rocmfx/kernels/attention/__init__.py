@@ -1,6 +1,7 @@
 """Attention."""
 
 from rocmfx.kernels.attention.aiter_kernel import AiterAttention
+from rocmfx.kernels.attention.aten_kernel import Sdpa
 from rocmfx.kernels.attention.examples import examples
 from rocmfx.kernels.attention.gluon_kernel import GluonAttention, GluonPagedAttention
 from rocmfx.kernels.attention.hopper_kernel import HopperAttention
@@ -18,6 +19,7 @@ OPERATION = Operation(
         GluonAttention(),
         GluonPagedAttention(),
         TritonAttention(),
+        Sdpa(),
     ],
     examples,
 )

@@ -12,12 +12,13 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from rocmfx import _torch
 from rocmfx.kernels import base
 from rocmfx.kernels.attention import merge, rules, summary
 from rocmfx.kernels.attention.form import Tile, broadcast_view, geometry, padded, view
 from rocmfx.kernels.attention.plan import make_plan
 from rocmfx.kernels.base import Kernel, Tensors
-from rocmfx.kernels.ops import opaque
+from rocmfx.kernels.ops import launcher
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -53,7 +54,7 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, heads_inner: bool, *rest: Any) ->
 def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
     """Register the op `rocmfx::name`, whose kernel `start` launches."""
 
-    @opaque(name, _allocate)
+    @launcher(name, _allocate)
     def attend(
         q: Tensor,
         k: Tensor,
@@ -116,6 +117,9 @@ class Flash(Kernel[Attention]):
 
     def drawback(self, problem: Attention, target: Target) -> str | None:
         return rules.why_no_gain(problem)
+
+    def follows_sizes(self, problem: Attention) -> bool:
+        return not _torch.is_symbolic(problem.q.shape[2])  # the tile depends on it
 
     @abstractmethod
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:

@@ -25,7 +25,7 @@ from rocmfx.kernels.attention.form import (
     geometry,
     is_wide,
 )
-from rocmfx.kernels.ops import opaque
+from rocmfx.kernels.ops import launcher
 
 _CHUNK = 32  # tiles that `_route` sorts at a time
 
@@ -133,7 +133,7 @@ def summary_view(summary: Tensor | None, tiles: int) -> View:
     return (*broadcast_view(summary)[:3], 2 + tiles if summary.shape[2] > 2 + tiles else 0)
 
 
-@opaque("summarise_masks", _allocate)
+@launcher("summarise_masks", _allocate)
 def summarise(
     terms: list[Tensor],
     edits: list[int],

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rocmfx import layouts, targets
-from rocmfx._triton.repeat import RepeatedLaunch
+from rocmfx import _triton, layouts, targets
 from rocmfx.kernels.grouped_conv import planar, sliding, streamed, tiles
 from rocmfx.kernels.grouped_conv.layer import Constants, Layer
 from rocmfx.kernels.grouped_conv.tiles import Shape, ceil
-from rocmfx.kernels.ops import opaque
+from rocmfx.kernels.ops import launcher
 from rocmfx.targets import Target
 
 
@@ -102,28 +101,14 @@ def _result(layer: Layer, shape: Sequence[int]) -> tuple[Shape, Shape]:
     return result, tuple(layouts.dense_strides(result, order))
 
 
-@functools.lru_cache(4096)
-def _prepared(text: str, shape: Shape, strides: Shape) -> tuple[Shape, Shape, RepeatedLaunch]:
-    """For an input of `shape` and a weight with `strides`: the result's layout, and the launch."""
-    method, layer, architecture, tile = Recipe.decoded(text)
-    outputs, inputs, down, across = strides
-    layer = layer._replace(weight_out=outputs, weight_in=inputs, weight_h=down, weight_w=across)
-    target, (result, result_strides) = targets.of_architecture(architecture), _result(layer, shape)
-    tile = tile or tiles.TABLES[method](layer, result, target)[0]
-    kernel, programs, arguments, options = _PLANNERS[method](layer, shape[3], result, target, tile)
-    sizes = shape[0], *shape[2:], *result[2:]
-    return (
-        result,
-        result_strides,
-        RepeatedLaunch(kernel, (programs,), *sizes, *arguments, **options),
-    )
+_decoded = functools.lru_cache(1024)(Recipe.decoded)
 
 
 def _fake(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty_strided(*_result(Recipe.decoded(rest[-1]).layer, x.shape))
+    return x.new_empty_strided(*_result(_decoded(rest[-1]).layer, x.shape))
 
 
-@opaque("grouped_conv", _fake)
+@launcher("grouped_conv", _fake)
 def grouped_conv(
     x: Tensor,
     weight: Tensor,
@@ -134,7 +119,14 @@ def grouped_conv(
     beta: Tensor | None,
     recipe: str,
 ) -> Tensor:
-    shape, strides, launch = _prepared(recipe, x.shape, weight.stride())
+    method, layer, architecture, tile = _decoded(recipe)
+    outputs, inputs, down, across = weight.stride()
+    layer = layer._replace(weight_out=outputs, weight_in=inputs, weight_h=down, weight_w=across)
+    target, (shape, strides) = targets.of_architecture(architecture), _result(layer, x.shape)
     y = x.new_empty_strided(shape, strides)
-    launch(x, weight, bias, mean, variance, gamma, beta, y)
+    tile = tile or tiles.TABLES[method](layer, shape, target)[0]
+    plan = _PLANNERS[method](layer, x.shape[3], shape, target, tile)
+    tensors = x, weight, bias, mean, variance, gamma, beta, y
+    sizes = x.shape[0], *x.shape[2:], *shape[2:]
+    _triton.launch(plan.kernel, (plan.programs,), *tensors, *sizes, *plan.arguments, **plan.options)
     return y

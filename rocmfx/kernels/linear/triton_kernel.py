@@ -20,7 +20,7 @@ from rocmfx.kernels.activations import activate
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
 from rocmfx.kernels.linear import layout
 from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile, tiles
-from rocmfx.kernels.ops import opaque
+from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
 
@@ -213,7 +213,7 @@ def _empty_results(
     ]
 
 
-@opaque("linear", _empty_results)
+@launcher("linear", _empty_results)
 def linear(
     x: Tensor,
     weights: Sequence[Tensor],

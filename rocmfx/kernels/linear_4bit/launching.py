@@ -11,7 +11,7 @@ from torch import Tensor
 from rocmfx import _triton, targets
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.linear_4bit import decode, formats, operands
-from rocmfx.kernels.ops import opaque
+from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
 
@@ -40,7 +40,7 @@ def _allocate(x: Tensor, weight: list[Tensor], dtype: torch.dtype, *rest: Any) -
 
 
 def as_op(name: str, launch: Callable[[Call, Target, list[int]], None]) -> Callable[..., Tensor]:
-    @opaque(name, _allocate)
+    @launcher(name, _allocate)
     def op(
         x: Tensor,
         weight: list[Tensor],
@@ -83,7 +83,7 @@ def _expanded_like(codes: Tensor, scales: Tensor) -> Tensor:
     return codes.new_empty((codes.shape[0], codes.shape[1] * 2), dtype=torch.bfloat16)
 
 
-@opaque("triton_expand_mxfp4", _expanded_like)
+@launcher("triton_expand_mxfp4", _expanded_like)
 def _expand(codes: Tensor, scales: Tensor) -> Tensor:
     out, count = _expanded_like(codes, scales), scales.numel()
     if count:

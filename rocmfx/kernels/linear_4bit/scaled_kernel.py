@@ -14,7 +14,7 @@ from torch import Tensor
 from rocmfx import _triton, targets
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.linear_4bit import formats, operands, splitting, tiles
-from rocmfx.kernels.ops import opaque
+from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear_4bit import Linear4bit, Mxfp4Weight
 from rocmfx.targets import Target
 
@@ -74,7 +74,7 @@ def _allocate(
     return x.new_empty((x.shape[0], w.shape[0]), dtype=dtype)
 
 
-@opaque("triton_linear_w4a4", _allocate)
+@launcher("triton_linear_w4a4", _allocate)
 def _run(
     x: Tensor,
     x_scales: Tensor,

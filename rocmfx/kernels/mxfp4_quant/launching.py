@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rocmfx.kernels.base import Tensors, Tile
 from rocmfx.kernels.mxfp4_quant.reference import CARRIES, PADDING_SCALE, shuffled_shape
-from rocmfx.kernels.ops import opaque
+from rocmfx.kernels.ops import launcher
 from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
 from rocmfx.targets import Target
 
@@ -107,7 +107,7 @@ def _fake(*args: Any) -> list[Tensor]:
 def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], Tensors]:
     """Register a launcher as an opaque op whose arguments are the fields of the problem."""
 
-    @opaque(name, _fake)
+    @launcher(name, _fake)
     def op(
         x: Tensor,
         width: int,

@@ -1,0 +1,69 @@
+"""Hand-written attention as PyTorch's own SDPA.
+
+Inductor would make this change too, but rocmfx keeps its fusion away, because that also takes
+spellings that mean something else. Here the pass has read every constant.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.problems.attention import Attention, Edit, Term
+from rocmfx.targets import Target
+
+# Adding this swallows any score, as the lowest float would, yet leaves a kernel room to scale it.
+_FLOOR = -1e30
+
+
+class Sdpa(Kernel[Attention]):
+    name = "aten.sdpa"
+
+    def is_for(self, problem: Attention, target: Target) -> bool:
+        return target.vendor != "cpu" and not problem.is_fused_already and not _why_not(problem)
+
+    def refusal(self, problem: Attention, target: Target) -> str | None:
+        return "it is SDPA already" if problem.is_fused_already else _why_not(problem)
+
+    def doubt(self, problem: Attention, target: Target) -> str | None:
+        return "PyTorch picks its kernel by the GPU"
+
+    def apply(self, problem: Attention, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        p = problem
+        bias = _bias(p.terms[0], p) if p.terms else None
+        k, v = (x.repeat_interleave(p.group, 1) if p.group > 1 else x for x in (p.k, p.v))
+        result = F.scaled_dot_product_attention(p.q, k, v, bias, is_causal=p.causal, scale=p.scale)
+        if bias is None:
+            return (result,)
+        is_empty = bias.isneginf().all(-1, keepdim=True)
+        return (result.masked_fill(is_empty, 0 if p.zero_empty_rows else math.nan),)
+
+
+def _why_not(problem: Attention) -> str | None:
+    if problem.softcap is not None or problem.factor is not None or problem.table is not None:
+        return "SDPA takes no soft cap, scale tensor or page table"
+    if problem.scale is not None and not problem.scale > 0:
+        return "SDPA's kernels need a positive scale"
+    if len(problem.terms) + problem.causal > 1:
+        return "SDPA takes one mask or bias"
+    for term in problem.terms:
+        if term.edit == Edit.ADD and (term.tensor.dtype != problem.q.dtype or term.number != 1):
+            return "SDPA takes a bias unscaled, and in the dtype of the queries"
+        swallows = term.number <= _FLOOR and problem.q.dtype in (torch.bfloat16, torch.float32)
+        if term.edit != Edit.ADD and term.number != -math.inf and not swallows:
+            return f"SDPA adds its mask, which differs from filling with {term.number:g}"
+    return None
+
+
+def _bias(term: Term, problem: Attention) -> Tensor:
+    tensor, dtype = term.tensor, problem.q.dtype
+    if term.edit == Edit.ADD:
+        floor = max(_FLOOR, torch.finfo(dtype).min)
+        bias = torch.where(tensor.isneginf(), tensor, tensor.clamp(min=floor))
+    else:
+        hidden = tensor if term.edit == Edit.DROP else ~tensor
+        fill = term.number if term.number == -math.inf else _FLOOR
+        bias = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, fill)
+    return bias.expand(-1, -1, -1, problem.n_keys)
