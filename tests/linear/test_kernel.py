@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rocmfx import targets
+from rocmfx import _triton, targets
 from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear.reference import reference
@@ -53,6 +53,9 @@ def test_random_problems_with_each_targets_tiles(kernel, seed):
     target = targets.named(
         choose.choice(["gfx90a", "gfx942", "gfx950", "gfx1250", "sm_90", "gfx1100"])
     )
+    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
+        assert "update Triton" in kernel.refusal(problem, target)
+        return
     assert_right(
         solve(kernel, problem, target, choose.choice(kernel.tiles(problem, target))), problem
     )

@@ -302,6 +302,8 @@ class _TritonLinear(Kernel[Linear]):
             return reason
         if (depth := problem.x.shape[1]) > _WIDEST_STRIDE:
             return f"K={depth} is over {_WIDEST_STRIDE}"
+        if target.name == "gfx1250" and _triton.VERSION < (3, 8):
+            return "Triton before 3.8 has no 16-bit matrix product for gfx1250: update Triton"
         return None
 
     def futility(self, problem: Linear, target: Target) -> str | None:
