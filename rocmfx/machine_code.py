@@ -15,6 +15,7 @@ _KINDS = {  # the first that matches
     "vector": r"v_",
     "scalar": r"",
 }
+_LOADS = {16: "x4|b128", 12: "x3|b96", 8: "x2|b64", 4: "dword|b32", 1: "byte|[bui]8", 2: ""}
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,17 @@ class MachineCode:
     waves_per_simd: float
     instructions: dict[str, int]
     main_loop: dict[str, int]
-    """The instructions of the loop with the most matrix work, else of the longest."""
+    """The instructions of the loop with the most matrix work, else of that which loads most.
+
+    Of several with as much matrix work, it is the shortest: the others handle edges and masks.
+    """
+
+    def wide_share(self) -> float | None:
+        """How much of the main loop's loads, in bytes, goes 128 bits a lane. None without any."""
+        loads = _loads(self.main_loop)
+        if any(mnemonic.startswith("tensor_load") for mnemonic in self.main_loop):
+            return 1.0  # the tensor data mover takes whole tiles, and no lanes
+        return loads[16] / loads.total() if loads else None
 
     def faults(self, target: Target) -> list[str]:
         """The limits that every kernel has to keep, and this one does not."""
@@ -55,9 +66,7 @@ def read(compiled: Any, target: Target) -> MachineCode:
     groups = target.shared_bytes // lds if lds else float("inf")
     waves = min(figure("; Occupancy"), groups * compiled.metadata.num_warps / _SIMDS)
     whole, loops = _instructions(text)
-    main: dict[str, int] = max(
-        loops, key=lambda loop: (by_kind(loop)["matrix"], loop.total()), default={}
-    )
+    main: dict[str, int] = max(loops, key=_weight, default={})
     return MachineCode(
         compiled.name,
         figure(".vgpr_count"),
@@ -75,6 +84,21 @@ def by_kind(instructions: dict[str, int]) -> collections.Counter[str]:
     for mnemonic, count in instructions.items():
         kinds[next(kind for kind, start in _KINDS.items() if re.match(start, mnemonic))] += count
     return kinds
+
+
+def _loads(instructions: dict[str, int]) -> collections.Counter[int]:
+    """The bytes that a lane loads from global memory, by the bytes in one load."""
+    loads = collections.Counter[int]()
+    for mnemonic, count in instructions.items():
+        if re.match("(buffer|global|flat)_load", mnemonic):
+            size = next(size for size, name in _LOADS.items() if re.search(name, mnemonic))
+            loads[size] += size * count
+    return loads
+
+
+def _weight(loop: collections.Counter[str]) -> tuple[int, int]:
+    matrix = by_kind(loop)["matrix"]
+    return matrix, -loop.total() if matrix else _loads(loop).total()
 
 
 def _instructions(text: str) -> tuple[collections.Counter[str], list[collections.Counter[str]]]:

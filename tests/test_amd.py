@@ -1,9 +1,12 @@
 """The gate on AMD machine code, for each kernel's default tiles. `rocmfx kernels` sweeps all."""
 
+import itertools
 import json
+import random
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,9 +14,16 @@ import torch
 
 from rocmfx import _triton, targets, verify
 from rocmfx.cli import kernels
+from rocmfx.kernels import sweep
+from rocmfx.kernels.attention.examples import random_problem as random_attention
+from rocmfx.kernels.grouped_conv.examples import random_problem as random_conv
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
+from rocmfx.kernels.linear_4bit.examples import mxfp4_weight
+from rocmfx.problems.attention import Edit, Term
+from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.problems.mxfp4_quant import Mxfp4Quant
 
 ROOT = Path(__file__).parents[1]
 AMD = [name for name, target in targets.TARGETS.items() if target.vendor == "amd"]
@@ -39,13 +49,15 @@ def test_machine_code(target):
 
     names = {x["kernel"] for x in records}
     on_vector_unit = {x for x in names if x.endswith(("_quant", "depthwise_conv", "planar_conv"))}
-    if target != "gfx1250" or _triton.VERSION >= (3, 8):  # 3.6 has no WMMA for `tl.dot`
-        assert using("^v_wmma" if target == "gfx1250" else "^v_mfma") >= names - on_vector_unit
-    assert using(WIDE_LOAD) == names
+    assert using("^v_wmma" if target == "gfx1250" else "^v_mfma") >= names - on_vector_unit
+    assert using(WIDE_LOAD) == names  # some have no loop, and so none for the command to check
+    excused = {x["function"] for x in records if x["why_narrow"]}
+    assert all(name == "_route" or name.endswith("_conv") for name in excused)
     if target == "gfx950":
         assert "triton.linear_w4a4" in using("^v_mfma_scale_.*f8f6f4")
     if target == "gfx1250":
-        assert using("^tensor_load") >= {"gluon.mxfp4_quant", "gluon.attention"}
+        assert "gluon.mxfp4_quant" in using("^tensor_load")
+        assert "gluon.attention" in using("^tensor_load") or _triton.VERSION < (3, 8)
 
 
 @pytest.mark.parametrize("target", AMD)
@@ -64,6 +76,57 @@ def test_the_gate_fails_a_tile_that_spills():
     )
     (record,), failures = kernels.compile_all([case], targets.named("gfx942"))
     assert not failures and record["spills"] and record["faults"][0].startswith("spills ")
+
+
+def test_the_gate_fails_a_main_loop_whose_loads_are_narrow():
+    problem = random_linear("meta", 16, [512], 512)
+    unaligned = torch.empty(512, 514, dtype=torch.bfloat16, device="meta")[:, :512]
+    tile = GemmTile(16, 64, 128, 1, 1, 4, 2)
+    cases = [(InPlaceLinear(), x, tile) for x in (problem, replace(problem, weights=(unaligned,)))]
+    (wide, narrow), _ = kernels.compile_all(cases, targets.named("gfx942"))
+    assert not wide["faults"] and has(narrow["main_loop"], WIDE_LOAD)  # those of x
+    assert narrow["faults"] == ["loads 20% of its main loop's bytes in 128 bits"]
+
+
+def problems_of_any_size(rng):
+    def size(most, step=1):
+        return step * round((most / step) ** rng.random())
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    lengths, group = (size(4096), size(4096)), size(8)
+    dtypes = rng.choices([torch.bfloat16, torch.float32], k=rng.randrange(3))
+    terms = tuple(Term(Edit.ADD, empty(1, 1, *lengths, dtype=x), 1.0) for x in dtypes)
+    yield random_attention("meta", 1, (group, 1), lengths, size(256, 8), terms=terms)
+    gate = rng.choice([{}, {"gated": True, "activation": "silu"}])
+    yield random_linear(
+        "meta", size(256), [size(2**16, 16)] * (1 + bool(gate)), size(2**14, 32), **gate
+    )
+    x = empty(size(512), size(2**14, 128))
+    yield Linear4bit(
+        x, mxfp4_weight(size(2**14, 16), x.shape[1], "meta"), None, rng.choice([None, "even"])
+    )
+    yield Mxfp4Quant(x, x.shape[1], x.dtype, eps=rng.choice([None, 1e-5]))
+    groups, flat = size(128), rng.random() < 0.3
+    shape = 2, groups * rng.choice([1, size(80)]), 1 if flat else size(64), size(64)
+    taps, stride = (1, size(64)) if flat else (size(7),) * 2, (size(2),) * 2
+    yield random_conv("meta", shape, groups, taps, stride=stride, channels_last=rng.random() < 0.6)
+
+
+@pytest.mark.parametrize("name", AMD)
+def test_the_sweep_has_the_tiles_for_any_size(name):
+    target, rng = targets.named(name), random.Random(name)
+    swept = {(kernel, sweep.essence(tile)) for kernel, _, tile in kernels.cases(target, False)}
+    chosen = {
+        (kernel, sweep.essence(tile))
+        for problem in itertools.chain(*(problems_of_any_size(rng) for _ in range(2000)))
+        for operation, kernel in verify.all_kernels()
+        if kernel.provider in ("gluon", "triton") and isinstance(problem, operation.problem)
+        if kernel.refusal(problem, target) is None
+        for tile in kernel.tiles(problem, target)
+    }
+    assert sorted((kernel.name, tuple(tile)) for kernel, tile in chosen - swept) == []
 
 
 def test_the_manuals_table_of_evidence_is_the_generated_one():

@@ -7,6 +7,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import create_function_from_signature
 
 from rocmfx.targets import Target
@@ -28,3 +29,8 @@ def compile_for(target: Target, kernel: Any, args: tuple[Any, ...], options: dic
     parsed, *description = kernel._pack_args(backend, options, *bind(*args, **options))
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *description)
     return triton.compile(source, target=gpu, options=parsed.__dict__)
+
+
+def warm_up() -> None:
+    """Hash Triton's own files now, so that each process forked from this one need not."""
+    triton_key()

@@ -6,14 +6,17 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from rocmfx import _triton, isolation, machine_code, messages, targets, verify
+from rocmfx import _triton, isolation, machine_code, messages, targets
+from rocmfx._triton import cross_compile
 from rocmfx.cli import UsageError
+from rocmfx.kernels import narrow_loads, sweep
 from rocmfx.kernels.base import Kernel, Tile
+from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems import Problem, summary
 from rocmfx.targets import Target
 
@@ -40,17 +43,30 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def cases(target: Target, defaults_only: bool) -> Iterator[Case]:
-    for operation, kernel in verify.all_kernels():
-        if kernel.provider in ("gluon", "triton"):
-            for problem in verify.legal_examples(operation, kernel, target, torch.device("meta")):
-                for tile in kernel.tiles(problem, target)[: 1 if defaults_only else None]:
+    """Each example's tiles, then every other tile. Or only each example's first."""
+    for operation in OPERATIONS:
+        examples = list(operation.examples(torch.device("meta")))
+        grid = [] if defaults_only else list(sweep.GRIDS[operation.problem]())
+        for kernel in (x for x in operation.kernels if x.provider in ("gluon", "triton")):
+            for problem in examples:
+                for tile in _tiles(kernel, problem, target)[: 1 if defaults_only else None]:
                     yield kernel, problem, tile
+            others: dict[Hashable, Case] = {}
+            for form, problem in grid:
+                for tile in _tiles(kernel, problem, target):
+                    others.setdefault((form, sweep.essence(tile)), (kernel, problem, tile))
+            yield from others.values()
+
+
+def _tiles(kernel: Kernel[Any], problem: Problem, target: Target) -> Sequence[Tile]:
+    return [] if kernel.refusal(problem, target) else kernel.tiles(problem, target)
 
 
 def compile_all(chosen: list[Case], target: Target) -> tuple[list[Record], list[str]]:
     """A record for each function launched, and a line for each case that did not compile."""
     jobs = [functools.partial(_compile, *case, target) for case in chosen]
     results = {}
+    cross_compile.warm_up()
     for index, result in isolation.run_each(jobs, _SECONDS, len(os.sched_getaffinity(0))):
         results[index] = result
         messages.progress(f"compiled {len(results)} of {len(jobs)}: {chosen[index][0].name}")
@@ -67,12 +83,19 @@ def _compile(kernel: Kernel[Any], problem: Problem, tile: Tile, target: Target) 
     with _triton.cross_compiling(target) as compiled:
         kernel.apply(problem, kernel.pack(problem, target), target, tile)
     where = {"kernel": kernel.name, "problem": summary(problem), "tile": list(tile)}
-    codes = [machine_code.read(each, target) for each in compiled]
-    return [where | dataclasses.asdict(code) | {"faults": code.faults(target)} for code in codes]
+    records = []
+    for code in (machine_code.read(each, target) for each in compiled):
+        faults, share, excuse = code.faults(target), code.wide_share(), None
+        if share is not None and share <= 0.5:  # masks, scales and page numbers may be the rest
+            excuse = narrow_loads.excuse(code.function, problem, tile, target)
+            faults += [] if excuse else [f"loads {share:.0%} of its main loop's bytes in 128 bits"]
+        verdict = {"faults": faults, "wide_share": share, "why_narrow": excuse}
+        records.append(where | dataclasses.asdict(code) | verdict)
+    return records
 
 
 def _title(record: Record) -> str:
-    return f"{record['kernel']} {record['tile']} ({record['function']})"
+    return f"{record['kernel']} {record['tile']} ({record['function']}) on {record['problem']}"
 
 
 def _table(records: list[Record]) -> str:

@@ -58,6 +58,11 @@ def heads_per_tile(problem: Attention) -> int:
     return int(problem.group) if is_decoding(problem) else 1
 
 
+def term_bytes(problem: Attention) -> int:
+    """For each score, of the masks and biases that differ between queries."""
+    return sum(x.tensor.element_size() for x in problem.terms if x.tensor.shape[2] != 1)
+
+
 def is_worth_summarising(problem: Attention, tile: Tile) -> bool:
     if not problem.terms or _torch.surely(problem.n_keys <= 2 * tile.keys):
         return False

@@ -1,7 +1,8 @@
 """Tile sizes, by architecture and by the wider of the two head sizes.
 
 Those for sm_90 were timed. Those for AMD are the largest that compile without spills and leave
-two waves on each SIMD.
+two waves on each SIMD. Where 64 lanes have 32 rows, they use the 32x32 matrix instruction, which
+reads half as much of LDS for the same work as the 16x16.
 """
 
 from rocmfx import _torch, _triton
@@ -21,18 +22,18 @@ _PORTABLE: Table = {
 
 TRITON: dict[str, Table] = {
     "gfx90a": {
-        64: (Tile(128, 64, 8, 1), Tile(16, 64, 4, 1)),
-        128: (Tile(128, 32, 8, 1), Tile(16, 64, 4, 1)),
+        64: (Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
+        128: (Tile(128, 32, 4, 1), Tile(16, 64, 4, 1)),
         256: (Tile(64, 16, 4, 1), Tile(16, 32, 4, 1)),
     },
     "gfx942": {
-        64: (Tile(128, 64, 8, 1), Tile(16, 64, 4, 1)),
-        128: (Tile(128, 32, 8, 1), Tile(16, 64, 4, 1)),
+        64: (Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
+        128: (Tile(128, 32, 4, 1), Tile(16, 64, 4, 1)),
         256: (Tile(64, 16, 4, 1), Tile(16, 32, 4, 1)),
     },
     "gfx950": {
-        64: (Tile(128, 32, 8, 2), Tile(16, 64, 4, 2)),
-        128: (Tile(128, 32, 8, 2), Tile(16, 64, 4, 2)),
+        64: (Tile(128, 64, 4, 2), Tile(16, 64, 4, 2)),
+        128: (Tile(128, 32, 4, 2), Tile(16, 64, 4, 2)),
         256: (Tile(64, 16, 4, 2), Tile(16, 32, 4, 2)),
     },
     "gfx1250": {
@@ -86,6 +87,8 @@ def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
     width = width_of(problem)
     many, few = tables.get(target.name, _PORTABLE)[width]
     if not rules.is_decoding(problem):
-        return many
+        # Past one 16-bit mask or bias, a wave's registers hold the terms of only 16 rows.
+        is_crowded = tables is TRITON and many.side(target) == 32 and rules.term_bytes(problem) > 2
+        return many._replace(warps=2 * many.warps) if is_crowded else many
     rows = problem.q.shape[2] * rules.heads_per_tile(problem)
     return few._replace(rows=32) if width < 256 and _torch.surely(rows > 16) else few

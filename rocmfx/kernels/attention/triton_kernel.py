@@ -131,8 +131,7 @@ def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Ti
 def _fitted(tile: Tile, problem: Attention, target: Target) -> Tile:
     """With no more stages than fit: Triton also buffers masks and biases in shared memory."""
     row_bytes = 2 * tiles.width_of(problem)
-    term_bytes = sum(x.tensor.element_size() for x in problem.terms if x.tensor.shape[2] != 1)
-    stage = tile.keys * (2 * row_bytes + tile.rows * term_bytes)
+    stage = tile.keys * (2 * row_bytes + tile.rows * rules.term_bytes(problem))
     room = target.shared_bytes - tile.rows * row_bytes
     return tile._replace(stages=max(1, min(tile.stages, room // stage)))
 

@@ -114,7 +114,7 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
     columns = 2 if shape[3] > 1 and _inputs_of_a_step(layer, 2) * block.chunks <= 12 else 1
     if not layer.channels_last:  # lanes follow a row, and each load takes 2 bytes a lane
         tile = MergedTile(channels, 1, 32 if taps <= 9 and warps == 1 else 16, 1, 0, warps, 0)
-        tile = tile._replace(warps=warps * tile.patches // 16)
+        tile = tile._replace(warps=warps * tile.patches // 16, stages=int(is_amd and taps > 25))
     else:
         # A program covers 128 bytes of each pixel, which is a cache line.
         blocks = 1 if warps > 1 or block.depth > 16 else 4 if taps <= 9 else 2

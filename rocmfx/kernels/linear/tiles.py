@@ -34,6 +34,12 @@ _ONE_ROW = {
     "middling": [(4, 1024, 1, 1, 4, 1), (4, 1024, 1, 1, 4, 3), (8, 512, 1, 1, 4, 1)],
     "wide": [(4, 1024, 1, 1, 4, 3), (2, 512, 1, 1, 1, 1)],
 }
+# With 64 lanes, a wave covers 512 of K. A shallower tile would pass x between waves through LDS.
+_ONE_ROW_64_LANES = {
+    "narrow": [(4, 2048, 1, 1, 4, 1), (4, 1024, 1, 1, 2, 1)],
+    "middling": [(4, 1024, 1, 1, 2, 1), (8, 512, 1, 1, 1, 1)],
+    "wide": [(8, 1024, 1, 1, 2, 1), (4, 512, 1, 1, 1, 1)],
+}
 _NVIDIA = {
     "narrow": [(64, 128, 1, 4, 4, 4), (16, 512, 4, 1, 4, 6)],
     "middling": [
@@ -60,7 +66,8 @@ def tiles(
     if rows > FEW_ROWS:
         found = [_MANY_ROWS]
     elif rows == 1 and not shuffled:
-        found = [GemmTile(1, *sizes) for sizes in _ONE_ROW[kind]]
+        table = _ONE_ROW_64_LANES if target.lanes == 64 else _ONE_ROW
+        found = [GemmTile(1, *sizes) for sizes in table[kind]]
     else:
         block = 16 if rows <= 16 else 32 if rows <= 32 else 64
         table = _NVIDIA if target.vendor == "nvidia" else _AMD
@@ -81,6 +88,8 @@ def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTil
     step, stages = tile.depth, min(tile.stages, 2) if is_amd else tile.stages
     while step > 32 * tile.slices and (step >= 2 * depth or stage_bytes(step) > room):
         step //= 2
+    if tile.rows == 1 and target.lanes == 64:
+        tile = tile._replace(warps=min(tile.warps, max(step // 512, 1)))
     splits = min(tile.splits, max(depth // (4 * step), 1))
     return tile._replace(
         depth=step, splits=splits, stages=min(stages, target.shared_bytes // stage_bytes(step))
