@@ -7,10 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
+from rocmfx._triton.intrinsics import INTRINSICS, word_intrinsic
 from rocmfx._triton.models import ASSEMBLY
 
 _PRMT = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
-_PERM = tl.constexpr("v_perm_b32 $0, $2, $1, $3")
+_PERM = tl.constexpr("llvm.amdgcn.perm")
 _SELECT = tl.constexpr("lop3.b32 $0, $1, $2, $3, 0xE4;")
 _ONE = tl.constexpr("{ mov.u32 $0, %lanemask_eq; min.u32 $0, $0, 1; }")
 _TIMES_BF16 = tl.constexpr("{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }")
@@ -20,7 +21,7 @@ _TIMES_FP16 = tl.constexpr("mul.rn.f16x2 $0, $1, $2;")
 def _widen_text(kind: str) -> tl.constexpr:
     """It ends with the wait that an MFMA needs after a write, as LLVM adds none after assembly."""
     lines = (
-        f"v_cvt_scalef32_pk_{kind}_fp4 ${byte}, $4, $5 op_sel:[{byte % 2},{byte // 2},0]"
+        f"v_cvt_scalef32_pk_{kind}_fp4 ${byte}, ${byte}, $8 op_sel:[{byte % 2},{byte // 2},0]"
         for byte in range(4)
     )
     return tl.constexpr("\n".join([*lines, "s_nop 1"]))
@@ -35,7 +36,7 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.conste
     if PTX:
         return tl.inline_asm_elementwise(_PRMT, "=r,r,r,r", [low, high, picks], tl.int32, True, 1)
     else:
-        return tl.inline_asm_elementwise(_PERM, "=v,v,v,v", [low, high, picks], tl.int32, True, 1)
+        return word_intrinsic(_PERM, (high, low, picks))
 
 
 @triton.jit
@@ -67,12 +68,16 @@ def times(pairs: tl.tensor, factors: tl.tensor, BF16: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def widen(words: tl.tensor, scales: tl.tensor, BF16: tl.constexpr) -> tl.tuple:
-    """gfx950's pair of 16-bit floats from each byte of `words`, under the exponent of `scales`."""
+    """gfx950's pair of 16-bit floats from each byte of `words`, under the exponent of `scales`.
+
+    Each conversion works in place on a copy of the word. A fresh register might still belong to
+    an MFMA in flight, which LLVM waits for before a copy, but not before assembly.
+    """
     TEXT: tl.constexpr = _WIDEN_BF16 if BF16 else _WIDEN_FP16
     return tl.inline_asm_elementwise(
         TEXT,
-        "=&v,=&v,=&v,=&v,v,v",
-        [words, scales],
+        "=&v,=&v,=&v,=&v,0,1,2,3,v",
+        [words, words, words, words, scales],
         (tl.int32, tl.int32, tl.int32, tl.int32),
         True,
         1,
@@ -91,7 +96,8 @@ def _times_model(a: np.ndarray, b: np.ndarray, dtype: torch.dtype) -> np.ndarray
     return (left * right).view(torch.int32).numpy()
 
 
-def _widen_model(words: np.ndarray, scales: np.ndarray, dtype: torch.dtype) -> list[np.ndarray]:
+def _widen_model(*operands: np.ndarray, dtype: torch.dtype) -> list[np.ndarray]:
+    words, *_, scales = operands
     sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = np.concatenate([sizes, -sizes])[(words[..., None] >> 4 * np.arange(8)) & 15]
     exponents = (scales >> 23 & 255)[..., None]
@@ -100,9 +106,9 @@ def _widen_model(words: np.ndarray, scales: np.ndarray, dtype: torch.dtype) -> l
     return [pair.numpy() for pair in pairs.unbind(-1)]
 
 
+INTRINSICS[_PERM.value] = lambda high, low, picks: _pick_model(low, high, picks, bits=8)
 ASSEMBLY |= {
     _PRMT.value: functools.partial(_pick_model, bits=4),
-    _PERM.value: functools.partial(_pick_model, bits=8),
     _SELECT.value: lambda ones, zeros, mask: (ones & mask) | (zeros & ~mask),
     _ONE.value: lambda: np.ones(1),
     _TIMES_BF16.value: functools.partial(_times_model, dtype=torch.bfloat16),
