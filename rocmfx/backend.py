@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from rocmfx import _torch, decisions, messages
-from rocmfx._torch import dynamo, inductor, retrace
+from rocmfx._torch import dynamo, inductor, retrace, shards
 from rocmfx.capture import Captured, capture
 from rocmfx.decisions import Report, handed_on
 from rocmfx.dumps import Dump
@@ -84,6 +84,8 @@ class Backend:
                 "Inductor's freezing makes constants of the weights: turn it off"
             )
         captured = capture(graph, inputs)
+        if captured.communicates and (reason := shards.why_ranks_must_agree(settings)):
+            raise _torch.Uncapturable(reason)
         measurer = Measurer(options, settings)
         pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
         holds_softmax = _holds(captured, *_SOFTMAXES)  # the original may yet be wanted
@@ -104,6 +106,7 @@ class Backend:
             *(captured, pipeline.applied, measurer, report),
         )
         may_repeat = not (options.strict or any(map(captured.writers_of, captured.inputs)))
+        may_repeat &= not captured.communicates  # the other ranks would not repeat it
         return fallback.guarded(compiled, graph, settings, self.record, may_repeat), report
 
 

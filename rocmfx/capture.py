@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rocmfx import _torch, messages
-from rocmfx._torch import dynamo, retrace
+from rocmfx import _torch, messages, packs
+from rocmfx._torch import dynamo, retrace, shards
 from rocmfx.packs import Recipe
 
 aten = torch.ops.aten
@@ -42,7 +42,13 @@ class Captured:
     writers: dict[object, list[Node]]
     """For each storage, the nodes that write to it in place."""
     names: dynamo.ModuleNames
+    boundary: shards.Boundary
     packs: list[Pack] = field(default_factory=list)
+
+    @property
+    def communicates(self) -> bool:
+        """Whether other ranks take part in this graph."""
+        return any(map(shards.is_collective, self.module.graph.nodes))
 
     def writers_of(self, node: Node) -> list[Node]:
         storages = _torch.storages(node.meta.get("val")) if self.writers else ()
@@ -53,7 +59,7 @@ class Captured:
 def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
     """Retrace Dynamo's graph, leaving it as it is. Raises `Uncapturable`."""
     try:
-        module, fake_mode = retrace.retrace(graph, inputs)
+        module, fake_mode, boundary = retrace.retrace(graph, inputs)
     except (_torch.Uncapturable, *dynamo.CONTROL_FLOW):
         raise
     except Exception as error:  # a limit of torch's tracer, which is no fault of ours
@@ -66,8 +72,11 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
         for written in _torch.operands_written(node):
             for storage in _torch.storages(written.meta.get("val")):
                 writers[storage].append(node)
-    placeholders = module.graph.find_nodes(op="placeholder")
-    captured = Captured(module, fake_mode, dict(zip(placeholders, inputs)), dict(writers), names)
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), boundary.inputs(inputs)))
+    for placeholder, value in given.items():
+        if isinstance(value, Tensor) and retrace.is_gathered(placeholder):
+            packs.rule_out(value, "FSDP frees its weight between calls, so it is not packed")
+    captured = Captured(module, fake_mode, given, dict(writers), names, boundary)
     _share_views(captured)
     return captured
 

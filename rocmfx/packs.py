@@ -53,6 +53,7 @@ class _Pack:
 _lock = threading.RLock()
 _watched: dict[int, _Watched] = {}  # by the id of a storage, for as long as it lives
 _packs: dict[tuple[Any, ...], _Pack] = {}
+_ruled_out = weakref.WeakKeyDictionary[torch.UntypedStorage, str]()
 _lookups: weakref.WeakSet["Lookup"] = weakref.WeakSet()
 
 
@@ -60,8 +61,16 @@ class OverBudget(Exception):
     """A call's weights have no packs yet, and there is no room for them."""
 
 
+def rule_out(weight: Tensor, reason: str) -> None:
+    """Make `why_unwatchable` give this reason, for as long as the weight's storage lives."""
+    for part in _torch.inner_tensors(weight):
+        _ruled_out[part.untyped_storage()] = reason
+
+
 def why_unwatchable(weight: Tensor) -> str | None:
     for part in _torch.inner_tensors(weight):
+        if reason := _ruled_out.get(part.untyped_storage()):
+            return reason
         if part.untyped_storage().nbytes() > timing.footprint(part) + _PADDING:
             # The flag is the storage's, so reading a neighbour would look like a write.
             return "its weight is a slice of a larger buffer, so is not packed: clone it"

@@ -83,7 +83,9 @@ def _can_rehearse(captured: Captured) -> bool:
         return _torch.is_aten(node) and "print" not in str(node.target)
 
     is_written = any(map(captured.writers_of, captured.inputs))
-    return not is_written and all(map(is_harmless, captured.module.graph.nodes))
+    if is_written or captured.communicates or captured.boundary.unwraps:
+        return False
+    return all(map(is_harmless, captured.module.graph.nodes))
 
 
 def _rehearse(

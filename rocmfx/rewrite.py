@@ -127,8 +127,8 @@ def link(
     examples += [node.meta["val"] for pack in captured.packs for node in pack.placeholders]
     compiled = compile_graph(captured.module, examples)
     if not captured.packs:
-        return compiled
+        return captured.boundary.around(compiled)
     wanted = [(pack.recipe, [positions[x] for x in pack.sources]) for pack in captured.packs]
     look_up = packs.Lookup(wanted, list(captured.inputs.values()), pack_limit)
     pick = packs.picker([positions[node] for node in kept])
-    return lambda *args: compiled(*pick(args), *look_up(args))
+    return captured.boundary.around(lambda *args: compiled(*pick(args), *look_up(args)))

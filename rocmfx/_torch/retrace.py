@@ -2,10 +2,13 @@
 
 A plain retrace silently loses autograd hooks, global state, autocast, literals' values and
 Dynamo's marks on weights. Each is either kept here or is a reason to leave the graph alone.
+
+DTensor and vmap act below that level, so their ops are traced lower down, where they have become
+plain ones.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +18,13 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import proxy_tensor
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
-from rocmfx._torch import Uncapturable, name_literals
+from rocmfx._torch import Uncapturable, name_literals, shards, surely
+
+aten = torch.ops.aten
 
 # Higher-order ops that only mark a region, with the position of their first operand.
 _INLINED = {"tag_activation_checkpoint": 1, "invoke_subgraph": 2}
@@ -27,7 +32,13 @@ _KEPT = {"cond", "flex_attention", "triton_kernel_wrapper_mutation"}
 _SURVIVE_TRACING = {
     *("_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode"),
     *("_set_grad_enabled", "_log_api_usage_once", "_assert_async", "_check", "_assert", "setitem"),
+    *("_vmap_increment_nesting", "_vmap_decrement_nesting", "lazy_load_decompositions"),
     *_KEPT,
+}
+# What passes look for and DTensor would take apart. None of these is given sizes.
+_WORTH_KEEPING_WHOLE = {
+    *("linear", "matmul", "einsum", "conv1d", "conv2d", "scaled_dot_product_attention"),
+    *("softmax", "to", "float", "type_as"),
 }
 _STATIC = "_dynamo_static_input_type"
 
@@ -37,8 +48,10 @@ NEEDS_GRADIENTS = (
 )
 
 
-def retrace(captured: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, FakeTensorMode]:
-    """A new graph with the same inputs, and the mode that its fake values belong to."""
+def retrace(
+    captured: GraphModule, inputs: Sequence[Any]
+) -> tuple[GraphModule, FakeTensorMode, shards.Boundary]:
+    """A new graph, the mode that its fake values belong to, and the way in and out of it."""
     _check(captured)
     mode, contexts = detect_fake_mode(inputs), TracingContext.get().tensor_to_context
 
@@ -49,20 +62,27 @@ def retrace(captured: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, 
         source = context and context.tensor_source
         return mode.from_tensor(tensor, symbolic_context=context, source=source)
 
-    fakes = [fake(x) if isinstance(x, Tensor) else x for x in inputs]
+    fakes, boundary = [shards.stand_in(x, fake) for x in inputs], shards.Boundary(inputs)
+    lowered: set[Node] = set()
+
+    def replay(*_: Any) -> Any:  # the tracer knows its arguments again inside `fakes`
+        return boundary.flatten(_Replay(captured, lowered).run(*fakes))
+
     restoring = torch.set_grad_enabled(torch.is_grad_enabled())  # the graph may leave it changed
     with restoring, mode, enable_python_dispatcher(), preserve_node_meta():
-        module = make_fx(lambda *xs: _Replay(captured).run(*xs), pre_dispatch=True)(*fakes)
+        module = proxy_tensor.make_fx(replay, pre_dispatch=True)(*boundary.inputs(fakes))
+    _drop_idle_views(module, lowered)
     name_literals(module)
     module.meta.update(captured.meta)
     module._param_name_to_source = captured._param_name_to_source
-    placeholders = (each.graph.find_nodes(op="placeholder") for each in (captured, module))
-    for old, new, given in zip(*placeholders, inputs, strict=True):
+    olds, news = (each.graph.find_nodes(op="placeholder") for each in (captured, module))
+    for position, new in zip(boundary.kept, news, strict=True):
+        old, given = olds[position], inputs[position]
         new.meta["is_parameter"] = isinstance(given, torch.nn.Parameter)
         # Without these marks, CUDA graphs would copy every weight on every call.
-        new._dynamo_source = old._dynamo_source
+        new._dynamo_source = shards.source_of(old, given)
         new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
-    return module, mode
+    return module, mode, boundary
 
 
 def is_static(placeholder: Node) -> bool:
@@ -72,6 +92,12 @@ def is_static(placeholder: Node) -> bool:
 
 def is_parameter(placeholder: Node) -> bool:
     return bool(placeholder.meta.get("is_parameter"))
+
+
+def is_gathered(placeholder: Node) -> bool:
+    """Whether this input belongs to FSDP, which frees it after a call and gathers it again."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source is not None and source.guard_source.is_fsdp_module()
 
 
 def mark_static(placeholder: Node) -> None:
@@ -85,8 +111,13 @@ def _check(captured: GraphModule) -> None:
     results = [tree_leaves(node.meta.get("example_value")) for node in calls]
     if any(isinstance(x, Tensor) and x.grad_fn is not None for each in results for x in each):
         raise Uncapturable(NEEDS_GRADIENTS)
+    if TracingContext.get().ddp_optimizer_ctx is not None:  # its inputs are fake, even when called
+        raise Uncapturable(
+            "it was cut up for DistributedDataParallel's gradients: for inference, "
+            "compile the module inside, or set torch._dynamo.config.optimize_ddp = False"
+        )
     for node, values in zip(calls, results):
-        name = getattr(node.target, "__name__", str(node.target))
+        name = _name(node.target)
         if isinstance(node.target, HigherOrderOperator) and name not in {*_INLINED, *_KEPT}:
             raise Uncapturable(f"it holds the higher-order op {name}: compile the code around it")
         only_acts = not node.users and all(value is None for value in values)
@@ -97,20 +128,98 @@ def _check(captured: GraphModule) -> None:
             )
 
 
+def _name(target: Any) -> str:
+    return getattr(target, "__name__", str(target))
+
+
+def _drop_idle_views(module: GraphModule, lowered: set[Node]) -> None:
+    """Wrapping and unwrapping leave views that change nothing, and hide a layer's next op."""
+    graph = module.graph
+    if not lowered or any(
+        torch.Tag.inplace_view in getattr(x.target, "tags", ()) for x in graph.nodes
+    ):
+        return
+    for node in [node for node in graph.nodes if node in lowered]:
+        if node.target not in (aten.view.default, aten.alias.default, aten.detach.default):
+            continue
+        (base,) = node.all_input_nodes[:1]
+        old, new = ((*x.meta["val"].shape, *x.meta["val"].stride()) for x in (base, node))
+        is_idle = len(old) == len(new) and all(surely(a == b) for a, b in zip(old, new))
+        if is_idle and graph.output_node() not in node.users:
+            node.replace_all_uses_with(base)
+            graph.erase_node(node)
+
+
 class _Replay(Interpreter):
+    """Adds to `lowered` the nodes that it traces below the dispatcher."""
+
+    def __init__(self, module: GraphModule, lowered: set[Node]) -> None:
+        super().__init__(module)
+        self.lowered, self.vmaps = lowered, list[contextlib.ExitStack]()
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as self.open_regions:
             return super().run(*args, **kwargs)
 
+    def _open(self, context: contextlib.AbstractContextManager[Any]) -> contextlib.ExitStack:
+        region = self.open_regions.enter_context(contextlib.ExitStack())
+        region.enter_context(context)
+        return region
+
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is torch.amp._enter_autocast:  # traced as it is, it would leave autocast off
-            region = self.open_regions.enter_context(contextlib.ExitStack())
-            region.enter_context(torch.autocast(*args))
-            return region
+            return self._open(torch.autocast(*args))
         if target is torch.amp._exit_autocast:
             return args[0].close()
         if target is torch._C._autograd._get_data_attr:  # the tracer cannot see through `.data`
-            return args[0].detach()
+            target = Tensor.detach
         if isinstance(target, HigherOrderOperator) and (first := _INLINED.get(target.name())):
-            return _Replay(args[0]).run(*args[first:])
-        return super().call_function(target, args, kwargs)
+            return _Replay(args[0], self.lowered).run(*args[first:])
+        if _name(target) == "_vmap_increment_nesting":
+            self.vmaps.append(region := self._open(self._lowering()))
+            level = target(*args, **kwargs)
+            region.callback(torch._C._functorch._vmap_decrement_nesting)
+            return level
+        if _name(target) == "_vmap_decrement_nesting":
+            return self.vmaps.pop().close()
+        return self._call(_name(target), target, args, kwargs)
+
+    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._call(target, lambda x, *a, **k: getattr(x, target)(*a, **k), args, kwargs)
+
+    def run_node(self, node: Node) -> Any:
+        self.makes_dtensor = any(map(shards.is_sharded, tree_leaves(node.meta.get("example_value"))))
+        return super().run_node(node)
+
+    def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not (self.makes_dtensor or any(map(shards.is_sharded, tree_leaves((args, kwargs))))):
+            return function(*args, **kwargs)
+        if name in _WORTH_KEEPING_WHOLE:
+            if (result := shards.on_shards(function, args, kwargs)) is not None:
+                return result
+        with self._lowering():
+            return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _lowering(self) -> Iterator[None]:
+        """Trace into the same graph, but below the dispatcher, as AOTAutograd does."""
+        above = proxy_tensor.get_proxy_mode()
+        assert above is not None
+        if not above.pre_dispatch:
+            yield
+            return
+        graph = above.tracer.graph
+        # Autocast's casts are traced too, so it must not act a second time.
+        devices = [x for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)]
+        offs = [graph.call_function(torch.amp._enter_autocast, (x, None, False)) for x in devices]
+        node = next(reversed(graph.nodes))
+        with (
+            proxy_tensor.disable_proxy_modes_tracing(),
+            proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),
+            proxy_tensor.ProxyTorchDispatchMode(above.tracer, above.tracing_mode),
+        ):
+            yield
+        while (node := node.next).op != "root":
+            self.lowered.add(node)
+        for off in reversed(offs):
+            graph.call_function(torch.amp._exit_autocast, (off,))
