@@ -1,7 +1,7 @@
-"""Whether memory stays flat: over many calls, over many compiles, and with a model's depth.
+"""Whether memory stays flat: over many calls, and over many compiles.
 
 Each figure comes from a process of its own. Without a GPU the kernels are emulated, which is slow:
-try --calls 40 --rounds 4 --layers 2.
+try --calls 40 --rounds 4.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import gc
 import multiprocessing
 import os
 import random
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -112,37 +111,6 @@ def rounds(options: dict[str, Any] | None, count: int) -> tuple[list[Reading], i
     return soak(load_compile_delete, 2, count)
 
 
-def pass_memory(layers: int) -> int:
-    """How far the resident memory rises between Dynamo's graph and the rewritten one."""
-    from rocmfx.backend import Backend
-
-    from . import llama
-
-    backend, rises = Backend(lambda graph, *unused: graph.forward), []
-
-    def watched(graph: torch.fx.GraphModule, inputs: list) -> object:
-        before, seen, done = reading()[0], [0], threading.Event()
-
-        def watch() -> None:
-            while not done.wait(0.01):
-                seen[0] = max(seen[0], resident())
-
-        (watcher := threading.Thread(target=watch, daemon=True)).start()
-        backend(graph, inputs, options={"select": "force", "emulate": "gfx942", "strict": True})
-        done.set()
-        watcher.join()
-        rises.append(max(seen[0], resident()) - before)
-        return graph.forward
-
-    shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
-    for depth in (1, layers):  # the first is for the imports
-        torch.compiler.reset()
-        with torch.no_grad():
-            model = llama.Layers(depth, shape).bfloat16()
-            torch.compile(model, backend=watched, fullgraph=True)(*llama.padded_batch(256, (32, 20)))
-    return rises[-1]
-
-
 def apart(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *args).result()
@@ -157,11 +125,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=10_000, help="calls over changing shapes")
     parser.add_argument("--rounds", type=int, default=20, help="of load, compile and delete")
-    parser.add_argument("--layers", type=int, default=8, help="compared with ten times as many")
     parser.add_argument("--jobs", type=int, default=8 if HAS_GPU else 1, help="processes at once")
     given = parser.parse_args()
 
-    depths = (given.layers, 10 * given.layers)
     with ThreadPoolExecutor(given.jobs) as pool:
         soaks = {
             (f"{count} {function.__name__}", name): pool.submit(apart, function, options, count)
@@ -169,7 +135,6 @@ def main() -> None:
             for name, options in CONTENDERS.items()
             if count
         }
-        rises = [pool.submit(apart, pass_memory, depth) for depth in depths if depth]
         print(bench.machine() if HAS_GPU else "No GPU: emulating gfx942")
         print("MiB after warming up, then the growth in each half of the run", flush=True)
         table = [("Run", "Backend", "Places", "Host", "GPU")]
@@ -177,12 +142,6 @@ def main() -> None:
             readings, places = job.result()
             table.append((*labels, str(places), *growth(readings)))
         print(*messages.aligned(table), sep="\n", flush=True)
-        if rises:
-            few, many = (job.result() / MIB for job in rises)
-            print(
-                f"rocmfx's passes: {few:.1f} MiB for {depths[0]} layers, "
-                f"{many:.1f} for {depths[1]}: {many / few:.1f}x"
-            )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any], inductor.Settings], Compiled]
 
 aten = torch.ops.aten
-_SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
 
 
 class Backend:
@@ -77,6 +76,7 @@ class Backend:
         from rocmfx import fallback, rehearsal, rewrite
         from rocmfx.choose import Chooser
         from rocmfx.measure import Measurer
+        from rocmfx.passes.attention import SOFTMAXES
         from rocmfx.pipeline import Pipeline
 
         if inductor.freezes(settings):
@@ -88,7 +88,7 @@ class Backend:
             raise _torch.Uncapturable(reason)
         measurer = Measurer(options, settings)
         pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
-        holds_softmax = _holds(captured, *_SOFTMAXES)  # the original may yet be wanted
+        holds_softmax = _holds(captured, *SOFTMAXES)  # the original may yet be wanted
         report = pipeline.run()
         if not report.decisions:
             report.decisions.append(handed_on(_why_nothing_matched(captured)))

@@ -24,6 +24,11 @@ class Target:
     compute_units: int  # of the largest card; steers how work is split, never what is legal
     chiplets: int = 1  # dies with an L2 cache of their own, to which workgroups are dealt in turn
 
+    @property
+    def capability(self) -> int:
+        """NVIDIA's number for the architecture, such as 90. It is 0 for other vendors."""
+        return int(self.name.removeprefix("sm_")) if self.vendor == "nvidia" else 0
+
 
 TARGETS = {
     target.name: target

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import sys
 import types
@@ -9,8 +10,9 @@ import torch
 import rocmfx
 from rocmfx import probe, timing
 from rocmfx._torch import inductor
-from rocmfx.kernels import aiter_library
+from rocmfx.kernels import aiter_library, registry
 from rocmfx.measure import Measurer
+from rocmfx.problems.linear import Linear
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -60,6 +62,20 @@ def aiter(install_aiter, monkeypatch):
     import aiter
 
     return aiter
+
+
+@pytest.fixture
+def offer(monkeypatch):
+    """A function that makes these the only kernels for a kind of problem."""
+
+    def offer(*kernels, problem=Linear):
+        operations = [
+            dataclasses.replace(x, kernels=kernels) if x.problem is problem else x
+            for x in registry.OPERATIONS
+        ]
+        monkeypatch.setattr(registry, "OPERATIONS", operations)
+
+    return offer
 
 
 @pytest.fixture

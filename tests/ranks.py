@@ -227,7 +227,9 @@ def measuring_runs_no_collective_and_ranks_may_disagree(mesh):
 @case
 def settings_that_need_equal_graphs_hand_the_graph_on(mesh):
     whole, x = nn.Linear(64, 64).bfloat16(), normal(3, 64)
-    layer = parallelize_module(copy.deepcopy(whole), mesh, RowwiseParallel(input_layouts=Replicate()))
+    layer = parallelize_module(
+        copy.deepcopy(whole), mesh, RowwiseParallel(input_layouts=Replicate())
+    )
     agree(compiled(layer, inductor={"_micro_pipeline_tp": True})(x), layer(x), whole, x)
     assert "same graph on every rank" in refused("graph")[0]
 

@@ -1,6 +1,5 @@
 """Measured choice and failures, with injected kernels and a scripted stopwatch."""
 
-import dataclasses
 import warnings
 
 import pytest
@@ -9,40 +8,10 @@ from torch import nn
 
 import rocmfx
 from rocmfx import measurement_cache
-from rocmfx.kernels import registry
-from rocmfx.kernels.base import Kernel
-from rocmfx.kernels.linear.reference import reference
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
 from rocmfx.passes import linear
-from rocmfx.problems.linear import Linear
+from tests.injected import Injected
 from tests.support import applied, check, compiled, normal, refused
-
-
-class Injected(Kernel):
-    """The reference, with a change to its result."""
-
-    def __init__(self, name, change=lambda y: y):
-        self.name, self.change = f"triton.{name}", change
-
-    def refusal(self, problem, target):
-        return None
-
-    def apply(self, problem, packs, target, tile):
-        return tuple(map(self.change, reference(problem)))
-
-
-@pytest.fixture
-def offer(monkeypatch):
-    """A function that makes these the only kernels for Linear."""
-
-    def offer(*kernels):
-        others = [x for x in registry.OPERATIONS if x.problem is not Linear]
-        (usual,) = (x for x in registry.OPERATIONS if x.problem is Linear)
-        monkeypatch.setattr(
-            registry, "OPERATIONS", [*others, dataclasses.replace(usual, kernels=kernels)]
-        )
-
-    return offer
 
 
 @pytest.fixture

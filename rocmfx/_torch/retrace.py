@@ -188,15 +188,17 @@ class _Replay(Interpreter):
         return self._call(target, lambda x, *a, **k: getattr(x, target)(*a, **k), args, kwargs)
 
     def run_node(self, node: Node) -> Any:
-        self.makes_dtensor = any(map(shards.is_sharded, tree_leaves(node.meta.get("example_value"))))
+        self.makes_dtensor = any(
+            map(shards.is_sharded, tree_leaves(node.meta.get("example_value")))
+        )
         return super().run_node(node)
 
     def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not (self.makes_dtensor or any(map(shards.is_sharded, tree_leaves((args, kwargs))))):
             return function(*args, **kwargs)
-        if name in _WORTH_KEEPING_WHOLE:
-            if (result := shards.on_shards(function, args, kwargs)) is not None:
-                return result
+        whole = shards.on_shards(function, args, kwargs) if name in _WORTH_KEEPING_WHOLE else None
+        if whole is not None:
+            return whole
         with self._lowering():
             return function(*args, **kwargs)
 

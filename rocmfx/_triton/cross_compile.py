@@ -18,7 +18,7 @@ def compile_for(target: Target, kernel: Any, args: tuple[Any, ...], options: dic
     if target.vendor == "amd":
         gpu = GPUTarget("hip", target.name, target.lanes)
     else:
-        gpu = GPUTarget("cuda", int(target.name.removeprefix("sm_")), target.lanes)
+        gpu = GPUTarget("cuda", target.capability, target.lanes)
     backend = make_backend(gpu)
     # A real launch adds these two, and they are part of the key in Triton's disk cache.
     options = options | {

@@ -125,6 +125,6 @@ def why_not_gpu(target: Target) -> str | None:
     """The limit that all our Triton and Gluon kernels share."""
     if target.vendor == "cpu":
         return 'the tensors are not on a GPU: move the model, or try emulate="gfx942"'
-    if target.vendor == "nvidia" and int(target.name.removeprefix("sm_")) < 80:
+    if target.vendor == "nvidia" and target.capability < 80:
         return f"{target.name} is older than sm_80, the first that Triton supports"
     return None

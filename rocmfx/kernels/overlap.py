@@ -14,7 +14,7 @@ from rocmfx.targets import Target
 
 def options(target: Target) -> dict[str, Any]:
     """For the launch of a kernel that calls `begin(OVERLAP)`."""
-    if target.vendor == "nvidia" and int(target.name.removeprefix("sm_")) >= 90:
+    if target.capability >= 90:
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
 

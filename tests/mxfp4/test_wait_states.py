@@ -78,7 +78,9 @@ def test_decoding_keeps_clear_of_mfmas_in_flight(name, example, decoder):
     target, kernel = targets.named(name), DirectLinear4bit()
     problem = list(examples(torch.device("meta")))[example]
     with _triton.cross_compiling(target) as compiled:
-        kernel.apply(problem, kernel.pack(problem, target), target, kernel.tiles(problem, target)[0])
+        kernel.apply(
+            problem, kernel.pack(problem, target), target, kernel.tiles(problem, target)[0]
+        )
     assembly = compiled[0].asm["amdgcn"]
     assert decoder in assembly and "v_mfma" in assembly
     assert not list(too_close(assembly, name))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from rocmfx import _triton
+from rocmfx.kernels.constants import Constants
 from rocmfx.targets import Target
 
 View = tuple[Any, ...]
@@ -65,17 +65,6 @@ class Form(NamedTuple):
     native_tanh: bool = False
     native_bf16: bool = True  # one instruction rounds to it
     chiplets: int = 1
-
-
-class Constants:
-    """A NamedTuple as one `constexpr` argument, whose attributes are compile-time constants."""
-
-    def __init__(self, record: Any) -> None:
-        self._text = repr(record)
-        vars(self).update({name: tl.constexpr(x) for name, x in record._asdict().items()})
-
-    def __repr__(self) -> str:  # what Triton's caches know it by
-        return self._text
 
 
 constants = functools.cache(Constants)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from triton.experimental.gluon import language as gl
 
 from rocmfx import _triton
-from rocmfx.kernels.attention.form import Constants, Tile
+from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.constants import Constants
 from rocmfx.targets import Target
 
 COPIES = {"gfx942": "registers", "gfx950": "direct", "gfx1250": "tdm", "nvidia": "cp.async"}

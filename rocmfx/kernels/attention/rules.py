@@ -10,6 +10,7 @@ from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
 LARGEST_HEAD = 256
+_MOST_TILES = 2**22  # of 64 queries. HIP counts a grid's threads in 32 bits
 # Below these, the GPU finishes sooner than Python can launch our kernels.
 _LEAST_SCORES = 2**23
 _LEAST_SCORES_IN_SDPA = 2**25  # which is one launch, and three times as fast as written by hand
@@ -22,6 +23,9 @@ def why_illegal(problem: Attention) -> str | None:
     for size in (problem.q.shape[3], problem.v.shape[3]):
         if not 0 < size <= LARGEST_HEAD:
             return f"the head size is {_torch.hint(size)}, outside 1 to {LARGEST_HEAD}"
+    batch, heads, n_queries, _ = problem.q.shape
+    if _torch.surely(batch * heads * ((n_queries + 63) // 64) > _MOST_TILES):
+        return f"it has over {_MOST_TILES} tiles of queries, too many for one grid: split the batch"
     return None
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rocmfx import _triton, layouts, targets
+from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.grouped_conv import planar, sliding, streamed, tiles
-from rocmfx.kernels.grouped_conv.layer import Constants, Layer
+from rocmfx.kernels.grouped_conv.layer import Layer
 from rocmfx.kernels.grouped_conv.tiles import Shape, ceil
 from rocmfx.kernels.ops import launcher
 from rocmfx.targets import Target

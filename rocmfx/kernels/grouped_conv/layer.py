@@ -34,17 +34,6 @@ class Layer(NamedTuple):
     weight_w: int = 0
 
 
-class Constants:
-    """A layer as one argument of a kernel, `L`. Hashing by identity keeps launches short."""
-
-    def __init__(self, layer: Layer) -> None:
-        vars(self).update({name: tl.constexpr(value) for name, value in layer._asdict().items()})
-        self._layer = layer
-
-    def __repr__(self) -> str:  # Triton's caches know a kernel by this
-        return repr(self._layer)
-
-
 @triton.jit
 def offsets(
     image: tl.tensor,

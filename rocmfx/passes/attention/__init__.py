@@ -20,7 +20,7 @@ from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.problems.attention import Edit
 
 _SDPA = aten.scaled_dot_product_attention.default
-_SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
+SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
 _FUSED_MODULES = (
     aten._transformer_encoder_layer_fwd.default,
     aten._native_multi_head_attention.default,
@@ -120,4 +120,4 @@ def _read_onward(read: scores.Scores, node: Node) -> None:
         raise NearMiss(f"its probabilities pass through {name_of(node)}, which no kernel applies")
 
 
-PASS = Pass("attention", (_SDPA, *_SOFTMAXES, *_FUSED_MODULES), recognise)
+PASS = Pass("attention", (_SDPA, *SOFTMAXES, *_FUSED_MODULES), recognise)

@@ -1,0 +1,96 @@
+"""Measured choice where later calls differ from the first: in their sizes, or in their masks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import rocmfx
+from rocmfx import measure, timing
+from rocmfx.problems.attention import Attention
+from tests.injected import Injected
+from tests.support import applied, check, compiled, normal, refused
+
+
+@pytest.fixture
+def price(stopwatch, monkeypatch):
+    """Takes `time(kernel's name, problem)`, for problems of real tensors. Inductor takes 100."""
+
+    def price(time):
+        def check_and_time(bench, trial):
+            stopwatch.count += 1
+            return timing.Timing(
+                time(trial.kernel.name, bench.site.describe(bench.copies[0])), 0, 0
+            )
+
+        monkeypatch.setattr(measure._Bench, "check_and_time", check_and_time)
+        monkeypatch.setattr(measure._Bench, "time_original", lambda _: timing.Timing(100, 0, 0))
+
+    return price
+
+
+@pytest.fixture
+def layer():
+    return nn.Linear(64, 32, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("first", [5, 700])
+def test_one_graph_gives_each_size_to_the_kernel_that_won_near_it(offer, price, layer, first):
+    ran = []
+    offer(*(Injected(x, lambda y, x=x: ran.append(x) or y) for x in ("few", "many")))
+    price(lambda name, p: 50 if (name == "triton.few") == (len(p.x) <= 64) else 300)
+    run = compiled(layer, select="measure", dynamic=True, with_inductor=True)
+    for rows in (first, 2, 40, 600, 3000):
+        check(layer, normal(rows, 64), run=run)
+        assert ran[-1] == ("few" if rows <= 64 else "many")
+    (decision,) = rocmfx.report().decisions
+    assert "by size, triton.few, then triton.many" in decision.reason
+
+
+def test_a_kernel_that_loses_at_another_size_is_refused(offer, price, layer):
+    offer(Injected("few"))
+    price(lambda name, p: 50 if len(p.x) <= 64 else 300)
+    check(layer, normal(5, 64), select="measure", dynamic=True)
+    (reason,) = refused("linear")
+    assert "1024" in reason and reason.endswith("compile with dynamic=False")
+
+
+def test_a_tie_at_the_first_size_does_not_hide_a_gain_at_another(offer, price, layer):
+    offer(Injected("many"))
+    price(lambda name, p: 100 if len(p.x) <= 64 else 50)
+    check(layer, normal(5, 64), select="measure", dynamic=True)
+    assert applied("linear") == ["triton.many"]
+
+
+def test_sizes_that_the_models_guards_rule_out_are_not_timed(offer, price, layer):
+    offer(Injected("few"))
+    price(lambda name, p: 50 if len(p.x) <= 100 else 300)
+    compiled(lambda x: layer(x) if len(x) < 100 else x, select="measure", dynamic=True)(
+        normal(5, 64)
+    )
+    assert applied("linear") == ["triton.few"]
+
+
+def attend(q, mask):
+    return F.scaled_dot_product_attention(q, q, q, mask)
+
+
+def first_keys(count):
+    return (torch.arange(32) < count).expand(1, 1, 32, 32).contiguous()
+
+
+@pytest.mark.parametrize(("worst", "is_kept"), [(101, True), (130, False)])
+def test_a_gain_from_a_sparse_mask_counts_only_if_no_mask_loses(offer, price, worst, is_kept):
+    offer(Injected("skips"), problem=Attention)
+    price(lambda name, p: worst if p.terms[0].tensor[..., 16:].any() else 30)
+    check(attend, normal(1, 2, 32, 16), first_keys(8), select="measure")
+    (decision,) = rocmfx.report().decisions
+    assert decision.applied == is_kept != ("with a mask that saves no work" in decision.reason)
+
+
+def test_masks_of_one_shape_and_another_density_are_measured_apart(offer, price):
+    offer(Injected("skips"), problem=Attention)
+    price(lambda name, p: 100 if p.terms[0].tensor[..., 16:].any() else 30)
+    for count in (32, 8):
+        check(attend, normal(1, 2, 32, 16), first_keys(count), select="measure")
+    assert [x.applied for x in rocmfx.report().decisions] == [False, True]
