@@ -8,6 +8,7 @@ plain ones.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -71,6 +72,7 @@ def retrace(
     restoring = torch.set_grad_enabled(torch.is_grad_enabled())  # the graph may leave it changed
     with restoring, mode, enable_python_dispatcher(), preserve_node_meta():
         module = proxy_tensor.make_fx(replay, pre_dispatch=True)(*boundary.inputs(fakes))
+    _pair_up_products(module)
     _drop_idle_views(module, lowered)
     name_literals(module)
     module.meta.update(captured.meta)
@@ -130,6 +132,18 @@ def _check(captured: GraphModule) -> None:
 
 def _name(target: Any) -> str:
     return getattr(target, "__name__", str(target))
+
+
+def _pair_up_products(module: GraphModule) -> None:
+    """The tracer may rebuild a size as one `mul` of three factors, of which FX runs only two."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=operator.mul):
+        while len(node.args) > 2:
+            with graph.inserting_before(node):
+                pair = graph.call_function(operator.mul, node.args[:2])
+            first, second = (x.meta["val"] if isinstance(x, Node) else x for x in pair.args)
+            pair.meta["val"] = first * second
+            node.args = (pair, *node.args[2:])
 
 
 def _drop_idle_views(module: GraphModule, lowered: set[Node]) -> None:
@@ -214,7 +228,7 @@ class _Replay(Interpreter):
         # Autocast's casts are traced too, so it must not act a second time.
         devices = [x for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)]
         offs = [graph.call_function(torch.amp._enter_autocast, (x, None, False)) for x in devices]
-        node = next(reversed(graph.nodes))
+        node = next(iter(reversed(graph.nodes)))
         with (
             proxy_tensor.disable_proxy_modes_tracing(),
             proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),

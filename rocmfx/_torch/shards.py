@@ -4,7 +4,6 @@ The traced graph takes and returns plain tensors and spells out its collectives.
 unwrapped before each call and wrapped again after it.
 """
 
-import functools
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -62,7 +61,9 @@ def is_collective(node: Node) -> bool:
 def why_ranks_must_agree(settings: Mapping[str, Any]) -> str | None:
     """The setting, if any, under which a graph's collectives depend on the ops around them."""
     for name in _RESHAPING_COLLECTIVES:
-        default = functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), config)
+        default: Any = config
+        for part in name.split("."):
+            default = getattr(default, part, None)
         if settings.get(name, default) not in (None, False, "none"):
             return f"Inductor's {name} needs the same graph on every rank: turn it off"
     if getattr(torch.compiler.config, "compile_on_one_rank", False):
@@ -82,7 +83,14 @@ def arrived(value: Any) -> Any:
 
 
 def wrapped_like(model: Any, shard: Tensor) -> Tensor:
-    return _Wrapping.of(model).around(shard, model.shape, model.stride())
+    shape, strides = (tuple(map(_settled, x)) for x in (model.shape, model.stride()))
+    return _Wrapping.of(model).around(shard, shape, strides)
+
+
+def _settled(size: Any) -> Any:
+    """The tracer can rebuild any symbolic size from the graph's inputs, except a constant one."""
+    is_constant = isinstance(size, torch.SymInt) and size.node.expr.is_number
+    return int(size.node.expr) if is_constant else size
 
 
 def stand_in(real: Any, fake: Callable[[Tensor], Tensor]) -> Any:
@@ -92,7 +100,7 @@ def stand_in(real: Any, fake: Callable[[Tensor], Tensor]) -> Any:
     if not is_sharded(real):
         return fake(real).elem if _is_in_flight(real) else fake(real)  # type: ignore[attr-defined]
     whole = fake(real)
-    return wrapped_like(whole, local(whole).elem) if _is_in_flight(local(real)) else whole
+    return wrapped_like(whole, local(whole).elem if _is_in_flight(local(real)) else local(whole))
 
 
 def source_of(placeholder: Node, real: Any) -> Any:
@@ -148,7 +156,7 @@ class Boundary:
         for position, result in enumerate(results):
             if is_sharded(result):
                 self._outputs[position] = _Wrapping.of(result)
-                self._sizes.append(sizes := [])
+                self._sizes.append(sizes := list[Any]())
                 for size in (*result.shape, *result.stride()):
                     if is_symbolic(size):
                         sizes.append(operator.itemgetter(len(flat)))
