@@ -43,12 +43,16 @@ def essence(tile: Tile) -> Tile:
 def _attention() -> Grid:
     for size, queries in product((64, 128, 256), (4096, 8, 1)):
         make = functools.partial(random_problem, _META, 2, (32, 8), size=size)
-        bias = Term(Edit.ADD, _empty(2, 1, queries, 4000), 1.0)
+        bias, odd = (Term(Edit.ADD, _empty(2, 1, queries, n), 1.0) for n in (4000, 4001))
         yield (size, "plain"), make((queries, 4096), causal=queries > 8)
         yield (size, "edited"), make((queries, 4000), softcap=30.0, terms=(bias,))
+        yield (size, "odd"), make((queries, 4001), terms=(odd,))
         if queries > 8:
             terms = Term(Edit.ADD, bias.tensor.float(), 1.0), hiding(bias.tensor.bool())
+            padding = hiding(bias.tensor[:, :, :1].bool())
             yield (size, "crowded"), make((queries, 4000), causal=True, terms=terms)
+            yield (size, "padded"), make((queries, 4000), causal=True, terms=(padding,))
+            yield (size, "ragged"), make((4001, 4001), causal=True)
         yield (size, "paged"), paged(make((queries, 4096)), 16)
 
 

@@ -64,6 +64,7 @@ class Form(NamedTuple):
     overlaps: bool = False  # the kernel that merges the shares may start early
     native_tanh: bool = False
     native_bf16: bool = True  # one instruction rounds to it
+    loads_transposed: bool = False  # K, whose LDS Triton then pads, where a swizzle costs shuffles
     chiplets: int = 1
 
 

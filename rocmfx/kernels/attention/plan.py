@@ -69,6 +69,7 @@ def make_plan(
         zero_empty_rows=zero_empty_rows,
         native_tanh=target.vendor == "nvidia",
         native_bf16=target.name not in ("gfx90a", "gfx942"),
+        loads_transposed=target.name == "gfx950",
         chiplets=target.chiplets,
     )
     cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))

@@ -67,6 +67,19 @@ def term_bytes(problem: Attention) -> int:
     return sum(x.tensor.element_size() for x in problem.terms if x.tensor.shape[2] != 1)
 
 
+def has_aligned_terms(problem: Attention) -> bool:
+    """Whether every mask and bias has a row for each query, which Triton can load in vectors.
+
+    It would keep any other in registers while it pipelines a loop.
+    """
+    return all(
+        x.shape[2] != 1
+        and _torch.surely(x.stride(3) == 1)
+        and all(_torch.surely(n % 16 == 0) for n in (x.stride(2), problem.n_keys))
+        for x in (term.tensor for term in problem.terms)
+    )
+
+
 def is_worth_summarising(problem: Attention, tile: Tile) -> bool:
     if not problem.terms or _torch.surely(problem.n_keys <= 2 * tile.keys):
         return False

@@ -20,6 +20,8 @@ _PORTABLE: Table = {
     256: (Tile(32, 16, 4, 2), Tile(16, 16, 4, 2)),
 }
 
+_GFX950_KEYS = 64 if _triton.VERSION >= (3, 8) else 32  # older compilers spill at 64
+
 TRITON: dict[str, Table] = {
     "gfx90a": {
         64: (Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
@@ -28,12 +30,12 @@ TRITON: dict[str, Table] = {
     },
     "gfx942": {
         64: (Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
-        128: (Tile(128, 32, 4, 1), Tile(16, 64, 4, 1)),
+        128: (Tile(128, 32, 4, 2), Tile(16, 64, 4, 1)),
         256: (Tile(64, 16, 4, 1), Tile(16, 32, 4, 1)),
     },
     "gfx950": {
         64: (Tile(128, 64, 4, 2), Tile(16, 64, 4, 2)),
-        128: (Tile(128, 32, 4, 2), Tile(16, 64, 4, 2)),
+        128: (Tile(128, _GFX950_KEYS, 4, 2), Tile(16, 64, 4, 2)),
         256: (Tile(64, 16, 4, 2), Tile(16, 32, 4, 2)),
     },
     "gfx1250": {
@@ -47,8 +49,6 @@ TRITON: dict[str, Table] = {
         256: (Tile(128, 64, 8, 2), Tile(16, 32, 4, 3)),
     },
 }
-
-_GFX950_KEYS = 64 if _triton.VERSION >= (3, 8) else 32  # older compilers spill at 64
 
 GLUON: dict[str, Table] = {
     "gfx942": {
@@ -87,8 +87,21 @@ def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
     width = width_of(problem)
     many, few = tables.get(target.name, _PORTABLE)[width]
     if not rules.is_decoding(problem):
-        # Past one 16-bit mask or bias, a wave's registers hold the terms of only 16 rows.
-        is_crowded = tables is TRITON and many.side(target) == 32 and rules.term_bytes(problem) > 2
-        return many._replace(warps=2 * many.warps) if is_crowded else many
+        needs_room = tables is TRITON and target.vendor == "amd" and problem.terms
+        return _with_room(many, problem, target) if needs_room else many
     rows = problem.q.shape[2] * rules.heads_per_tile(problem)
     return few._replace(rows=32) if width < 256 and _torch.surely(rows > 16) else few
+
+
+def _with_room(tile: Tile, problem: Attention, target: Target) -> Tile:
+    """For masks and biases in Triton's kernel on AMD, where the sums leave few registers."""
+    width, term_bytes = width_of(problem), rules.term_bytes(problem)
+    is_tall = tile.side(target) == 32
+    if not is_tall and tile.rows * width < 128 * 256:
+        return tile
+    if width == 128:
+        tile = tile._replace(keys=32)
+    if term_bytes <= 2 and rules.has_aligned_terms(problem):
+        return tile
+    # Twice the waves have 16 rows each, and so half the terms.
+    return tile._replace(warps=2 * tile.warps if is_tall and term_bytes else tile.warps, stages=1)

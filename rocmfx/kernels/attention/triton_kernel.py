@@ -23,10 +23,14 @@ def _load(
     WIDTH: tl.constexpr,
     RAGGED: tl.constexpr,
     F: tl.constexpr,
+    TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
     """A tile of K or V, with zeros past its edges."""
     table, batch, head, n_keys = source
-    key, column = start + tl.arange(0, F.keys)[:, None], tl.arange(0, WIDTH)[None, :]
+    if TRANSPOSED:
+        key, column = start + tl.arange(0, F.keys)[None, :], tl.arange(0, WIDTH)[:, None]
+    else:
+        key, column = start + tl.arange(0, F.keys)[:, None], tl.arange(0, WIDTH)[None, :]
     if F.page == 0:
         pointers = steps.address(view, batch, head, key, column, F)
     else:
@@ -60,7 +64,8 @@ def _visit(
     for step in range(first, last):
         start = (coming if route.dtype.is_ptr() else step) * F.keys
         coming = steps.tile_at(route, tl.minimum(step + 1, last - 1))
-        products = tl.dot(q, _load(k, source, start, F.size, F.width, RAGGED, F).T)
+        keys = _load(k, source, start, F.size, F.width, RAGGED, F, F.loads_transposed)
+        products = tl.dot(q, keys if F.loads_transposed else keys.T)
         products, unit = steps.scaled(products, scale, softcap, F)
         if EDIT:
             key = start + tl.arange(0, F.keys)[None, :]
