@@ -12,22 +12,32 @@ from pathlib import Path
 import pytest
 import torch
 
-from rocmfx import _triton, targets, verify
+from rocmfx import _triton, machine_code, targets, verify
 from rocmfx.cli import kernels
 from rocmfx.kernels import sweep
 from rocmfx.kernels.attention.examples import random_problem as random_attention
+from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.attention.gluon_kernel import GluonAttention
+from rocmfx.kernels.attention.triton_kernel import TritonAttention
 from rocmfx.kernels.grouped_conv.examples import random_problem as random_conv
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
 from rocmfx.kernels.linear_4bit.examples import mxfp4_weight
 from rocmfx.problems.attention import Edit, Term
+from rocmfx.problems.grouped_conv import GroupedConv
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
 
 ROOT = Path(__file__).parents[1]
 AMD = [name for name, target in targets.TARGETS.items() if target.vendor == "amd"]
 WIDE_LOAD = r"load\w*_(dwordx4|b128)|tensor_load"
+AITERS_COUNTS = {  # causal: the main loop's matrix, vector and LDS instructions, and registers
+    ("gfx942", 128): (64, 394, 60, 256),
+    ("gfx942", 64): (32, 342, 35, 239),
+    ("gfx950", 128): (32, 213, 56, 256),
+    ("gfx950", 64): (16, 186, 24, 177),
+}
 
 
 def has(instructions, pattern):
@@ -61,19 +71,42 @@ def test_machine_code(target):
 
 
 @pytest.mark.parametrize("target", AMD)
-def test_each_kernels_source_runs_on_the_cpu(target):
+def test_each_kernels_source_runs_on_the_cpu(target, monkeypatch):
+    def with_one_image(*arguments, examples=verify.legal_examples):  # the interpreter is slow
+        for x in examples(*arguments):
+            yield replace(x, x=x.x[:1]) if isinstance(x, GroupedConv) else x
+
+    monkeypatch.setattr(verify, "legal_examples", with_one_image)
     names = {kernel.name for kernel, _, _ in kernels.cases(targets.named(target), True)}
     assert all(
         verify.verify(x, targets.named(target), torch.device("cpu"), quick=True) for x in names
     )
 
 
+def causal_attention(size):
+    return random_attention("meta", 1, (4, 2), (512, 512), size, causal=True)
+
+
+@pytest.mark.skipif(_triton.VERSION != (3, 8), reason="aiter's counts are from Triton 3.8")
+@pytest.mark.parametrize(("name", "size"), AITERS_COUNTS)
+def test_attention_has_no_higher_counts_than_aiters(name, size):
+    target, problem = targets.named(name), causal_attention(size)
+    matrix, vector, lds, vgprs = AITERS_COUNTS[name, size]
+    cases = [
+        (x, problem, x.tiles(problem, target)[0]) for x in (GluonAttention(), TritonAttention())
+    ]
+    records, _ = kernels.compile_all(cases, target)
+    assert len(records) == 2
+    for record in records:
+        loop = machine_code.by_kind(record["main_loop"])
+        assert has(record["main_loop"], "^v_mfma_f32_32x32x" + ("16" if name == "gfx950" else "8"))
+        assert loop["vector"] * matrix <= vector * loop["matrix"]
+        assert loop["lds"] * matrix <= lds * loop["matrix"]
+        assert record["vgprs"] <= vgprs and not record["faults"]
+
+
 def test_the_gate_fails_a_tile_that_spills():
-    case = (
-        InPlaceLinear(),
-        random_linear("meta", 512, [512], 512),
-        GemmTile(256, 128, 32, 1, 1, 1, 1),
-    )
+    case = TritonAttention(), causal_attention(128), Tile(128, 64, 4, 1)
     (record,), failures = kernels.compile_all([case], targets.named("gfx942"))
     assert not failures and record["spills"] and record["faults"][0].startswith("spills ")
 
