@@ -86,6 +86,8 @@ def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTil
     is_amd = target.vendor == "amd"
     room = target.shared_bytes // 2  # so that two workgroups, and two waves a SIMD, fit
     step, stages = tile.depth, min(tile.stages, 2) if is_amd else tile.stages
+    if target.name == "gfx950" and tile.slices == 1:
+        room //= stages  # each is copied straight to LDS, and none waits in registers
     while step > 32 * tile.slices and (step >= 2 * depth or stage_bytes(step) > room):
         step //= 2
     if tile.rows == 1 and target.lanes == 64:
