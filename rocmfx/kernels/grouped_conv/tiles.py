@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rocmfx import _triton
 from rocmfx.kernels.grouped_conv.layer import Layer
 from rocmfx.targets import Target
 
@@ -158,6 +159,8 @@ def depthwise(layer: Layer, shape: Shape, target: Target) -> list[DepthwiseTile]
         tile = DepthwiseTile(1, many, 0, 4, 0)
     else:
         tile = DepthwiseTile(8, 2, 0, 4, 0) if is_amd else DepthwiseTile(4, 4, 0, 2, 4)
+    if target.lanes == 64 and taps > 25 and layer.taps_h > 1 and _triton.VERSION < (3, 8):
+        tile = tile._replace(columns=min(tile.columns, 4))  # more take over 256 registers
     if shape[1] % tile.vector or layer.pitch % tile.vector or layer.group_out > 1:
         tile = tile._replace(vector=1, stages=0)
     lanes = patches(layer, shape, max(shape[2], 1), tile.columns) * shape[1] / tile.vector
