@@ -6,6 +6,7 @@ Each compile runs in a process of its own, in folders of caches that start empty
 import functools
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,7 @@ def first_call(backend: str, select: str) -> float:
 
 
 def starts(backend: str, select: str) -> list[float]:
-    """With nothing cached, with only Triton's kernels cached, and with everything cached."""
+    """With nothing cached, with only Triton's kernels, and the median with everything cached."""
     with tempfile.TemporaryDirectory() as folder:
         names = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "ROCMFX_CACHE_DIR"
         caches = {name: f"{folder}/{name}" for name in names}
@@ -48,7 +49,7 @@ def starts(backend: str, select: str) -> list[float]:
 
         cold = run()
         shutil.rmtree(caches["TORCHINDUCTOR_CACHE_DIR"])
-        return [cold, run(), run()]
+        return [cold, run(), statistics.median(run() for _ in range(3))]
 
 
 def start_up(label: str) -> None:

@@ -17,7 +17,7 @@ from rocmfx.backend import backend
 FORMAT_VERSION = 1
 
 _WITHOUT = "without "
-_ROUNDS = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 21, 1.02
 
 
 @dataclass(frozen=True)
@@ -189,11 +189,24 @@ def _error_and_peak(
 def _replayed(
     calls: Mapping[str, Callable[..., Any]], copies: Sequence[Sequence[Any]]
 ) -> list[timing.Timing]:
-    """The median of rounds in which they take turns, since a GPU's clock follows its load."""
-    rounds = collections.defaultdict(list)
-    for name in ["eager", *[name for name in calls if name != "eager"] * _ROUNDS]:
+    """The median of rounds in which they take turns, since a GPU's clock follows its load.
+
+    Each round reverses the order. More rounds follow while those so far disagree.
+    """
+    rounds, names = collections.defaultdict(list), [name for name in calls if name != "eager"]
+
+    def time_once(name: str) -> None:
         rounds[name].append(timing.time_calls([functools.partial(calls[name], *x) for x in copies]))
-    return [sorted(rounds[x], key=lambda took: took.device)[len(rounds[x]) // 2] for x in calls]
+        rounds[name].sort(key=lambda took: took.device)
+
+    time_once("eager")
+    for count in range(1, _MOST_ROUNDS + 1):
+        for name in names if count % 2 else reversed(names):
+            time_once(name)
+        is_steady = all(x[-1].device <= _STEADY * x[0].device for x in rounds.values())
+        if count >= _FEWEST_ROUNDS and is_steady:
+            break
+    return [rounds[name][len(rounds[name]) // 2] for name in calls]
 
 
 def _tensors(result: Any) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rocmfx import _torch
-from rocmfx._torch.symbols import Symbols
+from rocmfx._torch.symbols import Symbols, symbols_in
 from rocmfx.sites import Site
 
 Sizes = dict[Any, int]
@@ -18,13 +18,13 @@ _MOST_BYTES = 2**29  # for all the tensors of a bucket that is larger than the f
 
 def buckets(site: Site) -> list[Sizes]:
     """The first call's sizes, then up to three others, each well apart from the rest."""
-    symbols = Symbols(site.problem.tensors())
+    symbols, likely = Symbols(site.problem.tensors()), symbols_in(site.problem.lengths())
     found: list[Sizes] = [{}]
     for length in _LENGTHS if symbols.values else ():
-        sizes = _with_longest(symbols, length)
+        sizes = _with_longest(symbols, likely, length)
         while length > _LENGTHS[0] and _bytes(site, sizes) > max(_MOST_BYTES, _bytes(site, {})):
             length //= 2
-            sizes = _with_longest(symbols, length)
+            sizes = _with_longest(symbols, likely, length)
         if all(abs(math.log2(extent(site, sizes) / extent(site, x))) > 1 for x in found):
             found.append(sizes)
     return found
@@ -43,15 +43,15 @@ def extent(site: Site, sizes: Sizes) -> int:
         return max(sum(_elements(tensors[i]) for i in varying(site)), 1)
 
 
-def _with_longest(symbols: Symbols, length: int) -> Sizes:
-    """Sizes in which the longest axis that is free to change has this length.
+def _with_longest(symbols: Symbols, likely: set[Any], length: int) -> Sizes:
+    """Sizes in which the longest free axis, a `likely` one if there is any, has this length.
 
     At the shortest length the others shrink too, as far as the graph's guards let them.
     """
     sizes: Sizes = {}
-    for symbol, value in sorted(symbols.values.items(), key=lambda item: -item[1]):
+    for symbol, value in sorted(symbols.values.items(), key=lambda x: (x[0] not in likely, -x[1])):
         if sizes and (length > _LENGTHS[0] or value <= length):
-            break
+            continue
         if symbols.allow(sizes | {symbol: length}):
             sizes[symbol] = length
     return sizes

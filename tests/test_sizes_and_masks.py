@@ -88,6 +88,14 @@ def test_a_gain_from_a_sparse_mask_counts_only_if_no_mask_loses(offer, price, wo
     assert decision.applied == is_kept != ("with a mask that saves no work" in decision.reason)
 
 
+def test_it_is_the_length_that_is_varied_even_where_there_are_more_heads(offer, price):
+    seen = set()
+    offer(Injected("any"), problem=Attention)
+    price(lambda name, p: seen.add(tuple(p.q.shape[1:3])) or 50)
+    compiled(attend, select="measure", dynamic=True)(normal(1, 12, 9, 8), None)
+    assert (12, 1024) in seen and max(heads for heads, _ in seen) == 12
+
+
 def test_masks_of_one_shape_and_another_density_are_measured_apart(offer, price):
     offer(Injected("skips"), problem=Attention)
     price(lambda name, p: 100 if p.terms[0].tensor[..., 16:].any() else 30)

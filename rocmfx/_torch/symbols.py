@@ -8,13 +8,17 @@ from torch import Tensor
 from rocmfx import _torch
 
 
+def symbols_in(sizes: Iterable[Any]) -> set[Any]:
+    return {x for size in sizes if _torch.is_symbolic(size) for x in size.node.expr.free_symbols}
+
+
 class Symbols:
     """Those in some tensors' shapes. Nothing here adds a guard."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        sizes = [n.node for tensor in tensors for n in tensor.shape if _torch.is_symbolic(n)]
-        self._env: Any = sizes[0].shape_env if sizes else None
-        found = sorted({x for size in sizes for x in size.expr.free_symbols}, key=str)
+        sizes = [n for tensor in tensors for n in tensor.shape if _torch.is_symbolic(n)]
+        self._env: Any = sizes[0].node.shape_env if sizes else None
+        found = sorted(symbols_in(sizes), key=str)
         known = self._env.backed_var_to_val if self._env else {}
         self.values: dict[Any, int] = {x: int(known[x]) for x in found if x in known}
         """In the call being compiled."""

@@ -40,6 +40,10 @@ class Problem:
         self.map(note)
         return found
 
+    def lengths(self) -> list[Any]:
+        """Those of its sizes that are the likeliest to differ between calls."""
+        return []
+
     def masks(self) -> list[Tensor]:
         """Those of its tensors whose values decide how much work a kernel has."""
         return []

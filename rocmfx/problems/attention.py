@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -64,6 +65,9 @@ class Attention(Problem):
     def group(self) -> int:
         """The query heads that share a head of K and V."""
         return self.q.shape[1] // self.k.shape[1]
+
+    def lengths(self) -> list[Any]:
+        return [self.q.shape[2], self.n_keys]
 
     def masks(self) -> list[Tensor]:
         return [term.tensor for term in self.terms]

@@ -68,6 +68,20 @@ def test_splitting_k_among_workgroups(kernel, seed):
     assert_right(solve(kernel, problem, "gfx942", GemmTile(16, 32, 128, 2, 3, 4, 2)), problem)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_outputs_that_do_not_fill_their_tile(seed):
+    problem = random_problem(random.Random(seed), "cpu")
+    assert_right(
+        solve(InPlaceLinear(), problem, "sm_90", GemmTile(16, 24, 64, 1, 1, 4, 2)), problem
+    )
+
+
+@pytest.mark.parametrize(("widths", "outputs"), [([4096, 1024, 1024], 48), ([8448], 64)])
+def test_idle_compute_units_get_a_share(widths, outputs):
+    problem = random_linear("meta", 16, widths, 4096)
+    assert InPlaceLinear().tiles(problem, targets.named("sm_90"))[0].outputs == outputs
+
+
 @KERNELS
 def test_nan_reaches_only_its_own_row_and_column(kernel):
     problem = random_linear("cpu", 3, [48], 96)

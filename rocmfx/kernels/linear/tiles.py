@@ -17,6 +17,7 @@ class GemmTile(NamedTuple):
     rows: int
     """Of x. 1 multiplies on the vector unit, and from 16 on the matrix unit does."""
     outputs: int
+    """Of one workgroup. For preshuffled weights, a power of two."""
     depth: int
     """The stretch of K that one step of the loop reads."""
     slices: int
@@ -25,6 +26,10 @@ class GemmTile(NamedTuple):
     """The parts of K that separate workgroups sum."""
     warps: int
     stages: int
+
+    @property
+    def padded_outputs(self) -> int:
+        return 1 << (self.outputs - 1).bit_length()
 
 
 # Columns as in GemmTile, after `rows`. NVIDIA's were timed on an H200. AMD's were chosen by their
@@ -48,7 +53,7 @@ _NVIDIA = {
         (32, 256, 4, 1, 4, 6),
         (64, 128, 1, 2, 4, 5),
     ],
-    "wide": [(64, 128, 1, 1, 4, 6), (64, 128, 1, 1, 4, 4)],
+    "wide": [(64, 128, 1, 1, 4, 4), (64, 128, 1, 1, 4, 6), (128, 128, 1, 1, 4, 4)],
 }
 _AMD = {
     "narrow": [(16, 256, 4, 4, 4, 2), (16, 256, 4, 1, 4, 2)],
@@ -72,16 +77,30 @@ def tiles(
         block = 16 if rows <= 16 else 32 if rows <= 32 else 64
         table = _NVIDIA if target.vendor == "nvidia" else _AMD
         found = [GemmTile(block, *sizes) for sizes in table[kind]]
+        if target.vendor == "nvidia" and not shuffled:
+            found = [_balanced(tile, widths[:1] if gated else widths, target) for tile in found]
     if len(widths) > 1:  # each result of a split needs a launch of its own to finish it
         found = [tile for tile in found if tile.splits == 1]
     return list(dict.fromkeys(_fitted(tile, depth, 1 + gated, target) for tile in found))
+
+
+def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile:
+    """With fewer outputs, if that gives idle compute units a share and none of them more."""
+
+    def turns(outputs: int) -> int:
+        return -(-sum(-(-width // outputs) for width in widths) // target.compute_units)
+
+    if tile.splits > 1 or tile.slices > 1:
+        return tile
+    sizes = range(tile.outputs // 2 + 8, tile.outputs + 1, 8)
+    return tile._replace(outputs=next(n for n in sizes if turns(n) == turns(tile.outputs)))
 
 
 def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTile:
     """No deeper than the weight, and within the target's shared memory."""
 
     def stage_bytes(step: int) -> int:
-        return 2 * step * (tile.rows + weights * tile.outputs)
+        return 2 * step * (tile.rows + weights * tile.padded_outputs)
 
     is_amd = target.vendor == "amd"
     room = target.shared_bytes // 2  # so that two workgroups, and two waves a SIMD, fit

@@ -51,10 +51,13 @@ def _load(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tens
 @triton.jit
 def _weight_tile(
     W: tl.tensor, width: int, left: int, n_stride: int, k_stride: int,
-    BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, SHUFFLED: tl.constexpr,
-    EVEN: tl.constexpr,
+    SIZES: tl.constexpr, SHUFFLED: tl.constexpr, EVEN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The tile at `W`, where `width` outputs and `left` of K remain. Spare rows are repeats."""
+    """The tile at `W`, where `width` outputs and `left` of K remain. Spare rows are not used."""
+    OUTPUTS: tl.constexpr = SIZES[0]
+    BN: tl.constexpr = SIZES[1]
+    BK: tl.constexpr = SIZES[2]
+    SLICES: tl.constexpr = SIZES[3]
     if SHUFFLED:  # a panel of 16 outputs is contiguous, so read it whole and unshuffle it after
         panels = tl.minimum(tl.arange(0, BN // 16), width // 16 - 1)[:, None]
         along = tl.arange(0, 16 * BK)[None, :]
@@ -67,7 +70,10 @@ def _weight_tile(
             return tl.reshape(tile, (SLICES, BN, BK // SLICES))
     else:
         n, k = tl.minimum(tl.arange(0, BN), width - 1)[:, None], _depths(BK, SLICES)
-        return _load(W + n * n_stride + k * k_stride, k < left, EVEN)
+        inside = k < left
+        if OUTPUTS < BN:
+            inside = (n < OUTPUTS) if EVEN else (n < OUTPUTS) & inside
+        return _load(W + n * n_stride + k * k_stride, inside, EVEN and OUTPUTS == BN)
 
 
 @triton.jit
@@ -105,17 +111,21 @@ def _biased(
 def rocmfx_linear(
     X: tl.tensor, Weights: tl.tuple, Biases: tl.tuple, Outs: tl.tuple, widths: tl.tuple,
     rows: int, depth: int, x_stride: int, n_stride: int, k_stride: int, scale: float,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr,
-    SPLITS: tl.constexpr, STAGES: tl.constexpr, SHUFFLED: tl.constexpr, EVEN: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
+    BM: tl.constexpr, OUTPUTS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    SLICES: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, SHUFFLED: tl.constexpr,
+    EVEN: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue."""
+    """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue.
+
+    A workgroup has OUTPUTS of N, in a tile of BN, which is the next power of two.
+    """
+    SIZES: tl.constexpr = (OUTPUTS, BN, BK, SLICES)
     row_blocks = tl.cdiv(rows, BM)  # neighbours share a weight tile, and so its trip from memory
     block, first_row = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks * BM
     W, width, which = Weights[0], widths[0], 0
     for index in tl.static_range(1, 1 if GATED else len(Weights)):
-        is_later = block >= tl.cdiv(width, BN)
-        block -= tl.where(is_later, tl.cdiv(width, BN), 0)
+        is_later = block >= tl.cdiv(width, OUTPUTS)
+        block -= tl.where(is_later, tl.cdiv(width, OUTPUTS), 0)
         W = tl.where(is_later, Weights[index], W)
         width, which = tl.where(is_later, widths[index], width), tl.where(is_later, index, which)
 
@@ -123,7 +133,7 @@ def rocmfx_linear(
     first = tl.program_id(1) * share
     last = tl.minimum(first + share, depth)
     step = 16 if SHUFFLED else k_stride
-    corner = (block * BN).to(tl.int64) * n_stride + first.to(tl.int64) * step
+    corner = (block * OUTPUTS).to(tl.int64) * n_stride + first.to(tl.int64) * step
     m, k = tl.arange(0, BM)[:, None], _depths(BK, SLICES)
     X += first_row.to(tl.int64) * x_stride + first
 
@@ -136,39 +146,29 @@ def rocmfx_linear(
     up = total
     overlap.begin(OVERLAP)
     for start in tl.range(first, last, BK, num_stages=STAGES):
-        left, remaining = last - start, width - block * BN
+        left, remaining = last - start, width - block * OUTPUTS
         inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
         x = tl.load(X + m * x_stride + k, inside, 0.0)
-        w = _weight_tile(
-            W + corner, remaining, left, n_stride, k_stride, BN, BK, SLICES, SHUFFLED, EVEN
-        )
+        w = _weight_tile(W + corner, remaining, left, n_stride, k_stride, SIZES, SHUFFLED, EVEN)
         total = _accumulate(total, w, x, BM)
         if GATED:
             w = _weight_tile(
-                Weights[1] + corner,
-                remaining,
-                left,
-                n_stride,
-                k_stride,
-                BN,
-                BK,
-                SLICES,
-                SHUFFLED,
-                EVEN,
+                Weights[1] + corner, remaining, left, n_stride, k_stride, SIZES, SHUFFLED, EVEN
             )
             up = _accumulate(up, w, x, BM)
         X += BK
         corner += BK * step
 
-    n, m = block * BN + tl.arange(0, BN)[:, None], first_row + tl.arange(0, BM)[None, :]
+    n, m = block * OUTPUTS + tl.arange(0, BN)[:, None], first_row + tl.arange(0, BM)[None, :]
     places = (tl.program_id(1) * rows + m).to(tl.int64) * width + n
+    is_ours = n < (width if OUTPUTS == BN else tl.minimum(width, (block + 1) * OUTPUTS))
     total = _collect(total, BM)
     for index in tl.static_range(len(Outs)):
         if which == index:
-            y = activate(_biased(total, Biases[index], n, n < width, scale), ACTIVATION)
+            y = activate(_biased(total, Biases[index], n, is_ours, scale), ACTIVATION)
             if GATED:
-                y *= _biased(_collect(up, BM), Biases[1], n, n < width, scale)
-            tl.store(Outs[index] + places, y, (n < width) & (m < rows))
+                y *= _biased(_collect(up, BM), Biases[1], n, is_ours, scale)
+            tl.store(Outs[index] + places, y, is_ours & (m < rows))
 
 
 @triton.jit
@@ -254,7 +254,8 @@ def linear(
         ),
         *(rows, depth, x.stride(0), *weights[0].stride(), 1.0 if is_split else scale),
         BM=sizes.rows,
-        BN=sizes.outputs,
+        OUTPUTS=sizes.outputs,
+        BN=sizes.padded_outputs,
         BK=sizes.depth,
         SLICES=sizes.slices,
         SPLITS=sizes.splits,
