@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from rocmfx import _torch, decisions, messages
+from rocmfx import _torch, decisions, garbage, messages
 from rocmfx._torch import dynamo, inductor, retrace, shards
 from rocmfx.capture import Captured, capture
 from rocmfx.decisions import Report, handed_on
@@ -36,6 +36,7 @@ class Backend:
     ) -> None:
         self.compiler, self.record, self.dry_run = compiler, record, dry_run
 
+    @garbage.collecting_seldom()
     def __call__(
         self,
         graph: GraphModule,

@@ -141,10 +141,18 @@ def with_backend(layer, x):
         return F.scaled_dot_product_attention(x, x, layer(x))
 
 
-@pytest.mark.parametrize("function", [with_backend, lambda layer, x: torch.vmap(layer)(x)])
-def test_changes_of_global_state_are_not_dropped(layer, function):
-    check(Around(function, layer), normal(2, 2, 3, 32))
+def test_changes_of_global_state_are_not_dropped(layer):
+    check(Around(with_backend, layer), normal(2, 2, 3, 32))
     assert not applied("linear") and "changes global state" in refused("graph")[0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_vmap_is_traced_as_the_plain_ops_that_it_becomes(layer, dynamic):
+    def function(layer, x):
+        return layer(torch.vmap(torch.vmap(lambda rows: rows - rows.mean(0)), in_dims=1)(x))
+
+    check(Around(function, layer), normal(2, 4, 3, 32), dynamic=dynamic)
+    assert len(applied("linear")) == 1
 
 
 @torch.compiler.nested_compile_region

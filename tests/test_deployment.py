@@ -37,6 +37,12 @@ def test_several_threads_call_one_compiled_model():
         assert all(map(torch.equal, pool.map(run, inputs), expected))
 
 
+def test_compiling_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    check(mlp(), normal(3, 64))
+    assert gc.get_threshold() == before
+
+
 def test_weights_that_are_offloaded_between_calls():
     accelerate = pytest.importorskip("accelerate")
     model, x = mlp(), normal(3, 64)
@@ -47,11 +53,15 @@ def test_weights_that_are_offloaded_between_calls():
         assert_as_accurate(run(x), eager, truth)
 
 
-def test_a_graph_with_flex_attention_keeps_its_other_rewrites():
-    layer, x = nn.Linear(32, 32, dtype=torch.bfloat16), normal(1, 2, 16, 32)
-    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 16, 16, device="cpu")
+@pytest.mark.parametrize("inside", [False, True], ids=["mask given", "mask made inside"])
+def test_a_graph_with_flex_attention_keeps_its_other_rewrites(inside):
+    def block_mask():
+        return create_block_mask(lambda b, h, i, j: j <= i, None, None, 16, 16, device="cpu")
+
+    layer, x, given = nn.Linear(32, 32, dtype=torch.bfloat16), normal(1, 2, 16, 32), block_mask()
 
     def attention(x):
+        blocks = block_mask() if inside else given
         return layer(flex_attention(x, 2 * x, -x, lambda s, b, h, i, j: s + (j - i) / 4, blocks))
 
     torch.testing.assert_close(
