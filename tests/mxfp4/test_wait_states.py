@@ -13,6 +13,7 @@ import torch
 from rocmfx import _triton, targets
 from rocmfx.kernels.linear_4bit.direct_kernel import DirectLinear4bit
 from rocmfx.kernels.linear_4bit.examples import examples
+from rocmfx.kernels.linear_4bit.triton_kernel import TritonLinear4bit
 
 
 class Instruction(NamedTuple):
@@ -74,8 +75,9 @@ def test_an_overwritten_accumulator_is_found(nop, count):
     ("name", "example", "decoder"),
     [("gfx942", 1, "v_perm_b32"), ("gfx950", 2, "v_cvt_scalef32_pk_f16_fp4")],
 )
-def test_decoding_keeps_clear_of_mfmas_in_flight(name, example, decoder):
-    target, kernel = targets.named(name), DirectLinear4bit()
+@pytest.mark.parametrize("kernel", [DirectLinear4bit(), TritonLinear4bit()], ids=lambda x: x.name)
+def test_decoding_keeps_clear_of_mfmas_in_flight(kernel, name, example, decoder):
+    target = targets.named(name)
     problem = list(examples(torch.device("meta")))[example]
     with _triton.cross_compiling(target) as compiled:
         kernel.apply(
