@@ -8,9 +8,18 @@ TARGETS = [target for target in targets.TARGETS.values() if target.vendor != "cp
 # The machine code that has been run in tinygrad's emulator, and agreed with the reference.
 EMULATED = {
     "gluon.attention": ("gfx942", "gfx950"),
+    "gluon.paged_attention": ("gfx942", "gfx950"),
     "triton.attention": ("gfx942", "gfx950"),
-    "gluon.paged_attention": ("gfx942",),
-    "triton.streamed_conv": ("gfx942",),
+    "triton.depthwise_conv": ("gfx942", "gfx950"),
+    "triton.planar_conv": ("gfx942", "gfx950"),
+    "triton.grouped_conv": ("gfx942", "gfx950"),
+    "triton.streamed_conv": ("gfx942", "gfx950"),
+    "triton.linear": ("gfx942", "gfx950"),
+    "triton.linear_in_place": ("gfx942", "gfx950"),
+    "gluon.linear_4bit_direct": ("gfx942", "gfx950"),
+    "triton.linear_w4a4": ("gfx950",),
+    "triton.linear_4bit": ("gfx942", "gfx950"),
+    "triton.mxfp4_quant": ("gfx942", "gfx950"),
 }
 
 
