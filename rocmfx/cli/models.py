@@ -72,8 +72,9 @@ def library(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         missing = (error.name or name).partition(".")[0]
+        package = "transformers" if missing == "huggingface_hub" else missing  # which brings it
         raise UsageError(
-            f"this needs {missing}, which is not installed: pip install {missing}"
+            f"this needs {missing}, which is not installed: pip install {package}"
         ) from error
 
 
@@ -92,7 +93,7 @@ def _from_file(path: Path, name: str) -> Loaded:
         raise (
             unknown(f"function in {path}:", name, known)
             if known
-            else UsageError(f"{path} defines no function")
+            else UsageError(f"{path} defines no function: add {name}(), returning (model, args)")
         )
     match function():
         case (model, torch.Tensor() as x) if callable(model):
