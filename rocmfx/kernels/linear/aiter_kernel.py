@@ -16,7 +16,7 @@ from torch import Tensor
 from rocmfx import _torch, timing
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.base import Kernel, Tensors, Tile, dtype_name
-from rocmfx.kernels.linear import layout, reference, triton_kernel
+from rocmfx.kernels.linear import launching, layout, reference
 from rocmfx.kernels.ops import opaque
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
@@ -86,7 +86,7 @@ def hipb_mm(x: Tensor, shuffled: Tensor, bias: Tensor | None, solution: int) -> 
                 out_dtype=x.dtype,
                 bpreshuffle=True,
             )
-    return triton_kernel.linear(x, [shuffled], [bias], True, "none", False, 1.0, "gfx942", [])[0]
+    return launching.linear(x, [shuffled], [bias], True, "none", False, 1.0, "gfx942", [])[0]
 
 
 @opaque("gemm_a16w16_asm", _empty_product)

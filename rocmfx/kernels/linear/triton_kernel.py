@@ -1,298 +1,14 @@
-"""Our GEMM, built for few rows, where the time goes to reading the weight once.
-
-It takes fp16 or bf16, sums in fp32, applies the scale, bias, activation and gate in fp32, and
-rounds once. Several weights are read where they lie, so merging needs no stacked copy. K is
-split among waves and workgroups in a fixed order, so equal inputs give equal bits. NaN and
-infinity reach only the outputs that they take part in. With no rows, nothing is launched.
-"""
+"""Our few-row GEMM: which problems it takes, and how it is called. See `few_rows.py`."""
 
 from collections.abc import Sequence
 
-import torch
-import torch.nn.functional as F
-import triton
-import triton.language as tl
-from torch import Tensor
-
-from rocmfx import _triton, targets
-from rocmfx.kernels import overlap
-from rocmfx.kernels.activations import activate
+from rocmfx import _triton
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
-from rocmfx.kernels.linear import layout
-from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile, tiles
-from rocmfx.kernels.ops import launcher
+from rocmfx.kernels.linear import launching, layout
+from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
+from rocmfx.kernels.linear.tiles import FEW_ROWS, tiles
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
-
-_WIDEST_STRIDE = 2**20  # so that offsets inside a tile fit 32 bits; tiles are placed with 64
-_FINISH_BLOCK = 1024
-
-
-@triton.jit
-def _depths(BK: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
-    """Positions along K, as the last axis of a tile, with the slices in front if there are any."""
-    if SLICES == 1:
-        return tl.arange(0, BK)[None, :]
-    else:
-        return (
-            tl.arange(0, SLICES)[:, None, None] * (BK // SLICES)
-            + tl.arange(0, BK // SLICES)[None, None, :]
-        )
-
-
-@triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
-    if EVEN:
-        return tl.load(pointers, eviction_policy="evict_first")
-    else:
-        return tl.load(pointers, inside, 0.0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _weight_tile(
-    W: tl.tensor, width: int, left: int, n_stride: int, k_stride: int,
-    SIZES: tl.constexpr, SHUFFLED: tl.constexpr, EVEN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The tile at `W`, where `width` outputs and `left` of K remain. Spare rows are not used."""
-    OUTPUTS: tl.constexpr = SIZES[0]
-    BN: tl.constexpr = SIZES[1]
-    BK: tl.constexpr = SIZES[2]
-    SLICES: tl.constexpr = SIZES[3]
-    if SHUFFLED:  # a panel of 16 outputs is contiguous, so read it whole and unshuffle it after
-        panels = tl.minimum(tl.arange(0, BN // 16), width // 16 - 1)[:, None]
-        along = tl.arange(0, 16 * BK)[None, :]
-        tile = _load(W + panels * 16 * n_stride + along, along < 16 * left, EVEN)
-        tile = tl.reshape(tile, (BN // 16, SLICES, BK // SLICES // 8, 16, 8))
-        tile = tl.permute(tile, (1, 0, 3, 2, 4))
-        if SLICES == 1:
-            return tl.reshape(tile, (BN, BK))
-        else:
-            return tl.reshape(tile, (SLICES, BN, BK // SLICES))
-    else:
-        n, k = tl.minimum(tl.arange(0, BN), width - 1)[:, None], _depths(BK, SLICES)
-        inside = k < left
-        if OUTPUTS < BN:
-            inside = (n < OUTPUTS) if EVEN else (n < OUTPUTS) & inside
-        return _load(W + n * n_stride + k * k_stride, inside, EVEN and OUTPUTS == BN)
-
-
-@triton.jit
-def _accumulate(total: tl.tensor, w: tl.tensor, x: tl.tensor, BM: tl.constexpr) -> tl.tensor:
-    if BM == 1:
-        return total + w.to(tl.float32) * x.to(tl.float32)
-    elif len(w.shape) == 2:
-        return tl.dot(w, tl.trans(x), total)
-    else:
-        return tl.dot(w, tl.permute(x, (0, 2, 1)), total)
-
-
-@triton.jit
-def _collect(total: tl.tensor, BM: tl.constexpr) -> tl.tensor:
-    """`[outputs, rows]`."""
-    if BM == 1:
-        return tl.sum(total, 1, keep_dims=True)
-    elif len(total.shape) == 3:
-        return tl.sum(total, 0)
-    else:
-        return total
-
-
-@triton.jit
-def _biased(
-    y: tl.tensor, Bias: tl.tensor, n: tl.tensor, inside: tl.tensor, scale: float
-) -> tl.tensor:
-    y *= scale
-    if Bias is not None:
-        y += tl.load(Bias + n, inside, 0.0).to(tl.float32)
-    return y
-
-
-@triton.jit(do_not_specialize=["rows"])
-def rocmfx_linear(
-    X: tl.tensor, Weights: tl.tuple, Biases: tl.tuple, Outs: tl.tuple, widths: tl.tuple,
-    rows: int, depth: int, x_stride: int, n_stride: int, k_stride: int, scale: float,
-    BM: tl.constexpr, OUTPUTS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    SLICES: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, SHUFFLED: tl.constexpr,
-    EVEN: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue.
-
-    A workgroup has OUTPUTS of N, in a tile of BN, which is the next power of two.
-    """
-    SIZES: tl.constexpr = (OUTPUTS, BN, BK, SLICES)
-    row_blocks = tl.cdiv(rows, BM)  # neighbours share a weight tile, and so its trip from memory
-    block, first_row = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks * BM
-    W, width, which = Weights[0], widths[0], 0
-    for index in tl.static_range(1, 1 if GATED else len(Weights)):
-        is_later = block >= tl.cdiv(width, OUTPUTS)
-        block -= tl.where(is_later, tl.cdiv(width, OUTPUTS), 0)
-        W = tl.where(is_later, Weights[index], W)
-        width, which = tl.where(is_later, widths[index], width), tl.where(is_later, index, which)
-
-    share = tl.cdiv(depth, BK * SPLITS) * BK
-    first = tl.program_id(1) * share
-    last = tl.minimum(first + share, depth)
-    step = 16 if SHUFFLED else k_stride
-    corner = (block * OUTPUTS).to(tl.int64) * n_stride + first.to(tl.int64) * step
-    m, k = tl.arange(0, BM)[:, None], _depths(BK, SLICES)
-    X += first_row.to(tl.int64) * x_stride + first
-
-    if BM == 1:
-        total = tl.zeros((BN, BK), tl.float32)
-    elif SLICES == 1:
-        total = tl.zeros((BN, BM), tl.float32)
-    else:
-        total = tl.zeros((SLICES, BN, BM), tl.float32)
-    up = total
-    overlap.begin(OVERLAP)
-    for start in tl.range(first, last, BK, num_stages=STAGES):
-        left, remaining = last - start, width - block * OUTPUTS
-        inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
-        x = tl.load(X + m * x_stride + k, inside, 0.0)
-        w = _weight_tile(W + corner, remaining, left, n_stride, k_stride, SIZES, SHUFFLED, EVEN)
-        total = _accumulate(total, w, x, BM)
-        if GATED:
-            w = _weight_tile(
-                Weights[1] + corner, remaining, left, n_stride, k_stride, SIZES, SHUFFLED, EVEN
-            )
-            up = _accumulate(up, w, x, BM)
-        X += BK
-        corner += BK * step
-
-    n, m = block * OUTPUTS + tl.arange(0, BN)[:, None], first_row + tl.arange(0, BM)[None, :]
-    places = (tl.program_id(1) * rows + m).to(tl.int64) * width + n
-    is_ours = n < (width if OUTPUTS == BN else tl.minimum(width, (block + 1) * OUTPUTS))
-    total = _collect(total, BM)
-    for index in tl.static_range(len(Outs)):
-        if which == index:
-            y = activate(_biased(total, Biases[index], n, is_ours, scale), ACTIVATION)
-            if GATED:
-                y *= _biased(_collect(up, BM), Biases[1], n, is_ours, scale)
-            tl.store(Outs[index] + places, y, is_ours & (m < rows))
-
-
-@triton.jit
-def _summed(Parts: tl.tensor, inside: tl.tensor, size: int, SPLITS: tl.constexpr) -> tl.tensor:
-    total = tl.zeros(inside.shape, tl.float32)
-    for _ in tl.static_range(SPLITS):
-        total += tl.load(Parts, inside, 0.0)
-        Parts += size
-    return total
-
-
-@triton.jit
-def rocmfx_linear_finish(
-    Parts: tl.tensor, UpParts: tl.tensor, Bias: tl.tensor, UpBias: tl.tensor, Out: tl.tensor,
-    size: int, width: int, scale: float,
-    SPLITS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """The epilogue by itself, on partial sums `[SPLITS, M, N]`."""
-    blocks = tl.cdiv(width, BLOCK)
-    n = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    at, inside = (tl.program_id(0) // blocks).to(tl.int64) * width + n, n < width
-    overlap.begin(OVERLAP)
-    y = activate(
-        _biased(_summed(Parts + at, inside, size, SPLITS), Bias, n, inside, scale), ACTIVATION
-    )
-    if UpParts is not None:
-        y *= _biased(_summed(UpParts + at, inside, size, SPLITS), UpBias, n, inside, scale)
-    tl.store(Out + at, y, inside)
-
-
-def _empty_results(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: object,
-    shuffled: bool,
-    activation: str,
-    gated: bool,
-    *unused: object,
-) -> list[Tensor]:
-    return [
-        x.new_empty(x.shape[0], weight.shape[0]) for weight in (weights[:1] if gated else weights)
-    ]
-
-
-@launcher("linear", _empty_results)
-def linear(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    shuffled: bool,
-    activation: str,
-    gated: bool,
-    scale: float,
-    target: str,
-    tile: Sequence[int],
-) -> list[Tensor]:
-    gpu, (rows, depth) = targets.of_architecture(target), x.shape
-    widths = tuple(weight.shape[0] for weight in weights)
-    biases = tuple(None if bias is None else bias.contiguous() for bias in biases)
-    uses_vendor = not tile and rows > FEW_ROWS and x.is_cuda and not shuffled and scale == 1
-    if uses_vendor and activation == "none":
-        return [F.linear(x, w, b if b is None else b.to(x.dtype)) for w, b in zip(weights, biases)]
-    outs = _empty_results(x, weights, biases, shuffled, activation, gated)
-    if uses_vendor:
-        _finish([F.linear(x, w)[None] for w in weights], biases, outs, activation, scale, gpu)
-        return outs
-
-    if x.stride(1) != 1 or x.stride(0) > _WIDEST_STRIDE:
-        x = x.contiguous()
-    sizes = GemmTile(*tile) if tile else tiles(rows, widths, depth, gated, shuffled, gpu)[0]
-    is_split = sizes.splits > 1
-    sums = [x.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in widths if is_split]
-    blocks = sum(-(-out.shape[-1] // sizes.outputs) for out in sums or outs)
-    _triton.launch(
-        rocmfx_linear,
-        (blocks * -(-rows // sizes.rows), sizes.splits),
-        *(
-            x,
-            tuple(weights),
-            (None,) * len(widths) if is_split else biases,
-            tuple(sums or outs),
-            widths,
-        ),
-        *(rows, depth, x.stride(0), *weights[0].stride(), 1.0 if is_split else scale),
-        BM=sizes.rows,
-        OUTPUTS=sizes.outputs,
-        BN=sizes.padded_outputs,
-        BK=sizes.depth,
-        SLICES=sizes.slices,
-        SPLITS=sizes.splits,
-        STAGES=sizes.stages,
-        SHUFFLED=shuffled,
-        EVEN=depth % sizes.depth == 0,
-        ACTIVATION="none" if is_split else activation,
-        GATED=gated and not is_split,
-        num_warps=sizes.warps,
-        **overlap.options(gpu),
-        # The preshuffled layout is that of the 16x16 matrix instruction.
-        **({"matrix_instr_nonkdim": 16} if gpu.lanes == 64 else {}),
-    )
-    if is_split:
-        _finish(sums, biases, outs, activation, scale, gpu)
-    return outs
-
-
-def _finish(
-    sums: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    outs: Sequence[Tensor],
-    activation: str,
-    scale: float,
-    target: Target,
-) -> None:
-    up, up_bias = (sums[1], biases[1]) if len(outs) < len(sums) else (None, None)
-    for parts, bias, out in zip(sums, biases, outs):
-        _triton.launch(
-            rocmfx_linear_finish,
-            (out.shape[0] * -(-out.shape[1] // _FINISH_BLOCK),),
-            *(parts, up, bias, up_bias, out, out.numel(), out.shape[1], scale),
-            SPLITS=parts.shape[0],
-            ACTIVATION=activation,
-            BLOCK=_FINISH_BLOCK,
-            **overlap.options(target),
-        )
 
 
 class _TritonLinear(Kernel[Linear]):
@@ -301,8 +17,8 @@ class _TritonLinear(Kernel[Linear]):
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if reason := layout.why_ineligible(problem) or why_not_gpu(target):
             return reason
-        if (depth := problem.x.shape[1]) > _WIDEST_STRIDE:
-            return f"K={depth} is over {_WIDEST_STRIDE}"
+        if (depth := problem.x.shape[1]) > WIDEST_STRIDE:
+            return f"K={depth} is over {WIDEST_STRIDE}"
         if target.name == "gfx1250" and _triton.VERSION < (3, 8):
             return "Triton before 3.8 has no 16-bit matrix product for gfx1250: update Triton"
         return None
@@ -320,13 +36,10 @@ class _TritonLinear(Kernel[Linear]):
         return tiles(rows, problem.widths, depth, problem.gated, self.shuffled, target)
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        weights, epilogue = (
-            packs or problem.weights,
-            (problem.activation, problem.gated, problem.scale),
-        )
-        return tuple(
-            linear(problem.x, weights, problem.biases, self.shuffled, *epilogue, target.name, tile)
-        )
+        x, weights, biases = problem.x, packs or problem.weights, problem.biases
+        epilogue = problem.activation, problem.gated, problem.scale
+        results = launching.linear(x, weights, biases, self.shuffled, *epilogue, target.name, tile)
+        return tuple(results)
 
 
 class ShuffledLinear(_TritonLinear):
@@ -361,6 +74,6 @@ class InPlaceLinear(_TritonLinear):
         strides = problem.weights[0].stride()
         if any(weight.stride() != strides for weight in problem.weights):
             return "the weights have different strides"
-        if any(stride > _WIDEST_STRIDE for stride in strides):
-            return f"the weight's strides {strides} are over {_WIDEST_STRIDE}"
+        if any(stride > WIDEST_STRIDE for stride in strides):
+            return f"the weight's strides {strides} are over {WIDEST_STRIDE}"
         return None

@@ -1,0 +1,120 @@
+"""From tensors to launches: the one op behind our GEMM."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rocmfx import _triton, targets
+from rocmfx.kernels import overlap
+from rocmfx.kernels.linear import few_rows
+from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile, tiles
+from rocmfx.kernels.ops import launcher
+from rocmfx.targets import Target
+
+_FINISH_BLOCK = 1024
+
+
+def _empty_results(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: object,
+    shuffled: bool,
+    activation: str,
+    gated: bool,
+    *unused: object,
+) -> list[Tensor]:
+    return [
+        x.new_empty(x.shape[0], weight.shape[0]) for weight in (weights[:1] if gated else weights)
+    ]
+
+
+@launcher("linear", _empty_results)
+def linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    shuffled: bool,
+    activation: str,
+    gated: bool,
+    scale: float,
+    target: str,
+    tile: Sequence[int],
+) -> list[Tensor]:
+    """Without a `tile`, one is picked for this call, or many rows go to the vendor's GEMM."""
+    gpu, (rows, depth) = targets.of_architecture(target), x.shape
+    widths = tuple(weight.shape[0] for weight in weights)
+    biases = tuple(None if bias is None else bias.contiguous() for bias in biases)
+    uses_vendor = not tile and rows > FEW_ROWS and x.is_cuda and not shuffled and scale == 1
+    if uses_vendor and activation == "none":
+        return [F.linear(x, w, b if b is None else b.to(x.dtype)) for w, b in zip(weights, biases)]
+    outs = _empty_results(x, weights, biases, shuffled, activation, gated)
+    if uses_vendor:
+        _finish([F.linear(x, w)[None] for w in weights], biases, outs, activation, scale, gpu)
+        return outs
+
+    if x.stride(1) != 1 or x.stride(0) > few_rows.WIDEST_STRIDE:
+        x = x.contiguous()
+    sizes = GemmTile(*tile) if tile else tiles(rows, widths, depth, gated, shuffled, gpu)[0]
+    is_split = sizes.splits > 1
+    sums = [x.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in widths if is_split]
+    blocks = sum(-(-out.shape[-1] // sizes.outputs) for out in sums or outs)
+    _triton.launch(
+        few_rows.rocmfx_linear,
+        (blocks * -(-rows // sizes.rows), sizes.splits),
+        x,
+        Weights=tuple(weights),
+        Biases=(None,) * len(widths) if is_split else biases,
+        Outs=tuple(sums or outs),
+        widths=widths,
+        rows=rows,
+        depth=depth,
+        x_stride=x.stride(0),
+        n_stride=weights[0].stride(0),
+        k_stride=weights[0].stride(1),
+        scale=1.0 if is_split else scale,
+        BM=sizes.rows,
+        OUTPUTS=sizes.outputs,
+        BN=sizes.padded_outputs,
+        BK=sizes.depth,
+        SLICES=sizes.slices,
+        SPLITS=sizes.splits,
+        STAGES=sizes.stages,
+        SHUFFLED=shuffled,
+        EVEN=depth % sizes.depth == 0,
+        ACTIVATION="none" if is_split else activation,
+        GATED=gated and not is_split,
+        num_warps=sizes.warps,
+        **overlap.options(gpu),
+        # The preshuffled layout is that of the 16x16 matrix instruction.
+        **({"matrix_instr_nonkdim": 16} if gpu.lanes == 64 else {}),
+    )
+    if is_split:
+        _finish(sums, biases, outs, activation, scale, gpu)
+    return outs
+
+
+def _finish(
+    sums: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    outs: Sequence[Tensor],
+    activation: str,
+    scale: float,
+    target: Target,
+) -> None:
+    """The epilogue, on partial sums `[splits, M, N]`. A gate has two of those for one result."""
+    up, up_bias = (sums[1], biases[1]) if len(outs) < len(sums) else (None, None)
+    for parts, bias, out in zip(sums, biases, outs):
+        _triton.launch(
+            few_rows.rocmfx_linear_finish,
+            (out.shape[0] * -(-out.shape[1] // _FINISH_BLOCK),),
+            *(parts, up, bias, up_bias, out),
+            size=out.numel(),
+            width=out.shape[1],
+            scale=scale,
+            SPLITS=parts.shape[0],
+            ACTIVATION=activation,
+            BLOCK=_FINISH_BLOCK,
+            **overlap.options(target),
+        )
