@@ -16,7 +16,7 @@ from torch import Tensor
 from rocmfx import _torch, timing
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.base import Kernel, Tensors, Tile, dtype_name
-from rocmfx.kernels.linear import launching, layout, reference
+from rocmfx.kernels.linear import launching, layout, stacking
 from rocmfx.kernels.ops import opaque
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
@@ -113,13 +113,13 @@ class _AiterGemm(Kernel[Linear]):
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if target.name != self.architecture:
             return f"it runs on {self.architecture}, not {target.name}"
-        return layout.why_ineligible(problem) or reference.why_not_stacked(problem)
+        return layout.why_ineligible(problem) or stacking.why_not_stacked(problem)
 
     def futility(self, problem: Linear, target: Target) -> str | None:
         return layout.why_too_small(sum(problem.widths), problem.x.shape[1])
 
     def pack(self, problem: Linear, target: Target) -> Tensors:
-        weight, *bias = reference.stacked(problem)
+        weight, *bias = stacking.stacked(problem)
         return layout.shuffle_weight(weight), *bias
 
 
@@ -137,10 +137,10 @@ class AiterHipbMm(_AiterGemm):
         solutions: list[int] = []
         if not aiter_library.why_missing("hipb_findallsols") and problem.x.shape[0]:
             like = problem.map(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=device))
-            packs = reference.stacked(like)
+            packs = stacking.stacked(like)
             with _extension.turn(device) as is_ours, contextlib.suppress(RuntimeError):
                 find = aiter_library.function("hipb_findallsols")
-                bias = reference.stacked_bias(like, packs)
+                bias = stacking.stacked_bias(like, packs)
                 if is_ours:
                     solutions = find(
                         mat1=like.x,
@@ -152,10 +152,9 @@ class AiterHipbMm(_AiterGemm):
         return [Solution(index) for index in (-1, *solutions[:_MOST_SOLUTIONS])]
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        bias = reference.stacked_bias(problem, packs)
-        return reference.unstacked(
-            problem, hipb_mm(problem.x, packs[0], bias, tile[0] if tile else -1)
-        )
+        bias = stacking.stacked_bias(problem, packs)
+        product = hipb_mm(problem.x, packs[0], bias, tile[0] if tile else -1)
+        return stacking.unstacked(problem, product)
 
 
 class AiterAssemblyGemm(_AiterGemm):
@@ -171,8 +170,8 @@ class AiterAssemblyGemm(_AiterGemm):
         return layout.why_not_shuffled(sum(problem.widths), problem.x.shape[1], (64, 32))
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        x, shuffled, bias = problem.x, packs[0], reference.stacked_bias(problem, packs)
+        x, shuffled, bias = problem.x, packs[0], stacking.stacked_bias(problem, packs)
         is_large = _torch.surely(x.shape[0] >= _LARGE_TILE) and len(shuffled) % _LARGE_TILE == 0
         if bias is not None and is_large:
-            return reference.unstacked(problem, gemm_a16w16_asm(x, shuffled, None) + bias)
-        return reference.unstacked(problem, gemm_a16w16_asm(x, shuffled, bias))
+            return stacking.unstacked(problem, gemm_a16w16_asm(x, shuffled, None) + bias)
+        return stacking.unstacked(problem, gemm_a16w16_asm(x, shuffled, bias))

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 
 from rocmfx.kernels.base import Kernel, Tensors, Tile
-from rocmfx.kernels.linear import reference
+from rocmfx.kernels.linear import stacking
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
 
@@ -19,7 +19,7 @@ class MergedLinear(Kernel[Linear]):
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if len(problem.weights) == 1:
             return "there is one weight, so nothing to merge"
-        return reference.why_not_stacked(problem)
+        return stacking.why_not_stacked(problem)
 
     def futility(self, problem: Linear, target: Target) -> str | None:
         if (rows := problem.x.shape[0]) > _MOST_ROWS:
@@ -30,8 +30,8 @@ class MergedLinear(Kernel[Linear]):
         return "merging is no faster on a CPU" if target.vendor == "cpu" else None
 
     def pack(self, problem: Linear, target: Target) -> Tensors:
-        return reference.stacked(problem)
+        return stacking.stacked(problem)
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        bias = reference.stacked_bias(problem, packs)
-        return reference.unstacked(problem, F.linear(problem.x, packs[0], bias))
+        bias = stacking.stacked_bias(problem, packs)
+        return stacking.unstacked(problem, F.linear(problem.x, packs[0], bias))

@@ -1,10 +1,11 @@
 """Linear on 4-bit weights, with no 16-bit copy of them."""
 
 from rocmfx.kernels.base import Operation
-from rocmfx.kernels.linear_4bit import reference
 from rocmfx.kernels.linear_4bit.aiter_kernel import AiterW4A4
+from rocmfx.kernels.linear_4bit.aten_kernel import AtenLinear4bit
 from rocmfx.kernels.linear_4bit.direct_kernel import DirectLinear4bit
 from rocmfx.kernels.linear_4bit.examples import examples
+from rocmfx.kernels.linear_4bit.reference import reference
 from rocmfx.kernels.linear_4bit.scaled_kernel import TritonW4A4
 from rocmfx.kernels.linear_4bit.staged_kernel import GluonLinear4bit
 from rocmfx.kernels.linear_4bit.triton_kernel import TritonLinear4bit
@@ -12,14 +13,14 @@ from rocmfx.problems.linear_4bit import Linear4bit
 
 OPERATION = Operation(
     Linear4bit,
-    reference.reference,
+    reference,
     [
         AiterW4A4(),
         GluonLinear4bit(),
         DirectLinear4bit(),
         TritonW4A4(),
         TritonLinear4bit(),
-        reference.AtenLinear4bit(),
+        AtenLinear4bit(),
     ],
     examples,
 )
