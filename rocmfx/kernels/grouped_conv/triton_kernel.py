@@ -19,7 +19,7 @@ from torch import Tensor
 from rocmfx import _torch, _triton, layouts
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu, why_not_half
 from rocmfx.kernels.grouped_conv import tiles
-from rocmfx.kernels.grouped_conv.launch import Recipe, grouped_conv
+from rocmfx.kernels.grouped_conv.launching import Request, grouped_conv
 from rocmfx.kernels.grouped_conv.layer import Layer
 from rocmfx.problems.grouped_conv import GroupedConv
 from rocmfx.targets import KIB, Target
@@ -67,10 +67,10 @@ class _Conv(Kernel[GroupedConv]):
             x = layouts.relayout(x, _order(channels_last))
         if p.group_in >= 16:  # every program reads its weights, so let them come in vectors
             weight = layouts.relayout(weight, layouts.CHANNELS_LAST)
-        recipe = Recipe(self.method, _layer(p, channels_last, pitch), target.name, tuple(tile))
+        request = Request(self.method, _layer(p, channels_last, pitch), target.name, tuple(tile))
         vectors = p.bias, p.mean, p.variance, p.gamma, p.beta
         bias, mean, variance, gamma, beta = (v if v is None else v.contiguous() for v in vectors)
-        y = grouped_conv(x, weight, bias, mean, variance, gamma, beta, recipe.encoded())
+        y = grouped_conv(x, weight, bias, mean, variance, gamma, beta, request.encoded())
         return (y.mT if is_upright else y,)
 
     def _arranged(self, problem: GroupedConv) -> tuple[GroupedConv, bool, bool]:
@@ -86,9 +86,26 @@ class _Conv(Kernel[GroupedConv]):
 
 
 def _layer(p: GroupedConv, channels_last: bool, pitch: int | None) -> Layer:
-    groups, padding = (p.groups, p.group_in, p.group_out), (*p.padding[0], *p.padding[1])
-    layout, epilogue = (channels_last, pitch or int(p.x.shape[1])), (p.epsilon, p.activation)
-    return Layer(*groups, *p.taps, *p.stride, *p.dilation, *padding, *layout, *epilogue)
+    (above, below), (left, right) = p.padding
+    return Layer(
+        groups=p.groups,
+        group_in=p.group_in,
+        group_out=p.group_out,
+        taps_h=p.taps[0],
+        taps_w=p.taps[1],
+        stride_h=p.stride[0],
+        stride_w=p.stride[1],
+        dilation_h=p.dilation[0],
+        dilation_w=p.dilation[1],
+        pad_h=above,
+        pad_below=below,
+        pad_w=left,
+        pad_right=right,
+        channels_last=channels_last,
+        pitch=pitch or int(p.x.shape[1]),
+        epsilon=p.epsilon,
+        activation=p.activation,
+    )
 
 
 def _order(channels_last: bool) -> tuple[int, ...]:
@@ -184,10 +201,8 @@ class MergedConv(_Conv):
         if reason := _why_too_many_taps(problem, tiles.most_merged_taps(width, target)):
             return reason
         layer = _layer(problem, True, None)
-        needed, room = (
-            tiles.filter_bytes(layer, tiles.block_of(layer, 16, target)),
-            target.shared_bytes,
-        )
+        needed = tiles.filter_bytes(layer, tiles.block_of(layer, 16, target))
+        room = target.shared_bytes
         if target.vendor == "nvidia" and needed > room * 3 // 4:  # AMD keeps it in registers
             return f"its filter takes {needed // KIB} of {room // KIB} KiB of shared memory"
         return _why_no_matrix_unit(target)

@@ -69,14 +69,15 @@ def _planar(layer: Layer, width: int, shape: Shape, target: Target, numbers: Sha
 _PLANNERS = {"merged": _merged, "depthwise": _depthwise, "streamed": _streamed, "planar": _planar}
 
 
-class Recipe(NamedTuple):
-    """All that a launch needs besides its tensors.
+class Request(NamedTuple):
+    """All that the op needs besides its tensors.
 
-    It crosses the dispatcher as one string: as separate numbers, it would cost more host time
-    than the rest of the launch.
+    An op's arguments cannot be records, and as twenty separate numbers these would cost more host
+    time than the rest of the launch. So the op takes them as one JSON string.
     """
 
     method: str
+    """Which kernel: a key of `_PLANNERS` and of `tiles.TABLES`."""
     layer: Layer
     target: str
     tile: Shape
@@ -86,7 +87,7 @@ class Recipe(NamedTuple):
         return json.dumps(self._asdict() | {"layer": self.layer._asdict()})
 
     @classmethod
-    def decoded(cls, text: str) -> "Recipe":
+    def decoded(cls, text: str) -> "Request":
         fields = json.loads(text)
         return cls(**fields | {"layer": Layer(**fields["layer"]), "tile": tuple(fields["tile"])})
 
@@ -102,11 +103,12 @@ def _result(layer: Layer, shape: Sequence[int]) -> tuple[Shape, Shape]:
     return result, tuple(layouts.dense_strides(result, order))
 
 
-_decoded = functools.lru_cache(1024)(Recipe.decoded)
+_decoded = functools.lru_cache(1024)(Request.decoded)
 
 
 def _fake(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty_strided(*_result(_decoded(rest[-1]).layer, x.shape))
+    request = rest[-1]
+    return x.new_empty_strided(*_result(_decoded(request).layer, x.shape))
 
 
 @launcher("grouped_conv", _fake)
@@ -118,9 +120,9 @@ def grouped_conv(
     variance: Tensor | None,
     gamma: Tensor | None,
     beta: Tensor | None,
-    recipe: str,
+    request: str,
 ) -> Tensor:
-    method, layer, architecture, tile = _decoded(recipe)
+    method, layer, architecture, tile = _decoded(request)
     outputs, inputs, down, across = weight.stride()
     layer = layer._replace(weight_out=outputs, weight_in=inputs, weight_h=down, weight_w=across)
     target, (shape, strides) = targets.of_architecture(architecture), _result(layer, x.shape)
