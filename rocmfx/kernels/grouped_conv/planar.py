@@ -8,7 +8,7 @@ window instead would be unaligned, and so go two bytes at a time.
 import triton
 import triton.language as tl
 
-from rocmfx.kernels.grouped_conv.layer import affine, finish
+from rocmfx.kernels.grouped_conv.steps import affine, finish
 
 RUN = tl.constexpr(8)
 

@@ -10,7 +10,7 @@ The outputs of a patch lie `dilation` apart, which makes its inputs a dense grid
 import triton
 import triton.language as tl
 
-from rocmfx.kernels.grouped_conv.layer import (
+from rocmfx.kernels.grouped_conv.steps import (
     affine,
     block_channels,
     direct_sum,

@@ -7,7 +7,7 @@ the registers, provides the reuse.
 import triton
 import triton.language as tl
 
-from rocmfx.kernels.grouped_conv.layer import (
+from rocmfx.kernels.grouped_conv.steps import (
     affine,
     block_channels,
     direct_sum,
