@@ -19,7 +19,9 @@ def examples(device: torch.device) -> Iterator[Mxfp4Quant]:
     yield Mxfp4Quant(random(2, 4, 9, 128).transpose(1, 2), 512, bf16)
     for k in (4096, 16384):
         yield Mxfp4Quant(
-            *(random(5, k), k, bf16),
+            random(5, k),
+            k,
+            bf16,
             residual=random(5, k),
             total_dtype=bf16,
             eps=1e-5,

@@ -84,7 +84,7 @@ def mxfp4_quant_kernel(
     second_stride: int,
     eps: float,
     K: gl.constexpr,
-    RECIPE: gl.constexpr,
+    FORM: gl.constexpr,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     BUFFERS: gl.constexpr,
@@ -118,24 +118,24 @@ def mxfp4_quant_kernel(
             tdm.async_wait(0)
 
         total = xs.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        if second is not None and RECIPE.norm:
+        if second is not None and FORM.norm:
             total += seconds.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        total = steps.rounded(total, RECIPE.total_dtype)
+        total = steps.rounded(total, FORM.total_dtype)
         if total_out is not None:
             _store(total_out, total, place, 1)
-        value = steps.transform(total, eps, K, RECIPE)
+        value = steps.transform(total, eps, K, FORM)
         if weight is not None:
-            value = steps.weighted(value, weights.to(gl.float32), RECIPE)
-        elif second is not None and not RECIPE.norm:
+            value = steps.weighted(value, weights.to(gl.float32), FORM)
+        elif second is not None and not FORM.norm:
             value *= seconds.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        value = steps.rounded(value, RECIPE.dtype)
+        value = steps.rounded(value, FORM.dtype)
         if value_out is not None:
             _store(value_out, value, place, 1)
 
-        words, scales = steps.quantize(value, RECIPE)
+        words, scales = steps.quantize(value, FORM)
         _store(words_out, words, place, 8)
         rows, blocks = _indices(scales, place[0], start // 32)
-        offsets = steps.scale_offsets(rows * (K // 32) + blocks, RECIPE.shuffled_columns)
+        offsets = steps.scale_offsets(rows * (K // 32) + blocks, FORM.shuffled_columns)
         gl.store(scales_out + offsets, scales, (rows < row_count) & (blocks < K // 32))
 
 
@@ -163,7 +163,7 @@ def _launch(problem: Mxfp4Quant, outputs: launching.Outputs, target: str, tile: 
         (-(-down // turns) * across,),
         *(x, second, weight, outputs.codes.view(torch.int32), *outputs[1:]),
         *(len(x), turns, x.stride(0), 0 if second is None else second.stride(0)),
-        *(problem.eps or 0.0, k, launching.recipe_of(problem, target), rows, columns, buffers),
+        *(problem.eps or 0.0, k, launching.form_of(problem, target), rows, columns, buffers),
         num_warps=warps,
     )
 

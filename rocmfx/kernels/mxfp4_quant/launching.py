@@ -23,7 +23,7 @@ _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Form:
     """The constants of a problem, as kernels read them."""
 
     total_dtype: tl.dtype
@@ -33,10 +33,14 @@ class Recipe:
     factor_offset: float
     dtype: tl.dtype
     carry: int
+    """The scale mode's entry in `CARRIES`."""
     torchao_rceil: bool
     inverse_at_zero: float | None
+    """What torchao multiplies by under scale 0. None keeps to the formula."""
     native: bool
+    """Encode with gfx950's own conversion."""
     shuffled_columns: int
+    """The scales in a row, if they are to be shuffled, and otherwise 0."""
 
 
 class Outputs(NamedTuple):
@@ -67,20 +71,20 @@ def why_not_matrices(*operands: Tensor | None) -> str | None:
     return None
 
 
-def recipe_of(problem: Mxfp4Quant, target: str) -> Recipe:
+def form_of(problem: Mxfp4Quant, target: str) -> Form:
     is_rceil = problem.scale_mode == "rceil"
-    return Recipe(
-        _TRITON_DTYPES[problem.total_dtype],
-        problem.activation,
-        problem.eps is not None,
-        _TRITON_DTYPES[problem.inner_dtype],
-        problem.factor_offset,
-        _TRITON_DTYPES[problem.dtype],
-        CARRIES[problem.scale_mode],
-        problem.like_torchao and is_rceil,
-        (1.0 if is_rceil else 2.0**126) if problem.like_torchao else None,
-        target == "gfx950",
-        problem.width // BLOCK if problem.shuffle else 0,
+    return Form(
+        total_dtype=_TRITON_DTYPES[problem.total_dtype],
+        activation=problem.activation,
+        norm=problem.eps is not None,
+        inner_dtype=_TRITON_DTYPES[problem.inner_dtype],
+        factor_offset=problem.factor_offset,
+        dtype=_TRITON_DTYPES[problem.dtype],
+        carry=CARRIES[problem.scale_mode],
+        torchao_rceil=problem.like_torchao and is_rceil,
+        inverse_at_zero=(1.0 if is_rceil else 2.0**126) if problem.like_torchao else None,
+        native=target == "gfx950",
+        shuffled_columns=problem.width // BLOCK if problem.shuffle else 0,
     )
 
 
@@ -101,7 +105,8 @@ def _present(outputs: Outputs) -> list[Tensor]:
 
 
 def _fake(*args: Any) -> list[Tensor]:
-    return _present(_allocate(Mxfp4Quant(*args[:-2])))
+    *fields, _target, _tile = args
+    return _present(_allocate(Mxfp4Quant(*fields)))
 
 
 def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], Tensors]:
@@ -128,9 +133,9 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
         tile: list[int],
     ) -> list[Tensor]:
         problem = Mxfp4Quant(
-            *(x, width, dtype, scale_mode, shuffle, like_torchao, residual, total_dtype),
-            *(activation, eps, inner_dtype, factor, factor_offset, keep_total, keep_value),
-        )
+            x, width, dtype, scale_mode, shuffle, like_torchao, residual, total_dtype,
+            activation, eps, inner_dtype, factor, factor_offset, keep_total, keep_value,
+        )  # fmt: skip
         outputs = _allocate(problem)
         if outputs.scales.numel() * BLOCK != x.numel():
             outputs.scales.fill_(PADDING_SCALE)
