@@ -13,7 +13,7 @@ from rocmfx.targets import Target
 
 
 def options(target: Target) -> dict[str, Any]:
-    """For the launch of a kernel that calls `begin(OVERLAP)`."""
+    """For the launch of a kernel that calls `begin` or `wait` before its first load or store."""
     if target.capability >= 90:
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
@@ -21,7 +21,25 @@ def options(target: Target) -> dict[str, Any]:
 
 @triton.jit
 def begin(OVERLAP: tl.constexpr) -> None:
-    """Must come before the kernel's first load or store."""
+    """Let the next kernel start, and wait for the one before."""
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def wait(OVERLAP: tl.constexpr) -> None:
+    """Wait for the kernel before, without letting the next one start early.
+
+    Its workgroups would crowd onto whichever multiprocessors had room first, which costs a kernel
+    that is bound by decoding more than the launch does.
+    """
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def admit_next(OVERLAP: tl.constexpr) -> None:
+    """After `wait`, let the next kernel start before this one ends."""
+    if OVERLAP:
+        gdc_launch_dependents()

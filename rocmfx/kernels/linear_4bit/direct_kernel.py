@@ -138,7 +138,7 @@ def linear_4bit_direct_kernel(
     x_offsets = m * K + k + _along(32, 3, INPUTS)
     if TABLES is not None:
         tables = decode.tables_in_registers(TABLES, PTX)
-    splitting.begin(OVERLAP)
+    overlap.wait(OVERLAP)
 
     queue: gl.tuple = ()
     for early in gl.static_range(AHEAD):

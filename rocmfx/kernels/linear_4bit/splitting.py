@@ -11,24 +11,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.targets import Target
 
 _BLOCK = 512
-
-
-@triton.jit
-def begin(OVERLAP: tl.constexpr) -> None:
-    """Wait for the kernel before, without letting the next one start early.
-
-    Its workgroups would crowd onto whichever multiprocessors had room first, which costs a kernel
-    that is bound by decoding more than the launch does.
-    """
-    if OVERLAP:
-        gdc_wait()
 
 
 @triton.jit
@@ -54,7 +42,7 @@ def linear_4bit_sum(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    begin(OVERLAP)
+    overlap.wait(OVERLAP)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(shares + at, at < size)
     for _ in tl.static_range(1, SPLITS):

@@ -11,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from rocmfx import _triton
 from rocmfx.kernels import overlap
@@ -224,13 +223,12 @@ def linear_4bit_staged_kernel(
     blocks = gl.minimum(first_column + own_row, N - 1) * (K // BLOCK) + start // BLOCK + own_block
     LAST: gl.constexpr = N * (K // BLOCK) - 1
 
-    splitting.begin(OVERLAP)
+    overlap.wait(OVERLAP)
     streams = x_stream, word_stream, scale_stream
     total, largest = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, True)
     if FORMAT.tables is None and gl.max(largest) > decode.LARGEST_QUICK_SCALE:
         total, _ = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, False)
-    if OVERLAP:  # late enough not to crowd, and early enough to hide the next launch
-        gdc_launch_dependents()
+    overlap.admit_next(OVERLAP)  # late enough not to crowd, and early enough to hide its launch
     epilogue.store(total, out, bias, (first_row, first_column), (rows, N), BM, 32)
 
 

@@ -65,7 +65,7 @@ def linear_4bit_kernel(
     x += first_row * K
     if TABLES is not None:
         tables = decode.tables_in_registers(TABLES, PTX)
-    splitting.begin(OVERLAP)
+    overlap.wait(OVERLAP)
 
     # The weight is the left operand, which is the one that matrix units take from registers.
     total = tl.zeros((BN, BM), tl.float32)
