@@ -7,7 +7,7 @@ from rocmfx.kernels.linear_4bit.direct_kernel import DirectLinear4bit
 from rocmfx.kernels.linear_4bit.examples import examples
 from rocmfx.kernels.linear_4bit.reference import reference
 from rocmfx.kernels.linear_4bit.scaled_kernel import TritonW4A4
-from rocmfx.kernels.linear_4bit.staged_kernel import GluonLinear4bit
+from rocmfx.kernels.linear_4bit.staged_kernel import StagedLinear4bit
 from rocmfx.kernels.linear_4bit.triton_kernel import TritonLinear4bit
 from rocmfx.problems.linear_4bit import Linear4bit
 
@@ -16,7 +16,7 @@ OPERATION = Operation(
     reference,
     [
         AiterW4A4(),
-        GluonLinear4bit(),
+        StagedLinear4bit(),
         DirectLinear4bit(),
         TritonW4A4(),
         TritonLinear4bit(),

@@ -1,21 +1,18 @@
-"""What the kernels that decode their weight share: one op signature, and W4A4's expanded input."""
+"""What the kernels that decode their weight share: one op signature, and one base class."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from rocmfx import _triton, targets
+from rocmfx import targets
 from rocmfx.kernels.base import Kernel, Tensors, Tile
-from rocmfx.kernels.linear_4bit import decode, formats, operands
+from rocmfx.kernels.linear_4bit import expanding, formats, operands
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
 
-_BLOCKS_A_PROGRAM = 128
 _MOST_ROWS_WORTH_TIMING = 1024
 _MOST_ROWS_THAT_PAY = 128
 
@@ -68,30 +65,6 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor if is_aligned else tensor.clone()
 
 
-@triton.jit
-def expand_mxfp4_kernel(
-    words: tl.tensor, scales: tl.tensor, out: tl.tensor, count: int, BLOCKS: tl.constexpr
-) -> None:
-    block = (tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
-    codes = tl.load(words + block * 4 + tl.arange(0, 4)[None, :], block < count)
-    factors = decode.repeated(tl.load(scales + block, block < count).to(tl.int32), 4)
-    values = decode.mxfp4(codes, factors, tl.bfloat16, False)
-    tl.store(out + block * 32 + tl.arange(0, 32)[None, :], values, block < count)
-
-
-def _expanded_like(codes: Tensor, scales: Tensor) -> Tensor:
-    return codes.new_empty((codes.shape[0], codes.shape[1] * 2), dtype=torch.bfloat16)
-
-
-@launcher("triton_expand_mxfp4", _expanded_like)
-def _expand(codes: Tensor, scales: Tensor) -> Tensor:
-    out, count = _expanded_like(codes, scales), scales.numel()
-    if count:
-        arguments = codes.view(torch.int32), scales, out, count, _BLOCKS_A_PROGRAM
-        _triton.launch(expand_mxfp4_kernel, (-(-count // _BLOCKS_A_PROGRAM),), *arguments)
-    return out
-
-
 class DecodingKernel(Kernel[Linear4bit]):
     op: ClassVar[Callable[..., Tensor]]
 
@@ -109,14 +82,13 @@ class DecodingKernel(Kernel[Linear4bit]):
 
     def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         if problem.input_scale_mode:
-            x = _expand(*operands.quantised_input(problem))
+            x = expanding.expand(*operands.quantised_input(problem))
         else:
             x = problem.x.contiguous()
         weight, *constants = formats.flattened(operands.weight_of(problem, packs))
         bias = operands.bias_of(problem)
-        return (
-            type(self).op(x, weight, problem.x.dtype, *constants, bias, target.name, list(tile)),
-        )
+        out = type(self).op(x, weight, problem.x.dtype, *constants, bias, target.name, list(tile))
+        return (out,)
 
 
 def why_too_many_rows(problem: Linear4bit, most: int) -> str | None:

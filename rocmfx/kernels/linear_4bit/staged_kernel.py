@@ -248,7 +248,7 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         )
 
 
-class GluonLinear4bit(launching.DecodingKernel):
+class StagedLinear4bit(launching.DecodingKernel):
     name = "gluon.linear_4bit"
     op = staticmethod(launching.as_op("gluon_linear_4bit", _launch))
 
