@@ -176,13 +176,26 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     if m > _MOST_ROWS and not tile:
         return triton_kernel.launch(call, target, tile)
     bm, bn, waves, ahead, splits = tile or tiles.for_direct(m, n, k, target)[0]
+    sums, words, inputs = _layouts(target.name, waves)
     with splitting.into(call.out, call.bias, splits, target) as destination:
         _triton.launch(
             linear_4bit_direct_kernel,
             (-(-m // bm) * -(-n // bn), splits),
-            *(call.x, call.words, call.scales, call.nested, *destination, m, n, k, call.format),
-            *(bm, bn, ahead, splits, *_layouts(target.name, waves)),
-            *(target.lanes, target.vendor == "nvidia", target.name == "gfx950"),
+            *(call.x, call.words, call.scales, call.nested, *destination),
+            rows=m,
+            N=n,
+            K=k,
+            FORMAT=call.format,
+            BM=bm,
+            BN=bn,
+            AHEAD=ahead,
+            SPLITS=splits,
+            SUMS=sums,
+            WORDS=words,
+            INPUTS=inputs,
+            LANES=target.lanes,
+            PTX=target.vendor == "nvidia",
+            NATIVE=target.name == "gfx950",
             num_warps=waves,
             **overlap.options(target),
         )

@@ -87,14 +87,22 @@ def _run(
     tile: list[int],
 ) -> Tensor:
     out = _allocate(x, x_scales, w, w_scales, swizzled, bias, dtype)
-    (m, n), k, card = out.shape, x.shape[1] * 2, targets.of_architecture(target)
-    bm, bn, bk, warps, stages, splits = tile or tiles.for_scaled(m, n, k, card)[0]
-    with splitting.into(out, bias, splits, card) as destination:
+    (m, n), k, gpu = out.shape, x.shape[1] * 2, targets.of_architecture(target)
+    bm, bn, bk, warps, stages, splits = tile or tiles.for_scaled(m, n, k, gpu)[0]
+    with splitting.into(out, bias, splits, gpu) as destination:
         _triton.launch(
             linear_w4a4_kernel,
             (-(-m // bm) * -(-n // bn), splits),
-            *(x, x_scales, w, w_scales, *destination, m, n, k, swizzled),
-            *(bm, bn, bk, splits, card.chiplets),
+            *(x, x_scales, w, w_scales, *destination),
+            rows=m,
+            N=n,
+            K=k,
+            SWIZZLED=swizzled,
+            BM=bm,
+            BN=bn,
+            BK=bk,
+            SPLITS=splits,
+            CHIPLETS=gpu.chiplets,
             num_warps=warps,
             num_stages=stages,
             matrix_instr_nonkdim=16 if bm < 128 else 32,

@@ -162,8 +162,16 @@ def _launch(problem: Mxfp4Quant, outputs: launching.Outputs, target: str, tile: 
         mxfp4_quant_kernel,
         (-(-down // turns) * across,),
         *(x, second, weight, outputs.codes.view(torch.int32), *outputs[1:]),
-        *(len(x), turns, x.stride(0), 0 if second is None else second.stride(0)),
-        *(problem.eps or 0.0, k, launching.form_of(problem, target), rows, columns, buffers),
+        row_count=len(x),
+        turns=turns,
+        x_stride=x.stride(0),
+        second_stride=0 if second is None else second.stride(0),
+        eps=problem.eps or 0.0,
+        K=k,
+        FORM=launching.form_of(problem, target),
+        ROWS=rows,
+        COLUMNS=columns,
+        BUFFERS=buffers,
         num_warps=warps,
     )
 

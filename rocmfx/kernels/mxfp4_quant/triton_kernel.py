@@ -100,13 +100,23 @@ def _launch(problem: Mxfp4Quant, outputs: launching.Outputs, target: str, tile: 
     rows, columns, warps = tile or tiles_for(problem, target)[0]
     operands = [x if each is None else each.expand_as(x) for each in (x, residual, factor)]
     sizes, strides = launching.merged_rows(x.shape, *(each.stride() for each in operands))
+    x_strides, residual_strides, factor_strides = (
+        (each.stride(-1), *leading) for each, leading in zip(operands, strides)
+    )
     _triton.launch(
         mxfp4_quant_kernel,
         (-(-row_count // rows) * -(-k // columns),),
         *(x, residual, factor, outputs.codes.view(torch.int32), *outputs[1:]),
-        *(row_count, sizes[:-1]),
-        *((each.stride(-1), *leading) for each, leading in zip(operands, strides)),
-        *(problem.eps or 0.0, k, launching.form_of(problem, target), rows, columns),
+        row_count=row_count,
+        sizes=sizes[:-1],
+        x_strides=x_strides,
+        residual_strides=residual_strides,
+        factor_strides=factor_strides,
+        eps=problem.eps or 0.0,
+        K=k,
+        FORM=launching.form_of(problem, target),
+        ROWS=rows,
+        COLUMNS=columns,
         num_warps=warps,
     )
 
