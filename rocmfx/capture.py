@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from rocmfx import _torch, messages, packs
 from rocmfx._torch import dynamo, retrace, shards
 from rocmfx.packs import Recipe
+from rocmfx.problems import HALVES
 
 aten = torch.ops.aten
 
@@ -111,7 +112,7 @@ def _spell_out_autocast(node: Node, fake_mode: _torch.FakeTensorMode) -> None:
     result = node.meta.get("val")
     if getattr(node.target, "overloadpacket", None) not in _AUTOCAST_DOWN:
         return
-    if not isinstance(result, Tensor) or result.dtype not in (torch.float16, torch.bfloat16):
+    if not isinstance(result, Tensor) or result.dtype not in HALVES:
         return
     is_attention = node.target is aten.scaled_dot_product_attention.default
     for operand in node.args[:3] if is_attention else node.all_input_nodes:

@@ -16,7 +16,7 @@ from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.registry import operation_of
 from rocmfx.measurement_cache import MeasurementCache, Outcome, fingerprint
 from rocmfx.options import Options
-from rocmfx.problems import summary
+from rocmfx.problems import HALVES, summary
 from rocmfx.sites import Site, on_meta
 from rocmfx.targets import Target
 from rocmfx.timing import Timing
@@ -24,7 +24,6 @@ from rocmfx.timing import Timing
 BASELINE = "inductor"
 
 _NO_MEMORY = "there was not enough free memory to measure it"
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,7 +228,7 @@ class _Bench:
         for node in module.graph.nodes:
             node.args, node.kwargs = _torch.tree_map_only(
                 torch.dtype,
-                lambda x: torch.float32 if x in _HALVES else x,
+                lambda x: torch.float32 if x in HALVES else x,
                 (node.args, dict(node.kwargs)),
             )
         module.recompile()

@@ -8,7 +8,8 @@ from typing import ClassVar, Generic
 import torch
 from torch import Tensor
 
-from rocmfx.problems import P
+from rocmfx import _triton
+from rocmfx.problems import HALVES, P
 from rocmfx.problems import dtype_name as dtype_name
 from rocmfx.targets import Target
 
@@ -115,7 +116,7 @@ class Operation(Generic[P]):
 
 
 def why_not_half(dtype: torch.dtype) -> str | None:
-    if dtype in (torch.float16, torch.bfloat16):
+    if dtype in HALVES:
         return None
     mend = ": cast the model to bf16 or fp16, or use autocast" if dtype == torch.float32 else ""
     return f"the dtype is {dtype_name(dtype)}, not bf16 or fp16{mend}"
@@ -127,4 +128,11 @@ def why_not_gpu(target: Target) -> str | None:
         return 'the tensors are not on a GPU: move the model, or try emulate="gfx942"'
     if target.vendor == "nvidia" and target.capability < 80:
         return f"{target.name} is older than sm_80, the first that Triton supports"
+    return None
+
+
+def why_no_matrix_product(target: Target) -> str | None:
+    """The limit of GEMMs that use `tl.dot` on fp16 or bf16."""
+    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
+        return "Triton before 3.8 has no 16-bit matrix product for gfx1250: update Triton"
     return None

@@ -18,7 +18,14 @@ from rocmfx.passes import linear, nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.linear import Spelling
 from rocmfx.passes.mxfp4_quant import to_mx
-from rocmfx.problems.linear_4bit import CodeBookWeight, DenseWeight, Linear4bit, Mxfp4Weight
+from rocmfx.problems import HALVES
+from rocmfx.problems.linear_4bit import (
+    OUR_SCALE_MODE,
+    CodeBookWeight,
+    DenseWeight,
+    Linear4bit,
+    Mxfp4Weight,
+)
 from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES, why_not_blocks
 
 aten = torch.ops.aten
@@ -140,13 +147,13 @@ def _match(
 def _quantised(spelling: Spelling, weight: Tensor, scheme: str) -> Match:
     if reason := why_not_blocks(nodes.value(spelling.x).shape[spelling.x_axes[-1]]):
         raise NearMiss(reason)
-    if weight.dtype not in (torch.float16, torch.bfloat16):
+    if weight.dtype not in HALVES:
         raise NearMiss(f"quantize takes bf16 and fp16 layers, not {weight.dtype}: cast the model")
     return _match(
         spelling,
         [spelling.weight],
         lambda weight: DenseWeight(spelling.matrix(weight)),
-        input_scale_mode="even" if scheme == "mxfp4_w4a4" else None,
+        input_scale_mode=OUR_SCALE_MODE if scheme == "mxfp4_w4a4" else None,
         required=True,
     )
 

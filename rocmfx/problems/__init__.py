@@ -14,6 +14,8 @@ from torch import Tensor
 
 P = TypeVar("P", bound="Problem")
 
+HALVES = (torch.float16, torch.bfloat16)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:

@@ -9,6 +9,9 @@ from rocmfx.problems import Problem
 ABSMAX_GROUP = 256
 """How many double-quantised maxima share a scale of their own."""
 
+OUR_SCALE_MODE = "even"
+"""The mode in which the `quantize` option quantises weights and inputs."""
+
 
 @dataclass(frozen=True, eq=False)
 class Mxfp4Weight(Problem):
@@ -46,7 +49,7 @@ class CodeBookWeight(Problem):
 
 @dataclass(frozen=True, eq=False)
 class DenseWeight(Problem):
-    """A 16-bit weight `[N, K]` that stands for its MXFP4 quantisation in mode `even`."""
+    """A 16-bit weight `[N, K]` that stands for its MXFP4 quantisation in `OUR_SCALE_MODE`."""
 
     values: Tensor
 

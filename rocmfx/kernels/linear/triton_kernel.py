@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from rocmfx import _triton
-from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
+from rocmfx.kernels.base import Kernel, Tensors, Tile, why_no_matrix_product, why_not_gpu
 from rocmfx.kernels.linear import launching, layout
 from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
 from rocmfx.kernels.linear.tiles import FEW_ROWS, tiles
@@ -19,9 +18,7 @@ class _TritonLinear(Kernel[Linear]):
             return reason
         if (depth := problem.x.shape[1]) > WIDEST_STRIDE:
             return f"K={depth} is over {WIDEST_STRIDE}"
-        if target.name == "gfx1250" and _triton.VERSION < (3, 8):
-            return "Triton before 3.8 has no 16-bit matrix product for gfx1250: update Triton"
-        return None
+        return why_no_matrix_product(target)
 
     def futility(self, problem: Linear, target: Target) -> str | None:
         if (rows := problem.x.shape[0]) > FEW_ROWS:

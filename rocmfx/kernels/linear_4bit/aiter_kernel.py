@@ -33,9 +33,7 @@ class AiterW4A4(Kernel[Linear4bit]):
         return problem.input_scale_mode is not None
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        if not problem.input_scale_mode:
-            return "it would quantise the input, which the model does not"
-        return operands.why_not_fp4(problem, target)
+        return operands.why_not_w4a4(problem, target)
 
     def pack(self, problem: Linear4bit, target: Target) -> Tensors:
         return operands.pack(problem)

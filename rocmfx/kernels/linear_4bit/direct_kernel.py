@@ -32,6 +32,7 @@ from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
 
 _MFMA_VERSIONS = {"gfx90a": 2, "gfx942": 3, "gfx950": 4}
+_TARGETS = (*_MFMA_VERSIONS, "sm_90")
 _MOST_ROWS = 32
 
 
@@ -206,10 +207,10 @@ class DirectLinear4bit(launching.DecodingKernel):
     op = staticmethod(launching.as_op("gluon_linear_4bit_direct", _launch))
 
     def is_for(self, problem: Linear4bit, target: Target) -> bool:
-        return target.name in (*_MFMA_VERSIONS, "sm_90")
+        return target.name in _TARGETS
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        if target.name not in (*_MFMA_VERSIONS, "sm_90"):
+        if target.name not in _TARGETS:
             return f"it has no layouts for {target.name}"
         if problem.input_scale_mode and target.name in operands.FP4_TARGETS:
             return f"{target.name} multiplies W4A4 without decoding it"

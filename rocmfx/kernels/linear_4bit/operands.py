@@ -5,7 +5,13 @@ from torch import Tensor
 
 from rocmfx.kernels.base import Tensors, why_not_gpu, why_not_half
 from rocmfx.kernels.mxfp4_quant.graph_ops import QUANTIZE
-from rocmfx.problems.linear_4bit import CodeBookWeight, DenseWeight, Linear4bit, Mxfp4Weight
+from rocmfx.problems.linear_4bit import (
+    OUR_SCALE_MODE,
+    CodeBookWeight,
+    DenseWeight,
+    Linear4bit,
+    Mxfp4Weight,
+)
 from rocmfx.targets import Target
 
 FP4_TARGETS = ("gfx950", "gfx1250")
@@ -15,7 +21,7 @@ FP4_TARGETS = ("gfx950", "gfx1250")
 def pack(problem: Linear4bit) -> Tensors:
     """Only a 16-bit weight is packed. Kernels read 4-bit weights where their library keeps them."""
     if isinstance(problem.weight, DenseWeight):
-        return tuple(QUANTIZE(problem.weight.values, "even", False, False))
+        return tuple(QUANTIZE(problem.weight.values, OUR_SCALE_MODE, False, False))
     return ()
 
 
@@ -53,7 +59,10 @@ def why_not(problem: Linear4bit, target: Target) -> str | None:
     return None
 
 
-def why_not_fp4(problem: Linear4bit, target: Target) -> str | None:
+def why_not_w4a4(problem: Linear4bit, target: Target) -> str | None:
+    """The limits of the kernels that give both operands to FP4 matrix instructions."""
+    if not problem.input_scale_mode:
+        return "it would quantise the input, which the model does not"
     if target.name not in FP4_TARGETS:
         return f"{target.name} has no FP4 matrix instructions"
     if isinstance(problem.weight, CodeBookWeight):

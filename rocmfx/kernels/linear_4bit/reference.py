@@ -8,6 +8,7 @@ from rocmfx.kernels.base import Tensors
 from rocmfx.kernels.mxfp4_quant import reference as mxfp4
 from rocmfx.problems.linear_4bit import (
     ABSMAX_GROUP,
+    OUR_SCALE_MODE,
     CodeBookWeight,
     DenseWeight,
     Linear4bit,
@@ -23,7 +24,7 @@ def reference(problem: Linear4bit) -> Tensors:
             *mxfp4.quantize(x, problem.input_scale_mode, problem.like_torchao), wide
         )
     if isinstance(weight, DenseWeight):
-        weight = Mxfp4Weight(*mxfp4.quantize(weight.values, "even"))
+        weight = Mxfp4Weight(*mxfp4.quantize(weight.values, OUR_SCALE_MODE))
     bias = None if bias is None else bias.to(wide)
     return (F.linear(x.to(wide), decoded(weight, wide), bias).to(problem.x.dtype),)
 

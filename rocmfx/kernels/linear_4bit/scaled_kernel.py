@@ -117,9 +117,7 @@ class TritonW4A4(Kernel[Linear4bit]):
         return problem.input_scale_mode is not None and target.vendor == "amd"
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        if not problem.input_scale_mode:
-            return "it would quantise the input, which the model does not"
-        return operands.why_not_fp4(problem, target)
+        return operands.why_not_w4a4(problem, target)
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
         return tiles.for_scaled(*problem.sizes, target)

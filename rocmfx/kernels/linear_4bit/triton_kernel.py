@@ -13,7 +13,7 @@ import triton.language as tl
 
 from rocmfx import _triton
 from rocmfx.kernels import overlap
-from rocmfx.kernels.base import Tile
+from rocmfx.kernels.base import Tile, why_no_matrix_product
 from rocmfx.kernels.linear_4bit import decode, formats, launching, splitting, tiles
 from rocmfx.problems.linear_4bit import CodeBookWeight, Linear4bit
 from rocmfx.targets import Target
@@ -131,9 +131,7 @@ class TritonLinear4bit(launching.DecodingKernel):
     op = staticmethod(launching.as_op("triton_linear_4bit", launch))
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        if target.name == "gfx1250" and _triton.VERSION < (3, 8):
-            return "Triton before 3.8 has no 16-bit matrix product for gfx1250: update Triton"
-        return super().refusal(problem, target)
+        return why_no_matrix_product(target) or super().refusal(problem, target)
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
         is_mxfp4 = not isinstance(problem.weight, CodeBookWeight)

@@ -17,6 +17,7 @@ from rocmfx.passes.attention.reading import Values, is_one, same
 from rocmfx.passes.attention.scores import Applied, Scores
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.passes.nodes import is_call, value
+from rocmfx.problems import HALVES
 from rocmfx.problems.attention import Attention, Term
 
 _LONGEST_TAIL = 6
@@ -136,7 +137,7 @@ def _replayed(
 def _sources(found: Found, dtype: torch.dtype) -> tuple[Operand, Operand, Operand, Node | None]:
     """Q, K, V and the table of pages, if there is one. `dtype` is that of the output."""
     # Widened operands are narrowed again only if the result is: else the user wants fp32.
-    leeway = Leeway(not found.is_sdpa, casts_from=dtype if dtype in reading.HALVES else None)
+    leeway = Leeway(not found.is_sdpa, casts_from=dtype if dtype in HALVES else None)
     q_lead, k_lead = (x.lead_sizes(value(x.node)) for x in (found.q, found.k))
     is_q_whole = not any(is_one(a) and not is_one(b) for a, b in zip(q_lead, k_lead))
     leeways = replace(leeway, repeats=is_q_whole), replace(leeway, repeats=True, scalings=False)
@@ -172,11 +173,11 @@ def _tail(result: Node, order: list[int]) -> tuple[list[Node], bool]:
     tail, useful, node = list[Node](), 0, result
     while len(tail) < _LONGEST_TAIL and (user := nodes.sole_user(node)) and user.args[0] is node:
         is_moved = not is_query[-2]
-        if nodes.is_cast(user) and value(user).dtype in reading.HALVES:
-            if value(node).dtype in reading.HALVES and value(node).dtype != value(user).dtype:
+        if nodes.is_cast(user) and value(user).dtype in HALVES:
+            if value(node).dtype in HALVES and value(node).dtype != value(user).dtype:
                 break
             useful = len(tail) + 1
-        elif is_copied and value(node).dtype in reading.HALVES:
+        elif is_copied and value(node).dtype in HALVES:
             break
         elif moved := reading.permutation(user):
             is_query = is_query if is_copied else [is_query[axis] for axis in moved]

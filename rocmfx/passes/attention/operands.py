@@ -12,6 +12,7 @@ from rocmfx.passes import nodes
 from rocmfx.passes.attention import reading
 from rocmfx.passes.attention.reading import is_one, same
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.problems import HALVES
 
 _DEEPEST = 16
 
@@ -67,7 +68,7 @@ def source(start: Operand, leeway: Leeway) -> Operand:
 
     def merit(each: Operand) -> tuple[bool, ...]:
         tensor = value(each.node)
-        return tensor.dtype in reading.HALVES, is_one(tensor.stride(each.columns))
+        return tensor.dtype in HALVES, is_one(tensor.stride(each.columns))
 
     return max(reversed([x for x in _upstream(start, leeway) if len(x.rows) == 1]), key=merit)
 

@@ -20,7 +20,6 @@ RESHAPES = (
 )
 MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Tensor, aten.mul_.Scalar)
 DIVIDES = (aten.div.Tensor, aten.div.Scalar, aten.div_.Tensor, aten.div_.Scalar)
-HALVES = (torch.float16, torch.bfloat16)
 
 Values = Sequence[Any]
 """The values of a match's inputs."""
