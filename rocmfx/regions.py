@@ -8,6 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from rocmfx import _torch
 from rocmfx.capture import Captured
 from rocmfx.passes.base import Match, NearMiss
+from rocmfx.passes.nodes import name_of
 
 _MOST_MOVED = 64
 
@@ -65,7 +66,7 @@ def _check_writes(match: Match, inside: set[Node], captured: Captured) -> None:
             if writer in inside:
                 _check_own_write(node, writer, match, inside)
             elif first < writer < last and _is_read_across(node, writer, spot, match, inside):
-                name = str(writer.target).removeprefix("aten.").partition(".")[0]
+                name = name_of(writer)
                 raise NearMiss(f"{name} writes in place to one of its tensors part-way through")
 
 

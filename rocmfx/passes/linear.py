@@ -109,10 +109,7 @@ def _read_tensordot(node: Node, *summed: Sequence[int]) -> Spelling | None:
 def _read_einsum(node: Node, equation: str, operands: Sequence[Node]) -> Spelling | None:
     if len(operands) != 2:
         return None
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if not arrow:
-        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    terms, right = nodes.einsum_sides(equation)
     spare = "".join(c for c in string.ascii_letters if c not in equation)
     dots = [nodes.value(x).dim() - len(term.replace("...", "")) for x, term in zip(operands, terms)]
     terms = [term.replace("...", spare[:count]) for term, count in zip(terms, dots)]

@@ -18,6 +18,7 @@ from rocmfx.passes import linear, nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.linear import Spelling
 from rocmfx.passes.mxfp4_quant import to_mx
+from rocmfx.passes.nodes import aten
 from rocmfx.problems import HALVES
 from rocmfx.problems.linear_4bit import (
     OUR_SCALE_MODE,
@@ -27,8 +28,6 @@ from rocmfx.problems.linear_4bit import (
     Mxfp4Weight,
 )
 from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES, why_not_blocks
-
-aten = torch.ops.aten
 
 
 def _bitsandbytes_op(name: str) -> Any:
@@ -48,7 +47,7 @@ class _Anchors(Collection[Any]):
         return any(op is each for each in self)
 
 
-def _recognise(node: Node, options: Options) -> Iterator[Match]:
+def recognise(node: Node, options: Options) -> Iterator[Match]:
     if node.target is _bitsandbytes_op("gemm_4bit"):
         yield _bitsandbytes(node)
     elif node.target is _bitsandbytes_op("gemv_4bit"):
@@ -269,4 +268,4 @@ def _code_book(name: str) -> tuple[float, ...]:
         return tuple(book.tolist())
 
 
-PASS = Pass("linear_4bit", _Anchors(), _recognise)
+PASS = Pass("linear_4bit", _Anchors(), recognise)

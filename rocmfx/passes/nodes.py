@@ -15,6 +15,10 @@ aten = torch.ops.aten
 
 CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default)
 DROPOUTS = (aten.dropout.default, aten.dropout_.default)
+COPIES = (aten.contiguous.default, aten.clone.default)
+SHAPE_SETTERS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+"""The reshapes that are given the whole new shape."""
+RESHAPES = (*SHAPE_SETTERS, aten.flatten.using_ints, aten.unflatten.int)
 
 _ACTIVATIONS: dict[object, str] = {
     **dict.fromkeys((aten.relu.default, aten.relu_.default), "relu"),
@@ -26,6 +30,11 @@ _ACTIVATIONS: dict[object, str] = {
 
 def is_call(node: object, *targets: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def name_of(node: Node) -> str:
+    """Its op, as reasons name it."""
+    return str(node.target).removeprefix("aten.").partition(".")[0]
 
 
 def value(node: Node) -> Any:
@@ -83,6 +92,14 @@ def activation(node: Node | None, allowed: Collection[str] | None = None) -> str
     elif is_call(node, *_ACTIVATIONS):
         name = _ACTIVATIONS[node.target]
     return name if allowed is None or name in allowed else None
+
+
+def einsum_sides(equation: str) -> tuple[list[str], str]:
+    """The term of each operand, and that of the result, which an equation may leave implicit."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if not arrow:
+        right = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
+    return left.split(","), right
 
 
 def excluding(node: Node, options: Options) -> str | None:

@@ -14,9 +14,9 @@ from rocmfx.passes.attention import products, reading, scores
 from rocmfx.passes.attention.matching import Found, match
 from rocmfx.passes.attention.operands import Operand
 from rocmfx.passes.attention.products import PRODUCTS
-from rocmfx.passes.attention.reading import Inputs, name_of, same
+from rocmfx.passes.attention.reading import Inputs, same
 from rocmfx.passes.base import Match, NearMiss, Pass
-from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
 from rocmfx.problems.attention import Edit
 
 _SDPA = aten.scaled_dot_product_attention.default

@@ -183,7 +183,7 @@ def _tail(result: Node, order: list[int]) -> tuple[list[Node], bool]:
             is_query = is_query if is_copied else [is_query[axis] for axis in moved]
         elif not is_copied and not is_moved and reading.keeps_matrices(user):
             is_query = [axis == value(user).dim() - 2 for axis in range(value(user).dim())]
-        elif is_call(user, *reading.COPIES, *reading.RESHAPES):
+        elif is_call(user, *nodes.COPIES, *reading.RESHAPES):
             if is_moved and not is_copied:
                 useful, heads_inner = len(tail) + 1, True
             is_copied = True

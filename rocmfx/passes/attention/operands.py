@@ -115,7 +115,7 @@ def _step_back(current: Operand, leeway: Leeway) -> Operand | None:
         return replace(current, node=before) if after.is_floating_point() else None
     if leeway.repeats and _repeats_heads(current):
         return replace(current, node=before)
-    if leeway.scalings and is_call(node, *reading.MULTIPLIES[:2], *reading.DIVIDES[:2]):
+    if leeway.scalings and is_call(node, *reading.SCALINGS):
         number = reading.multiplier(node, before) if value(before).dtype == after.dtype else None
         return replace(current, node=before, scale=current.scale * number) if number else None
     return None
@@ -124,7 +124,7 @@ def _step_back(current: Operand, leeway: Leeway) -> Operand | None:
 def _only_moves(node: Node) -> bool:
     """Whether the node changes no element's index, provided that it keeps the shape."""
     views = (aten.slice.Tensor, aten.expand.default, aten.alias.default, aten.detach.default)
-    return is_call(node, *reading.COPIES, *reading.RESHAPES, *views)
+    return is_call(node, *nodes.COPIES, *reading.RESHAPES, *views)
 
 
 def _unreshaped(current: Operand, before: torch.Size, after: torch.Size) -> Operand | None:

@@ -67,16 +67,14 @@ def _factors(product: Node) -> tuple[list[_Factor], Labels]:
     """Axes that an ellipsis or broadcasting covers are labelled by their distance from the end."""
     if product.target == aten.einsum.default:
         given = nodes.arguments(product)
-        equation, operands = given["equation"].replace(" ", ""), given["tensors"]
+        equation, operands = given["equation"], given["tensors"]
     else:
         first = 1 if product.target == aten.baddbmm.default else 0
         equation, operands = "...ij,...jk->...ik", product.args[first : first + 2]
     if len(operands) != 2 or any(value(x).dim() < 2 for x in operands):
         raise NearMiss("a product is not of two matrices")
-    left, arrow, right = equation.partition("->")
-    if not arrow:
-        right = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
-    factors = [_Factor(x, _labels(text, x)) for x, text in zip(operands, left.split(","))]
+    terms, right = nodes.einsum_sides(equation)
+    factors = [_Factor(x, _labels(text, x)) for x, text in zip(operands, terms)]
     if any(len({*factor.labels}) < len(factor.labels) for factor in factors):
         raise NearMiss("a product takes a diagonal")
     return factors, _labels(right, product)

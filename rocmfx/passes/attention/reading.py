@@ -12,14 +12,12 @@ from rocmfx import _torch
 from rocmfx.passes import nodes
 from rocmfx.passes.nodes import aten, is_call, operand, value
 
-COPIES = (aten.contiguous.default, aten.clone.default)
 ALIASES = (aten.alias.default, aten.detach.default, aten.detach_.default)
-RESHAPES = (
-    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default),
-    *(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default, aten.squeeze.dim),
-)
+RESHAPES = (*nodes.RESHAPES, aten.unsqueeze.default, aten.squeeze.dim)
 MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Tensor, aten.mul_.Scalar)
 DIVIDES = (aten.div.Tensor, aten.div.Scalar, aten.div_.Tensor, aten.div_.Scalar)
+SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+"""Those products and quotients that leave their operand as it was."""
 
 Values = Sequence[Any]
 """The values of a match's inputs."""
@@ -39,7 +37,7 @@ class Inputs:
 
     def replay(self, node: Node) -> Callable[[Tensor, Values], Tensor]:
         """The view or copy that `node` makes, of another tensor, whatever its strides."""
-        target: Any = aten.reshape.default if node.target in RESHAPES[:3] else node.target
+        target: Any = aten.reshape.default if node.target in nodes.SHAPE_SETTERS else node.target
         given = _torch.tree_map_only(Node, self.read, (node.args[1:], dict(node.kwargs)))
 
         def apply(tensor: Tensor, values: Values) -> Tensor:
@@ -47,10 +45,6 @@ class Inputs:
             return target(tensor, *args, **kwargs)
 
         return apply
-
-
-def name_of(node: Node) -> str:
-    return str(node.target).removeprefix("aten.").partition(".")[0]
 
 
 def same(left: Sequence[int], right: Sequence[int]) -> bool:

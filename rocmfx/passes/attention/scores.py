@@ -13,9 +13,9 @@ from rocmfx import _torch
 from rocmfx.passes import nodes
 from rocmfx.passes.attention import reading
 from rocmfx.passes.attention.products import PRODUCTS
-from rocmfx.passes.attention.reading import Inputs, Values, name_of, same
+from rocmfx.passes.attention.reading import Inputs, Values, same
 from rocmfx.passes.base import NearMiss
-from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
 from rocmfx.problems.attention import Edit
 
 _LONGEST = 20
@@ -76,7 +76,7 @@ def trails(node: Node) -> Iterator[list[Node]]:
 
 def is_light(node: Node) -> bool:
     """Whether the node keeps one number for each score, so that attention may go on past it."""
-    others = (*_FILLS, *_WHERES, *nodes.CASTS, *nodes.DROPOUTS, *reading.COPIES, *reading.RESHAPES)
+    others = (*_FILLS, *_WHERES, *nodes.CASTS, *nodes.DROPOUTS, *nodes.COPIES, *reading.RESHAPES)
     return _torch.is_elementwise(node) or _torch.is_view(node) or is_call(node, *others)
 
 
@@ -149,7 +149,7 @@ def is_transparent(node: Node) -> bool:
     """Whether the node changes nothing but the precision, which is 16 bits or more, or strides."""
     if nodes.is_cast(node):
         return value(node).is_floating_point() and value(node).element_size() > 1
-    return is_call(node, *reading.COPIES, *reading.ALIASES) or nodes.is_inactive_dropout(node)
+    return is_call(node, *nodes.COPIES, *reading.ALIASES) or nodes.is_inactive_dropout(node)
 
 
 def _unsupported(node: Node) -> NearMiss:

@@ -61,10 +61,10 @@ def _match(call: Call, producer: producers.Producer) -> Match:
     return Match(tuple(operands.values()), (*call.results, *kept), describe, finish)
 
 
-def _recognise(anchor: Node, options: Options) -> Iterator[Match]:
+def recognise(anchor: Node, options: Options) -> Iterator[Match]:
     call = _read_our_op(anchor) if anchor.target is QUANTIZE else to_mx.read(anchor)
     if call and call.results and nodes.value(call.x).shape[-1] > 0:
         yield from (_match(call, producer) for producer in producers.read(call))
 
 
-PASS = Pass("mxfp4_quant", (QUANTIZE, nodes.aten.amax.default), _recognise)
+PASS = Pass("mxfp4_quant", (QUANTIZE, nodes.aten.amax.default), recognise)

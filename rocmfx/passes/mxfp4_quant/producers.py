@@ -14,15 +14,10 @@ from rocmfx import _torch
 from rocmfx.mxfp4 import QUANTIZE
 from rocmfx.passes import nodes
 from rocmfx.passes.mxfp4_quant.call import Call
-from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.nodes import COPIES, RESHAPES, aten, is_call, operand, value
 from rocmfx.problems.mxfp4_quant import BLOCK, DTYPES
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-_COPIES = (aten.contiguous.default, aten.clone.default)
-_RESHAPES = (
-    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default),
-    *(aten.flatten.using_ints, aten.unflatten.int),
-)
 
 
 @dataclass(frozen=True)
@@ -80,7 +75,9 @@ def _fusions(node: Node, steps: Steps) -> Iterator[Producer]:
         for found in _functions_of_x(inner.source, replace(steps, inner_dtype=inner.dtype)):
             if found.steps.eps is None and _same_shape(right, node):
                 yield replace(found, factor=_narrowest(right))
-            elif found.steps.eps is not None and found.factor is None and _is_weight(right, node):
+            elif (
+                found.steps.eps is not None and found.factor is None and _is_row_vector(right, node)
+            ):
                 yield _weighted(found, right)
 
 
@@ -208,7 +205,7 @@ def _is_first_quantiser(call: Call, node: Node) -> bool:
 
 def _rounding(node: Node, through_reshapes: bool = False) -> _Rounding:
     chain, halves = [node], {value(node).dtype} - {torch.float32}
-    while nodes.is_cast(node) or is_call(node, *_COPIES, *(_RESHAPES if through_reshapes else ())):
+    while nodes.is_cast(node) or is_call(node, *COPIES, *(RESHAPES if through_reshapes else ())):
         node = operand(node)
         if not _is_float(node) or len(halves | {value(node).dtype} - {torch.float32}) > 1:
             break  # rounding to fp16 and then to bf16 is not one rounding
@@ -238,7 +235,7 @@ def _both_ways(node: Node | None, op: object) -> list[tuple[Node, Any]]:
 
 
 def _is_view_or_cast(node: Node) -> bool:
-    return nodes.is_cast(node) or is_call(node, *_COPIES, *_RESHAPES)
+    return nodes.is_cast(node) or is_call(node, *COPIES, *RESHAPES)
 
 
 def _is_float(node: Any) -> TypeGuard[Node]:
@@ -251,7 +248,7 @@ def _is_number(argument: Any) -> bool:
     return isinstance(number, int | float | torch.SymFloat)
 
 
-def _is_weight(node: Node, product: Node) -> bool:
+def _is_row_vector(node: Node, product: Node) -> bool:
     return value(node).dim() == 1 and value(node).shape[0] == value(product).shape[-1]
 
 

@@ -18,10 +18,9 @@ from rocmfx.mxfp4 import QUANTIZE
 from rocmfx.passes import nodes
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.mxfp4_quant.call import Call
+from rocmfx.passes.nodes import aten
 from rocmfx.problems.linear_4bit import Mxfp4Weight
 from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES
-
-aten = torch.ops.aten
 
 MODULE = "torchao.prototype.mx_formats.mx_tensor"
 
