@@ -235,6 +235,12 @@ def fake_on_cpu(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
     return torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
 
 
+def scaled_mm_takes_mxfp4(device: torch.device) -> bool:
+    """Whether torchao can count on `torch._scaled_mm` for MXFP4 here, as from Blackwell on."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (10, 0)
+
+
 def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [vars(module), module._parameters, module._buffers]
 

@@ -193,7 +193,7 @@ def _torchao(spelling: Spelling, weight: Any) -> Match:
                     f"its {name} is {each.elem_dtype} in blocks of {each.block_size}, not MXFP4"
                 )
         mode, swizzled = inputs.scaling_mode.name.lower(), bool(weight.is_swizzled_scales)
-        needs_blackwell = weight.kernel_preference.name == "AUTO"
+        uses_scaled_mm = weight.kernel_preference.name == "AUTO"
     except AttributeError as error:
         raise NearMiss(f"this version of torchao is not recognised ({error})") from error
     if mode not in SCALE_MODES:
@@ -211,7 +211,7 @@ def _torchao(spelling: Spelling, weight: Any) -> Match:
         )
 
     # Where torchao's own product cannot run, there is no original to fall back on or to time.
-    required = needs_blackwell and not _is_blackwell(weight.device)
+    required = uses_scaled_mm and not _torch.scaled_mm_takes_mxfp4(weight.device)
     return _match(
         spelling,
         [spelling.weight],
@@ -220,11 +220,6 @@ def _torchao(spelling: Spelling, weight: Any) -> Match:
         like_torchao=True,
         required=required,
     )
-
-
-def _is_blackwell(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (10, 0)
 
 
 def _bitsandbytes(node: Node) -> Match:
