@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from rocmfx import _torch, messages, timing
-from rocmfx._torch import foreach
+from rocmfx._torch import foreach, writes
 
 Tensors = tuple[Tensor, ...]
 
@@ -37,7 +37,7 @@ class Recipe:
 
 @dataclass
 class _Watched:
-    writes: int = 0
+    write_count: int = 0
     """How often the flag was found cleared. One flag serves many packs, so it is counted."""
     packs: set[tuple[Any, ...]] = field(default_factory=set)
 
@@ -75,7 +75,7 @@ def why_unwatchable(weight: Tensor) -> str | None:
             # The flag is the storage's, so reading a neighbour would look like a write.
             return "its weight is a slice of a larger buffer, so is not packed: clone it"
         is_known = id(part.untyped_storage()) in _watched
-        if not (_watch(part) if is_known else _torch.can_watch(part)):
+        if not (_watch(part) if is_known else writes.can_watch(part)):
             return (
                 "its weight is memory-mapped, shared or owned by NumPy, "
                 "so a packed copy could go stale: clone it"
@@ -98,7 +98,7 @@ def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
     with _lock:
         watching = [_watch(part) for part in parts]
         records = [_watched[id(part.untyped_storage())] for part in parts]
-        stamp = [record.writes for record in records], _torch.versions(parts)
+        stamp = [record.write_count for record in records], writes.versions(parts)
         key = _key(recipe, parts)
         if (pack := _packs.get(key)) is None:
             if parts[0].is_cuda:
@@ -113,7 +113,7 @@ def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
         pack.sources = list(map(_reference, weights))
         # A recipe that launches a kernel clears the flag just by reading.
         watching = [_watch(part) for part in parts]
-        pack.stamp = [record.writes for record in records], _torch.versions(parts)
+        pack.stamp = [record.write_count for record in records], writes.versions(parts)
         return pack.tensors
 
 
@@ -169,9 +169,9 @@ class Lookup:
     def __call__(self, args: Sequence[Any]) -> Tensors:
         # This runs for every weight on every call, so the loops stay inside `map`.
         parts = _parts(self._weights(args)) if self._has_wrappers else self._weights(args)
-        addresses = _torch.addresses(parts)
+        addresses = writes.addresses(parts)
         known = self._known.get(addresses)
-        if known and all(map(_torch.is_unwritten, parts)) and known[0] == _torch.versions(parts):
+        if known and all(map(writes.is_unwritten, parts)) and known[0] == writes.versions(parts):
             self._misses = 0
             return known[1]
         with _lock:
@@ -179,9 +179,9 @@ class Lookup:
             needed = sum(recipe.nbytes for recipe, weights in calls if not exists(recipe, weights))
             if needed and total_bytes() + needed > self._limit:  # as when many blocks share a graph
                 raise OverBudget
-            stale = not all(map(_torch.is_unwritten, parts))
+            stale = not all(map(writes.is_unwritten, parts))
             tensors = tuple(tensor for call in calls for tensor in packed(*call))
-            self._known[addresses] = _torch.versions(parts), tensors
+            self._known[addresses] = writes.versions(parts), tensors
         self._misses += stale
         if self._misses == _CALLS_BEFORE_WARNING:
             messages.warn_once(
@@ -243,12 +243,12 @@ def _watch(tensor: Tensor) -> bool:
             record = _watched[id(storage)] = _Watched()
             weakref.finalize(storage, _release, id(storage), tensor.device).atexit = False
             storage.resize_ = functools.partial(_resize, weakref.ref(storage))  # type: ignore[method-assign]
-        elif _torch.is_unwritten(tensor):
+        elif writes.is_unwritten(tensor):
             return True
-        record.writes += 1
+        record.write_count += 1
         if record.packs:
             _forget_lookups()
-        return _torch.watch(tensor)
+        return writes.watch(tensor)
 
 
 def _release(storage_id: int, device: torch.device) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import rocmfx
-from rocmfx import _torch, packs
-from rocmfx._torch import foreach
+from rocmfx import packs
+from rocmfx._torch import foreach, writes
 from tests.support import applied, assert_as_accurate, check, compiled, normal, refused
 
 ON_GPU = [pytest.param(x, marks=pytest.mark.gpu) for x in ("gpu", "cuda graphs")]
@@ -93,12 +93,12 @@ def test_the_next_call_is_right_after_each_kind_of_write(setup):
 def test_foreach_ops_give_the_same_results_once_their_writes_are_exposed():
     foreach.expose_writes()
     weight = nn.Parameter(torch.ones(4))
-    assert _torch.watch(weight)
+    assert writes.watch(weight)
     torch._foreach_add_([weight], [torch.ones(4)], alpha=2)
     torch._foreach_mul_([weight], torch.tensor(2.0))
     torch._foreach_div_([weight], [3])
     torch.compile(lambda: torch._foreach_neg_([weight]), backend="aot_eager")()
-    assert weight.tolist() == [-2] * 4 and not _torch.is_unwritten(weight)
+    assert weight.tolist() == [-2] * 4 and not writes.is_unwritten(weight)
 
 
 def test_peft_merge_unmerge_and_adapter_swap(setup):

@@ -1,13 +1,11 @@
 """Everything that leans on torch's private API, tested on each supported version.
 
-This file reads nodes and tensors. `retrace`, `dynamo` and `inductor` talk to those layers.
+This file reads nodes and tensors. Each module beside it has one other job.
 """
 
 import contextlib
 import contextvars
 import hashlib
-import itertools
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -274,45 +272,8 @@ def set_literal(module: GraphModule, name: str, literal: object) -> None:
     object.__setattr__(module, name, literal)
 
 
-# A storage's copy-on-write flag is cleared by any write, even those through `.data` that leave
-# the version counter alone.
-is_unwritten = torch._C._is_cow_tensor
-
-
-def addresses(tensors: Sequence[Tensor]) -> tuple[object, ...]:
-    """Each tensor's storage, then its place in that. `data_ptr()` would count as a write."""
-    return (*map(torch._C._data_address, tensors), *map(Tensor.storage_offset, tensors))
-
-
-def watch(tensor: Tensor) -> bool:
-    """Set the flag that `is_unwritten` reads. False if this memory cannot carry it."""
-    try:
-        torch._lazy_clone(tensor.detach())  # the clone is dropped, so nothing is ever copied
-    except RuntimeError:
-        return False
-    return True
-
-
-def can_watch(tensor: Tensor) -> bool:
-    """Whether `watch` would work. It leaves the flag clear."""
-    if works := watch(tensor):
-        tensor.data_ptr()
-    return works
-
-
 def is_transformed() -> bool:
     """Whether vmap or forward-mode differentiation is looking on."""
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
-
-
-_version = operator.attrgetter("_version")
-
-
-def versions(tensors: Sequence[Tensor]) -> list[int]:
-    """Their version counters, which inference tensors lack."""
-    try:
-        return list(map(_version, tensors))
-    except RuntimeError:
-        return list(map(_version, itertools.filterfalse(Tensor.is_inference, tensors)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
-from rocmfx import _torch
+from rocmfx._torch import writes
 
 _KEY = "BackendSelect"  # every call passes it, and only factory functions use it
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
@@ -32,6 +32,6 @@ def expose_writes() -> torch.library.Library:
 
 def _write(op: Any, keys: Any, written: Any, /, *args: Any, **kwargs: Any) -> Any:
     for tensor in written if isinstance(written, list) else ():
-        if type(tensor) in (Tensor, torch.nn.Parameter) and _torch.is_unwritten(tensor):
+        if type(tensor) in (Tensor, torch.nn.Parameter) and writes.is_unwritten(tensor):
             tensor.data_ptr()
     return op.redispatch(keys & _BELOW, written, *args, **kwargs)
