@@ -26,7 +26,7 @@ _TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
 @dataclass(eq=False)
-class Pack:
+class PackInputs:
     """New inputs of the graph, which a recipe derives from some of the original ones."""
 
     recipe: Recipe
@@ -44,7 +44,7 @@ class Captured:
     """For each storage, the nodes that write to it in place."""
     names: dynamo.ModuleNames
     boundary: shards.Boundary
-    packs: list[Pack] = field(default_factory=list)
+    packs: list[PackInputs] = field(default_factory=list)
 
     @property
     def communicates(self) -> bool:

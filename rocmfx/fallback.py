@@ -15,7 +15,7 @@ from rocmfx.decisions import Report, handed_on
 
 _OVER_BUDGET = "the packs of some blocks that share this graph do not fit: raise max_packed_bytes"
 _PACKAGE = Path(__file__).parent
-_OURS = (str(_PACKAGE / "kernels"), str(_PACKAGE / "packs.py"))
+_KERNELS, _PACKS = str(_PACKAGE / "kernels"), str(_PACKAGE / "packs.py")
 
 
 def guarded(
@@ -58,5 +58,5 @@ def guarded(
 def _is_ours(error: Exception) -> bool:
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     # A kernel's output would not fit under Inductor either, whereas a pack is our own expense.
-    ours = _OURS[1:] if isinstance(error, torch.OutOfMemoryError) else _OURS
+    ours = (_PACKS,) if isinstance(error, torch.OutOfMemoryError) else (_KERNELS, _PACKS)
     return any(file.startswith(ours) for file in files)

@@ -77,11 +77,11 @@ class Measurer:
             with inductor.outside_the_compile(), timing.on(site.device):
                 for label in missing:
                     outcomes[label] = _attempt(jobs[label])
-            self.cache.store(key, outcomes, lambda outcome: not isinstance(outcome, _Passing))
+            self.cache.store(key, outcomes, lambda outcome: not isinstance(outcome, _Transient))
         return outcomes
 
 
-class _Passing(str):
+class _Transient(str):
     """A reason that may not hold in the next process, and so is not written to disk."""
 
 
@@ -89,10 +89,10 @@ def _attempt(job: Callable[[], Outcome]) -> Outcome:
     try:
         return job()
     except torch.OutOfMemoryError:
-        return _Passing(_NO_MEMORY)
+        return _Transient(_NO_MEMORY)
     except Exception as error:
         messages.log.debug("a measurement failed", exc_info=error)
-        return _Passing(f"it failed when tried, with {messages.one_line(error)}")
+        return _Transient(f"it failed when tried, with {messages.one_line(error)}")
 
 
 def _entry_cost() -> float:

@@ -42,7 +42,7 @@ class _Place:
 
     @property
     def anchors(self) -> tuple[Node, ...]:
-        return (self.site and self.site.match.sites) or (self.anchor,)
+        return (self.site and self.site.match.anchors) or (self.anchor,)
 
     @property
     def covered(self) -> list[Node]:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from rocmfx import _torch, packs
 from rocmfx._torch import retrace
-from rocmfx.capture import Captured, Pack, call_key
+from rocmfx.capture import Captured, PackInputs, call_key
 from rocmfx.choice import Choice
 from rocmfx.sites import Packing, Site
 
@@ -71,7 +71,7 @@ class Rewriter:
             previous.meta["val"] = value
             retrace.mark_static(previous)
             placeholders.append(previous)
-        packs_so_far.append(Pack(packing.recipe, packing.sources, tuple(placeholders)))
+        packs_so_far.append(PackInputs(packing.recipe, packing.sources, tuple(placeholders)))
         return tuple(placeholders)
 
     def _inline(self, traced: GraphModule, operands: Sequence[Node], spot: Node) -> list[Node]:

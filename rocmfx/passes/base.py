@@ -37,7 +37,7 @@ class Match:
     """`describe(*inputs)`: the problem, after whatever views and casts it needs."""
     finish: Callable[..., tuple[Tensor, ...]] = _as_they_are
     """`finish(results, *inputs)`: a kernel's results in the shapes of `outputs`."""
-    sites: tuple[Node, ...] = ()
+    anchors: tuple[Node, ...] = ()
     """The nodes to report a decision for, where the region holds several of this pass's anchors."""
     required: bool = False
     """The user asked for different arithmetic, so the original is not an alternative."""
