@@ -60,17 +60,16 @@ class Chooser:
         if not candidates:
             nobody = f"none of providers={list(self.options.providers)} has a kernel for this"
             return Choice(target, listing(passed_over) or nobody)
-        if select == "measure" and (
-            choice := Contest(self.measurer, site, target, candidates).run()
-        ):
-            return choice
+        if select == "measure":
+            contest = Contest(self.measurer, site, target, candidates)
+            if choice := contest.run():
+                return choice
         kernel, packing = next(iter(candidates.items()))
         reason = "forced" if select == "force" else "by the fixed rules"
         if site.match.required:
             reason = "asked for"
-        if others := {
-            name: why for name, why in passed_over.items() if why != self.unusable.get(name)
-        }:
+        others = {name: why for name, why in passed_over.items() if why != self.unusable.get(name)}
+        if others:
             reason += f"; not {listing(others, named=True)}"
         tile = () if site.is_symbolic else kernel.tiles(site.sized, target)[0]
         return Choice(target, reason, kernel, tile, packing)
@@ -103,10 +102,9 @@ class Chooser:
                 reason = "the sizes vary, and it wins only at some: compile with dynamic=False"
         if reason:
             raise NearMiss(reason)
-        cache_dir = self.options.cache_dir
-        if not self.dry_run and (
-            reason := probe.why_unusable(kernel, target, site.device, cache_dir)
-        ):
+        if self.dry_run:
+            return
+        if reason := probe.why_unusable(kernel, target, site.device, self.options.cache_dir):
             self.unusable[kernel.name] = reason
             raise NearMiss(reason)
 

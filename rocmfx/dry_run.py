@@ -55,9 +55,8 @@ def dry_run(
         with _torch.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             report = run(functools.partial(_torch.fake_on_cpu, mode))
     except Exception:  # the model branches on values, or holds tensors out of our reach
-        with torch.random.fork_rng(
-            range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        ):
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(gpus):
             report = run(lambda x: x if isinstance(x, nn.Parameter) else x.clone())
     report.note(f"a dry run for {where.name}. On a GPU, rocmfx checks and times each choice first.")
     if where.vendor == "amd" and "aiter" in chosen.providers:
@@ -68,11 +67,9 @@ def dry_run(
 def _default_target(options: Options) -> Target:
     if options.emulate:
         return options.emulate
-    return (
-        targets.of_device(torch.device("cuda"))
-        if torch.cuda.is_available()
-        else targets.named("gfx942")
-    )
+    if torch.cuda.is_available():
+        return targets.of_device(torch.device("cuda"))
+    return targets.named("gfx942")
 
 
 def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

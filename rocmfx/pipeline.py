@@ -135,9 +135,8 @@ class Pipeline:
         for place, site, _, packing in wanting:
             if self._budget is None:
                 self.pack_limit = self._pack_limit(site.device)
-                self._budget = self.pack_limit - (
-                    0 if self.chooser.dry_run else packs.total_bytes()
-                )
+                spent = 0 if self.chooser.dry_run else packs.total_bytes()
+                self._budget = self.pack_limit - spent
             weights = [self.captured.inputs[source] for source in packing.sources]
             if site.match.required or (
                 not self.chooser.dry_run and packs.exists(packing.recipe, weights)
@@ -158,14 +157,12 @@ class Pipeline:
         if device.type != "cuda" or self.chooser.dry_run:
             return math.inf
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return _SHARE_OF_FREE_MEMORY * (
-            torch.cuda.mem_get_info(device)[0] + cached + packs.total_bytes()
-        )
+        free, _ = torch.cuda.mem_get_info(device)
+        return _SHARE_OF_FREE_MEMORY * (free + cached + packs.total_bytes())
 
     def _rewrite(self, places: list[_Place]) -> None:
-        if chosen := [
-            (place.site, place.choice) for place in places if place.site and place.choice
-        ]:
+        chosen = [(place.site, place.choice) for place in places if place.site and place.choice]
+        if chosen:
             rewriter = Rewriter(self.captured)
             for site, choice in chosen:
                 rewriter.apply(site, choice)

@@ -37,10 +37,8 @@ def why_unusable(
     memo = aiter_library.version(), kernel.name, target.name, device
     if memo in _usable:  # apply_swizzle asks on every call
         return None
-    cache, key = (
-        MeasurementCache(cache_dir),
-        fingerprint(device, ["probe", kernel.name, target.name]),
-    )
+    cache = MeasurementCache(cache_dir)
+    key = fingerprint(device, ["probe", kernel.name, target.name])
     if (verdict := cache.load(key).get("probe")) is None:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "aiter cannot be probed while a CUDA graph is captured: warm the model up first"
@@ -75,12 +73,10 @@ def _run(kernel: Kernel[Any], target: Target, device: torch.device) -> str:
                 os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
     verdicts = [line.removeprefix(_VERDICT) for line in lines if line.startswith(_VERDICT)]
+    if verdicts:
+        return verdicts[-1]
     last_words = f" after {lines[-1][:200]!r}" if lines else ""
-    return (
-        verdicts[-1]
-        if verdicts
-        else f"in its probe, {isolation.ending(process.returncode)}{last_words}"
-    )
+    return f"in its probe, {isolation.ending(process.returncode)}{last_words}"
 
 
 def _verdict(name: str, target: str, device: str) -> str:

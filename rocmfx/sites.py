@@ -19,6 +19,8 @@ from rocmfx.passes.base import Match, NearMiss
 from rocmfx.problems import Problem
 from rocmfx.targets import Target
 
+_LONGEST_RECIPE = 64  # nodes from the weights to their packs
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -142,9 +144,6 @@ class Site:
             # Any kernel that reads a weight clears the flag by which its pack watches it.
             raise NearMiss("its weight has other uses in this graph, so is not packed")
         return upstream
-
-
-_LONGEST_RECIPE = 64
 
 
 def on_meta(tensor: Tensor) -> Tensor:

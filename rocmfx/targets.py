@@ -51,20 +51,10 @@ CARDS = {
 
 # These get the portable kernels, as does any other architecture that is really present.
 _OTHERS = (
-    *("gfx908", "gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200"),
-    *(
-        "gfx1201",
-        "sm_75",
-        "sm_80",
-        "sm_86",
-        "sm_87",
-        "sm_89",
-        "sm_100",
-        "sm_103",
-        "sm_120",
-        "sm_121",
-    ),
-)
+    "gfx908", "gfx1030",
+    "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201",
+    "sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_103", "sm_120", "sm_121",
+)  # fmt: skip
 
 
 @functools.cache

@@ -139,9 +139,8 @@ def is_elementwise(node: Node) -> bool:
 
 def is_under_autocast(node: Node, device_type: str) -> bool:
     """Whether autocast is on at this node of the graph being compiled."""
-    for enter in reversed(
-        node.graph.find_nodes(op="call_function", target=torch.amp._enter_autocast)
-    ):
+    entries = node.graph.find_nodes(op="call_function", target=torch.amp._enter_autocast)
+    for enter in reversed(entries):
         if enter.args[0] == device_type and enter < node and all(node < x for x in enter.users):
             return bool(enter.args[2])
     return torch.is_autocast_enabled(device_type)

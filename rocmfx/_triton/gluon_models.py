@@ -173,6 +173,10 @@ def _buffer_copy(
     _copy(program, dest, _buffer_pointers(program, ptr, offsets, mask), mask, other)
 
 
+def _describe(program: Program, *args: Any, **kwargs: Any) -> Descriptor:
+    return Descriptor(*args, **kwargs)
+
+
 def _tdm_load(program: Program, src: Descriptor, offsets: Sequence[Any], dest: Shared) -> None:
     dest.store(program.call(tl.load, *src.block(program, offsets), 0))
     program.transfers.start(dest)
@@ -184,6 +188,10 @@ def _tdm_store(program: Program, dest: Descriptor, offsets: Sequence[Any], src: 
     program.call(tl.store, pointers, src.load(), inside)
     program.transfers.start(src)
     program.transfers.commit()
+
+
+def _tdm_wait(program: Program, num_outstanding: int = 0) -> None:
+    program.transfers.wait(num_outstanding)
 
 
 def _without_layout(builtin: Any, arity: int) -> Callable[..., Any]:
@@ -218,12 +226,8 @@ MODELS: dict[Any, Callable[..., Any]] = {
         queue.wait_group: lambda program, num_outstanding=0: program.copies.wait(num_outstanding)
         for queue in _COPY_QUEUES
     },
-    gfx1250.tdm.make_tensor_descriptor: lambda program, *args, **kwargs: Descriptor(
-        *args, **kwargs
-    ),
+    gfx1250.tdm.make_tensor_descriptor: _describe,
     gfx1250.tdm.async_load: _tdm_load,
     gfx1250.tdm.async_store: _tdm_store,
-    gfx1250.tdm.async_wait: lambda program, num_outstanding=0: program.transfers.wait(
-        num_outstanding
-    ),
+    gfx1250.tdm.async_wait: _tdm_wait,
 }

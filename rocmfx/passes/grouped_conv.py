@@ -121,10 +121,8 @@ def _with_epilogue(bare: _Chain, options: Options) -> _Chain:
     if (node := reader(chain)) and (name := nodes.activation(node)):
         chain = chain.then(node, epilogue=chain.epilogue | {"activation": name})
     # A result that is still a slice has gaps in its strides, which a new tensor would not have.
-    is_slice = is_trimmed and _torch.storages(value(chain.last)) == _torch.storages(
-        value(bare.last)
-    )
-    return bare if is_slice else chain
+    before, after = (_torch.storages(value(each.last)) for each in (bare, chain))
+    return bare if is_trimmed and before == after else chain
 
 
 def _trimmed(chain: _Chain, node: Node | None) -> _Chain | None:

@@ -29,6 +29,8 @@ from rocmfx.problems.linear_4bit import (
 )
 from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES, why_not_blocks
 
+_DOUBLE_QUANTISED = ("absmax_8bit", "absmax_code", "absmax", "absmax_offset")
+
 
 def _bitsandbytes_op(name: str) -> Any:
     """None until something else has imported bitsandbytes."""
@@ -249,9 +251,6 @@ def _bitsandbytes(node: Node) -> Match:
         return (results[0].reshape(*x.shape[:-1], n),)
 
     return Match(tuple(given[name] for name in names), (node,), describe, finish)
-
-
-_DOUBLE_QUANTISED = ("absmax_8bit", "absmax_code", "absmax", "absmax_offset")
 
 
 @functools.cache

@@ -1,3 +1,5 @@
+"""One input times one or more weights, with the activation or gate that follows."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

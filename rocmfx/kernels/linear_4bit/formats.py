@@ -69,8 +69,7 @@ def absmax(stored: tl.tensor, blocks: tl.tensor, nested: tl.tuple) -> tl.tensor:
     """The maxima of these blocks, from what was loaded for them."""
     if len(nested):
         book, scales, offset = nested
-        return tl.load(book + stored.to(tl.int32)) * tl.load(scales + blocks // _GROUP) + tl.load(
-            offset
-        )
+        scaled = tl.load(book + stored.to(tl.int32)) * tl.load(scales + blocks // _GROUP)
+        return scaled + tl.load(offset)
     else:
         return stored

@@ -39,10 +39,8 @@ def queries_and_keys(product: Node) -> tuple[Operand, Operand]:
     summed = [label for label in q.labels if label not in result]
     if key in q.labels or query in k.labels or not summed or summed[0] not in k.labels:
         raise NearMiss("the last two axes of its scores are not queries and keys")
-    if (
-        value(q.node).shape[q.labels.index(summed[0])]
-        != value(k.node).shape[k.labels.index(summed[0])]
-    ):
+    q_size, k_size = (value(x.node).shape[x.labels.index(summed[0])] for x in (q, k))
+    if q_size != k_size:
         raise NearMiss("its first product broadcasts the axis that it sums over")
     return q.operand(lead, query, summed[0]), k.operand(lead, key, summed[0])
 

@@ -179,10 +179,8 @@ def _read_factor(scores: Scores, before: Node, node: Node) -> None:
 def _read_sum(scores: Scores, before: Node, node: Node) -> None:
     if node.args[1] == 0:  # a default for "no bias"
         return
-    other, alpha = (
-        _other_tensor(before, node),
-        nodes.constant(nodes.arguments(node)["alpha"], "alpha"),
-    )
+    other = _other_tensor(before, node)
+    alpha = nodes.constant(nodes.arguments(node)["alpha"], "alpha")
     weight = float(-alpha if node.target in _SUBTRACTS else alpha)
     if node.args[0] is not before:
         if not weight:

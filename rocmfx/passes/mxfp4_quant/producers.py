@@ -73,11 +73,10 @@ def _fusions(node: Node, steps: Steps) -> Iterator[Producer]:
         if not (isinstance(right, Node) and _is_float(right) and _same_shape(left, node)):
             continue
         for found in _functions_of_x(inner.source, replace(steps, inner_dtype=inner.dtype)):
-            if found.steps.eps is None and _same_shape(right, node):
+            is_norm = found.steps.eps is not None
+            if not is_norm and _same_shape(right, node):
                 yield replace(found, factor=_narrowest(right))
-            elif (
-                found.steps.eps is not None and found.factor is None and _is_row_vector(right, node)
-            ):
+            elif is_norm and found.factor is None and _is_row_vector(right, node):
                 yield _weighted(found, right)
 
 
