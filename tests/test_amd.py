@@ -106,7 +106,7 @@ def test_attention_has_no_higher_counts_than_aiters(name, size):
 
 
 def test_the_gate_fails_a_tile_that_spills():
-    case = TritonAttention(), causal_attention(128), Tile(128, 64, 4, 1)
+    case = TritonAttention(), causal_attention(128), Tile(128, 128, 4, 1)
     (record,), failures = kernels.compile_all([case], targets.named("gfx942"))
     assert not failures and record["spills"] and record["faults"][0].startswith("spills ")
 

@@ -115,7 +115,8 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
     columns = 2 if shape[3] > 1 and _inputs_of_a_step(layer, 2) * block.chunks <= 12 else 1
     if not layer.channels_last:  # lanes follow a row, and each load takes 2 bytes a lane
         tile = MergedTile(channels, 1, 32 if taps <= 9 and warps == 1 else 16, 1, 0, warps, 0)
-        tile = tile._replace(warps=warps * tile.patches // 16, stages=int(is_amd and taps > 25))
+        is_crowded = is_amd and taps > (9 if target.name == "gfx1250" else 25)
+        tile = tile._replace(warps=warps * tile.patches // 16, stages=int(is_crowded))
     else:
         # A program covers 128 bytes of each pixel, which is a cache line.
         blocks = 1 if warps > 1 or block.depth > 16 else 4 if taps <= 9 else 2
@@ -124,7 +125,8 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
         if is_amd and taps > 9:
             tile = tile._replace(columns=1, stages=int(taps > 25))  # no registers for a row ahead
         elif is_amd and blocks == 4 and layer.stride_h == layer.stride_w == 1:
-            tile = tile._replace(patches=32)  # 128 bits a lane
+            is_crowded = target.name == "gfx90a" and _triton.VERSION < (3, 8)
+            tile = tile._replace(patches=32, columns=1 if is_crowded else columns)  # 128-bit loads
         elif not is_amd:
             tile = tile._replace(stages=_stages(layer, block, tile, target))
     sets = ceil(layer.groups, block.merge * tile.blocks)

@@ -69,7 +69,8 @@ def tiles(
     per_unit = sum(widths) / target.compute_units
     kind = "narrow" if per_unit < 24 else "middling" if per_unit < 64 else "wide"
     if rows > FEW_ROWS:
-        found = [_MANY_ROWS]
+        is_crowded = gated and target.name == "gfx1250"  # two sets of sums, on 32 lanes
+        found = [_MANY_ROWS._replace(warps=8) if is_crowded else _MANY_ROWS]
     elif rows == 1 and not shuffled:
         table = _ONE_ROW_64_LANES if target.lanes == 64 else _ONE_ROW
         found = [GemmTile(1, *sizes) for sizes in table[kind]]

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import triton
 import triton.language as tl
 
+from rocmfx import _triton
 from rocmfx.targets import Target
 
 
@@ -137,9 +138,11 @@ def for_staged(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
 
 @functools.lru_cache(4096)
 def for_direct(m: int, n: int, k: int, target: Target) -> list[DirectTile]:
+    is_crowded = target.name == "gfx90a" and _triton.VERSION < (3, 8)  # 64 outputs leave one wave
     return [
         _split(tile, m, n, -(-k // (128 * tile.waves)), 4 * target.compute_units, tile.steps_ahead)
         for tile in _row(_DIRECT[target.vendor], m)
+        if tile.n < 64 or not is_crowded
     ]
 
 
