@@ -13,12 +13,16 @@ from rocmfx.problems.attention import Attention, Edit, Term
 from tests.support import applied, assert_as_accurate, check, in_float64, normal, refused, solve
 
 LOWEST = torch.finfo(torch.bfloat16).min
+STAIRS = torch.full((24, 24), LOWEST, dtype=torch.bfloat16).triu(1)
 TERMS = {
     "none": lambda mask: (),
     "keep": lambda mask: (hiding(mask),),
     "drop": lambda mask: (Term(Edit.DROP, ~mask, -math.inf),),
     "lowest fill": lambda mask: (Term(Edit.KEEP, mask, LOWEST),),
     "lowest added": lambda mask: (additive(mask),),
+    "two depths": lambda mask: (
+        Term(Edit.ADD, additive(mask).tensor / 2 + STAIRS.to(mask.device) / 2, 1.0),
+    ),
     "bias": lambda mask: (Term(Edit.ADD, normal(2, 1, 1, 24, device=mask.device), 1.0),),
 }
 

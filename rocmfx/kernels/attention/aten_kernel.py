@@ -16,6 +16,7 @@ from rocmfx.targets import Target
 
 # Adding this swallows any score, as the lowest float would, yet leaves a kernel room to scale it.
 _FLOOR = -1e30
+_LIFT = 2.0**-29  # brings the lowest float above the floor, and rounds nothing
 
 
 class Sdpa(Kernel[Attention]):
@@ -32,12 +33,11 @@ class Sdpa(Kernel[Attention]):
 
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         p = problem
-        bias = _bias(p.terms[0], p) if p.terms else None
+        bias, is_empty = _bias(p.terms[0], p) if p.terms else (None, None)
         k, v = (x.repeat_interleave(p.group, 1) if p.group > 1 else x for x in (p.k, p.v))
         result = F.scaled_dot_product_attention(p.q, k, v, bias, is_causal=p.causal, scale=p.scale)
-        if bias is None:
+        if is_empty is None:
             return (result,)
-        is_empty = bias.isneginf().all(-1, keepdim=True)
         return (result.masked_fill(is_empty, 0 if p.zero_empty_rows else math.nan),)
 
 
@@ -57,13 +57,16 @@ def _why_not(problem: Attention) -> str | None:
     return None
 
 
-def _bias(term: Term, problem: Attention) -> Tensor:
-    tensor, dtype = term.tensor, problem.q.dtype
-    if term.edit == Edit.ADD:
-        floor = max(_FLOOR, torch.finfo(dtype).min)
-        bias = torch.where(tensor.isneginf(), tensor, tensor.clamp(min=floor))
-    else:
+def _bias(term: Term, problem: Attention) -> tuple[Tensor, Tensor]:
+    """What to add to the scores, and the rows in which every key is at minus infinity."""
+    bias = tensor = term.tensor
+    dtype = problem.q.dtype
+    if term.edit != Edit.ADD:
         hidden = tensor if term.edit == Edit.DROP else ~tensor
         fill = term.number if term.number == -math.inf else _FLOOR
         bias = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, fill)
-    return bias.expand(-1, -1, -1, problem.n_keys)
+    best = bias.amax(-1, keepdim=True)
+    if term.edit == Edit.ADD and torch.finfo(dtype).min < _FLOOR:
+        # A row that lies wholly at the floor or below still attends to its highest keys alone.
+        bias = torch.where(best <= _FLOOR, bias * _LIFT, bias).clamp(min=_FLOOR)
+    return bias.expand(-1, -1, -1, problem.n_keys), best.isneginf()
