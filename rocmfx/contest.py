@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rocmfx import _torch, buckets
 from rocmfx.choice import Choice, listing
@@ -31,6 +31,13 @@ class _Round:
     """None where a kernel is required."""
     trouble: str = ""
     """Why nothing was timed."""
+    failures: Mapping[Kernel, str] = field(default_factory=dict)
+
+    def without(self, failures: Mapping[Kernel, str]) -> "_Round":
+        timed = {x: took for x, took in self.timed.items() if x.kernel not in failures}
+        lost = {x.kernel.name: failures[x.kernel] for x in self.timed.keys() - timed.keys()}
+        trouble = "" if timed else self.trouble or listing(dict(sorted(lost.items())))
+        return replace(self, timed=timed, trouble=trouble)
 
 
 class Contest:
@@ -71,8 +78,9 @@ class Contest:
         if isinstance(original := outcomes.get(BASELINE), str):
             return _Round({}, None, original)
         timed = {x: took for x in trials if isinstance(took := outcomes[x.label], Timing)}
-        failures = {x.kernel.name: str(outcomes[x.label]) for x in trials}
-        return _Round(timed, original, "" if timed else listing(failures))
+        failures = {x.kernel: str(outcomes[x.label]) for x in trials if x not in timed}
+        trouble = "" if timed else listing({x.name: why for x, why in failures.items()})
+        return _Round(timed, original, trouble, failures)
 
     def _best(self, case: _Round) -> Trial:
         # Launch time matters only beyond the original's cost, which the model already pays.
@@ -114,13 +122,20 @@ class Contest:
         return choice
 
     def _over_sizes(self) -> Choice:
-        """Kept only if it wins in some bucket of sizes, and loses in none."""
+        """Kept only if it wins in some bucket of sizes, and neither loses nor fails in any."""
         rounds: list[tuple[buckets.Sizes, _Round]] = []
         for sizes in buckets.buckets(self.site):
             with _torch.assuming(sizes):
                 rounds.append((sizes, case := self._round(self._field())))
             if not sizes and self._loss(case):
                 return self._verdict(case)
+        # Nobody knows where, between two buckets, a kernel starts to go wrong.
+        failures = {
+            kernel: f"the sizes vary, and at {self._shapes(sizes)} {why}"
+            for sizes, case in rounds
+            for kernel, why in case.failures.items()
+        }
+        rounds = [(sizes, case.without(failures)) for sizes, case in rounds]
         won = [(sizes, x) for sizes, case in rounds if (x := self._verdict(case)).kernel]
         if not won:
             return self._verdict(rounds[0][1])
@@ -156,7 +171,9 @@ class Contest:
     def _by_size(self, rounds: list[tuple[buckets.Sizes, _Round]], choice: Choice) -> Choice | None:
         """Each bucket's best kernel, if they can share one op and none loses."""
         site = self.site
-        if site.match.channels_last or any(self._loss(case) for _, case in rounds):
+        if site.match.channels_last or not by_size.can_take(site.problem):
+            return None
+        if any(self._loss(case) for _, case in rounds):
             return None
         bests = {buckets.extent(site, sizes): self._best(case).kernel for sizes, case in rounds}
         if any(self.candidates[kernel] for kernel in bests.values()):
@@ -165,12 +182,22 @@ class Contest:
         table = by_size.Table(
             kernels=tuple(bests[extent] for extent in extents),
             bounds=tuple(math.isqrt(a * b) for a, b in itertools.pairwise(extents)),
-            spares=tuple(kernel for kernel, packing in self.candidates.items() if not packing),
+            spares=self._spares([case for _, case in rounds]),
             varying=buckets.varying(site),
         )
         names = ", then ".join(name for name, _ in itertools.groupby(x.name for x in table.kernels))
         kernel = by_size.BySize(table, main=bests[buckets.extent(site, {})])
         return replace(choice, kernel=kernel, reason=f"{choice.reason}; by size, {names}")
+
+    def _spares(self, cases: Sequence[_Round]) -> tuple[Kernel, ...]:
+        """Those that need no pack, failed nowhere, and were checked if they need to be."""
+        passed = {trial.kernel for case in cases for trial in case.timed}
+        return tuple(
+            kernel
+            for kernel, packing in self.candidates.items()
+            if not packing and not any(kernel in case.failures for case in cases)
+            if kernel in passed or not kernel.doubt(self.site.sized, self.target)
+        )
 
     def _shapes(self, sizes: buckets.Sizes) -> str:
         with _torch.assuming(sizes):

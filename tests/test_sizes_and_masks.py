@@ -7,6 +7,7 @@ from torch import nn
 
 import rocmfx
 from rocmfx import measure, timing
+from rocmfx._torch import surely
 from rocmfx.problems.attention import Attention
 from tests.injected import Injected
 from tests.support import applied, check, compiled, normal, refused
@@ -19,9 +20,8 @@ def price(stopwatch, monkeypatch):
     def price(time):
         def check_and_time(bench, trial):
             stopwatch.count += 1
-            return timing.Timing(
-                time(trial.kernel.name, bench.site.describe(bench.copies[0])), 0, 0
-            )
+            took = time(trial.kernel.name, bench.site.describe(bench.copies[0]))
+            return took if isinstance(took, str) else timing.Timing(took, 0, 0)
 
         monkeypatch.setattr(measure._Bench, "check_and_time", check_and_time)
         monkeypatch.setattr(measure._Bench, "time_original", lambda _: timing.Timing(100, 0, 0))
@@ -69,6 +69,40 @@ def test_sizes_that_the_models_guards_rule_out_are_not_timed(offer, price, layer
         normal(5, 64)
     )
     assert applied("linear") == ["triton.few"]
+
+
+def test_a_kernel_that_is_wrong_at_one_size_is_used_at_none(offer, price, layer):
+    offer(Injected("flawed", lambda y: -y), Injected("sound"))
+    flawed = {True: 20, False: "it failed its check"}
+    price(lambda name, p: flawed[len(p.x) <= 64] if name == "triton.flawed" else 50)
+    run = compiled(layer, select="measure", dynamic=True)
+    for rows in (5, 100):
+        check(layer, normal(rows, 64), run=run)
+    assert applied("linear") == ["triton.sound"]
+
+
+@pytest.mark.parametrize("flaw", ["failed its check", "was never checked"])
+def test_a_shape_that_its_kernel_refuses_goes_to_no_suspect(offer, price, layer, flaw):
+    few, many, suspect = Injected("few"), Injected("many"), Injected("suspect", lambda y: -y)
+    few.refusal = many.refusal = lambda p, _: "seven" if surely(p.x.shape[0] == 7) else None
+    if flaw == "was never checked":
+        suspect.doubt = suspect.futility = lambda *_: flaw
+        suspect.hands_back = lambda _: True
+    offer(suspect, few, many)
+    times = {"triton.few": (50, 80), "triton.many": (80, 50), "triton.suspect": (flaw, flaw)}
+    price(lambda name, p: times[name][len(p.x) > 64])
+    run = compiled(layer, select="measure", dynamic=True)
+    for rows in (5, 7):
+        check(layer, normal(rows, 64), run=run)
+    assert "by size" in rocmfx.report().decisions[0].reason
+
+
+def test_a_problem_with_a_size_among_its_constants_keeps_one_kernel(price):
+    price(lambda name, p: 50 if name.startswith("gluon") == (p.x.numel() < 10_000) else 80)
+    run = compiled(lambda x: rocmfx.quantize_mxfp4(x), select="measure", dynamic=True)
+    for x in (normal(5, 64), normal(9, 96)):
+        assert all(map(torch.equal, run(x), rocmfx.quantize_mxfp4(x)))
+    assert len(applied("mxfp4_quant")) == 1
 
 
 def attend(q, mask):

@@ -45,6 +45,17 @@ _entries: dict[str, _Entry] = {}
 _NOTHING = torch.empty(0, device="cpu")
 
 
+def can_take(problem: Problem) -> bool:
+    """False if a constant is symbolic: only tensors come with each call."""
+
+    def is_fixed(value: object) -> bool:
+        if isinstance(value, Problem | tuple):
+            return all(map(is_fixed, value if isinstance(value, tuple) else vars(value).values()))
+        return not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+    return is_fixed(problem)
+
+
 class BySize(Kernel[Any]):
     """Reports know it as `main`, the kernel for the sizes of the call being compiled."""
 
