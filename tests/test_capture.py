@@ -155,6 +155,24 @@ def test_vmap_is_traced_as_the_plain_ops_that_it_becomes(layer, dynamic):
     assert len(applied("linear")) == 1
 
 
+def scale_without_gradients(weight):
+    with torch.no_grad():
+        return 2 * weight
+
+
+@pytest.mark.parametrize("stop", [torch.Tensor.detach, scale_without_gradients])
+def test_a_gradient_that_is_stopped_inside_vmap_stays_stopped(layer, stop):
+    weight = nn.Parameter(normal(32))
+    model = Around(
+        lambda layer, x: layer(x) * torch.vmap(stop)(weight), layer.requires_grad_(False)
+    )
+    with torch.enable_grad():
+        assert not check(model, normal(3, 32)).requires_grad
+        assert "vmap or DTensor while gradients are on" in refused("graph")[0]
+        check(Around(torch.no_grad()(model.function), layer), normal(3, 32))
+    assert applied("linear")
+
+
 @torch.compiler.nested_compile_region
 def region(layer, x):
     return layer(x).relu()

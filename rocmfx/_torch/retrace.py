@@ -10,6 +10,7 @@ plain ones.
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -64,16 +65,22 @@ def retrace(
         return mode.from_tensor(tensor, symbolic_context=context, source=source)
 
     fakes, boundary = [shards.stand_in(x, fake) for x in inputs], shards.Boundary(inputs)
-    lowered: set[Node] = set()
+    notes = _Notes()
 
     def replay(*_: Any) -> Any:  # the tracer knows its arguments again inside `fakes`
-        return boundary.flatten(_Replay(captured, lowered).run(*fakes))
+        return boundary.flatten(_Replay(captured, notes).run(*fakes))
 
     restoring = torch.set_grad_enabled(torch.is_grad_enabled())  # the graph may leave it changed
     with restoring, mode, enable_python_dispatcher(), preserve_node_meta():
         module = proxy_tensor.make_fx(replay, pre_dispatch=True)(*boundary.inputs(fakes))
+    is_trainable = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    if notes.lowered and notes.records_gradients and is_trainable:
+        raise Uncapturable(  # below the dispatcher, `detach` and `no_grad` leave no trace
+            "it uses vmap or DTensor while gradients are on: "
+            "for inference, run under torch.no_grad() or torch.inference_mode()"
+        )
     _pair_up_products(module)
-    _drop_idle_views(module, lowered)
+    _drop_idle_views(module, notes.lowered)
     name_literals(module)
     module.meta.update(captured.meta)
     module._param_name_to_source = captured._param_name_to_source
@@ -164,12 +171,18 @@ def _drop_idle_views(module: GraphModule, lowered: set[Node]) -> None:
             graph.erase_node(node)
 
 
-class _Replay(Interpreter):
-    """Adds to `lowered` the nodes that it traces below the dispatcher."""
+@dataclass
+class _Notes:
+    lowered: set[Node] = field(default_factory=set)
+    """The nodes that were traced below the dispatcher."""
+    records_gradients: bool = False
+    """Whether any tensor was computed with gradients on."""
 
-    def __init__(self, module: GraphModule, lowered: set[Node]) -> None:
+
+class _Replay(Interpreter):
+    def __init__(self, module: GraphModule, notes: _Notes) -> None:
         super().__init__(module)
-        self.lowered, self.vmaps = lowered, list[contextlib.ExitStack]()
+        self.notes, self.vmaps = notes, list[contextlib.ExitStack]()
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as self.open_regions:
@@ -188,7 +201,7 @@ class _Replay(Interpreter):
         if target is torch._C._autograd._get_data_attr:  # the tracer cannot see through `.data`
             target = Tensor.detach
         if isinstance(target, HigherOrderOperator) and (first := _INLINED.get(target.name())):
-            return _Replay(args[0], self.lowered).run(*args[first:])
+            return _Replay(args[0], self.notes).run(*args[first:])
         if _name(target) == "_vmap_increment_nesting":
             self.vmaps.append(region := self._open(self._lowering()))
             level = target(*args, **kwargs)
@@ -202,9 +215,10 @@ class _Replay(Interpreter):
         return self._call(target, lambda x, *a, **k: getattr(x, target)(*a, **k), args, kwargs)
 
     def run_node(self, node: Node) -> Any:
-        self.makes_dtensor = any(
-            map(shards.is_sharded, tree_leaves(node.meta.get("example_value")))
-        )
+        results = tree_leaves(node.meta.get("example_value"))
+        self.makes_dtensor = any(map(shards.is_sharded, results))
+        if node.op.startswith("call") and any(isinstance(x, Tensor) for x in results):
+            self.notes.records_gradients |= torch.is_grad_enabled()
         return super().run_node(node)
 
     def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -236,6 +250,6 @@ class _Replay(Interpreter):
         ):
             yield
         while (node := node.next).op != "root":
-            self.lowered.add(node)
+            self.notes.lowered.add(node)
         for off in reversed(offs):
             graph.call_function(torch.amp._exit_autocast, (off,))
