@@ -66,6 +66,20 @@ def test_a_graph_that_writes_to_its_input_is_run_only_by_its_caller(whole, layer
     assert applied("linear") and not whole.timed and (x == 2).all()
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_running_statistics_are_updated_once(whole, layer, training):
+    def normalised(x, mean, variance):
+        return torch.native_batch_norm(
+            layer(x).float(), None, None, mean, variance, training, 0.5, 1e-5
+        )
+
+    x, (ours, eager) = normal(3, 64), torch.ones(2, 2, 32)
+    compiled(normalised, select="measure")(x, *ours)
+    normalised(x, *eager)
+    torch.testing.assert_close(ours, eager, atol=0.02, rtol=0)
+    assert bool(whole.timed) != training
+
+
 def test_a_rehearsal_uses_up_no_random_numbers(whole, layer):
     def noisy(x):
         return layer(x), torch.rand(4)
