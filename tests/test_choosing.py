@@ -1,17 +1,21 @@
 """Measured choice and failures, with injected kernels and a scripted stopwatch."""
 
+import contextlib
 import warnings
 
 import pytest
 import torch
+import triton
 from torch import nn
 
 import rocmfx
 from rocmfx import measurement_cache
+from rocmfx._torch import inductor
+from rocmfx.kernels import aiter_library
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
 from rocmfx.passes import linear
 from tests.injected import Injected
-from tests.support import applied, check, compiled, normal, refused
+from tests.support import applied, check, compiled, normal, poisoned, refused
 
 
 @pytest.fixture
@@ -95,6 +99,55 @@ def test_identical_layers_are_measured_once_and_a_later_process_measures_nothing
         check(model, normal(3, 64), select="measure")
         measurement_cache._in_memory.clear()
     assert len(applied("linear")) == 8 and stopwatch.count == 2
+
+
+def test_measuring_shows_its_progress_once_for_each_problem(offer, stopwatch, caplog):
+    offer(Injected("good"))
+    with caplog.at_level("INFO", "rocmfx"):
+        check(
+            nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).bfloat16(),
+            normal(3, 64),
+            select="measure",
+        )
+    assert sum(line.startswith("measuring Linear") for line in caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "other"),
+    [
+        (torch, "__version__", "0.0"),
+        (triton, "__version__", "0.0"),
+        (aiter_library, "version", lambda: "0.0"),
+        (inductor, "source_digest", lambda: "0.0"),
+    ],
+    ids=["torch", "triton", "aiter", "rocmfx"],
+)
+def test_measurements_belong_to_one_version_of_each_library(owner, name, other, monkeypatch):
+    before = measurement_cache.fingerprint(torch.device("cpu"), ["a problem"])
+    monkeypatch.setattr(owner, name, other)
+    assert measurement_cache.fingerprint(torch.device("cpu"), ["a problem"]) != before
+
+
+@pytest.mark.parametrize(("after", "is_timed"), [(torch.sin, False), (torch.t, True)])
+def test_inductor_is_not_charged_for_a_tail_that_it_would_fuse(
+    offer, stopwatch, layer, monkeypatch, after, is_timed
+):
+    timed = []
+    offer(Injected("good"))
+    monkeypatch.setattr(
+        inductor, "compile_aside", lambda module, *_: timed.append(module.graph) or module
+    )
+    compiled(lambda x: after(layer(x).relu()), select="measure")(normal(3, 64))
+    (result,) = timed[0].output_node().all_input_nodes
+    assert (result.target is torch.ops.aten.relu.default) == is_timed
+
+
+def test_deterministic_mode_is_measured_apart(offer, stopwatch, layer):
+    offer(Injected("good"))
+    for mode in (contextlib.nullcontext, poisoned):
+        with mode():
+            check(layer, normal(3, 64), select="measure")
+    assert stopwatch.count == 4
 
 
 def test_measuring_changes_neither_tensors_nor_random_state(offer, stopwatch, layer):

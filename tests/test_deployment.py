@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import rocmfx
-from rocmfx import packs
+from rocmfx import _triton, packs
 from tests.support import applied, assert_as_accurate, check, compiled, normal
 
 
@@ -35,6 +35,45 @@ def test_several_threads_call_one_compiled_model():
     model[0].weight.data_ptr()  # makes every thread find a pack that may be stale
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(run, inputs), expected))
+
+
+def test_both_sides_of_a_graph_break_are_rewritten():
+    class Broken(nn.ModuleList):
+        def forward(self, x):
+            x = self[0](x)
+            torch._dynamo.graph_break()
+            return self[1](x)
+
+    check(Broken([mlp(), mlp()]), normal(3, 64))
+    assert len(applied("linear")) == 4
+
+
+def test_deterministic_mode_keeps_the_rewrites_and_repeats_its_bits():
+    model, x = mlp(), normal(3, 64)
+    run = compiled(model)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.equal(check(model, x, run=run), run(x))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(applied("linear")) == 2
+
+
+def test_inductors_caches_return_no_graph_built_under_other_options(monkeypatch):
+    model, x, launches = nn.Linear(64, 32, dtype=torch.bfloat16), normal(3, 64), []
+    launch, counters = _triton.launch, torch._dynamo.utils.counters
+    monkeypatch.setattr(_triton, "launch", lambda *xs, **k: launches.append(1) or launch(*xs, **k))
+
+    def launches_ours(**options):
+        torch.compiler.reset()
+        launches.clear()
+        check(model, x, with_inductor=True, **options)
+        return bool(launches)
+
+    assert launches_ours() and not launches_ours(linear=False)
+    counters.clear()
+    assert launches_ours() and not launches_ours(linear=False)
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
 
 
 def test_compiling_leaves_the_garbage_collector_as_it_was():
