@@ -148,8 +148,8 @@ def _pair_up_products(module: GraphModule) -> None:
         while len(node.args) > 2:
             with graph.inserting_before(node):
                 pair = graph.call_function(operator.mul, node.args[:2])
-            first, second = (x.meta["val"] if isinstance(x, Node) else x for x in pair.args)
-            pair.meta["val"] = first * second
+            factors = (x.meta["val"] if isinstance(x, Node) else x for x in pair.args)
+            pair.meta["val"] = operator.mul(*factors)
             node.args = (pair, *node.args[2:])
 
 
