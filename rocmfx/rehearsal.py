@@ -78,8 +78,6 @@ def _can_rehearse(captured: Captured) -> bool:
     """Whether a call leaves no mark: no write to an input, no collective, nobody else's op."""
 
     def is_harmless(node: Node) -> bool:
-        if _may_update_statistics(node):
-            return False
         if not node.op.startswith("call") or _torch.is_pure(node):
             return True
         return _torch.is_aten(node) and "print" not in str(node.target)
@@ -92,13 +90,6 @@ def _can_rehearse(captured: Captured) -> bool:
     gpus = {x.device for x in values if isinstance(x, Tensor) and x.is_cuda}
     # Only one GPU is waited for, and has its random state put back.
     return len(gpus) <= 1 and all(map(is_harmless, nodes))
-
-
-def _may_update_statistics(node: Node) -> bool:
-    """The schemas of most batch norms do not admit to it."""
-    given = _torch.bind_arguments(node) if _torch.op_of(node) else {}
-    is_training = given.get("training", given.get("use_input_stats", True))
-    return given.get("running_mean") is not None and bool(is_training)
 
 
 def _rehearse(

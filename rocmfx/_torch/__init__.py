@@ -97,10 +97,10 @@ def operands_written(node: Node) -> list[Node]:
     if (op := op_of(node)) is None:
         return []
     written = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
-    if op.overloadpacket in (aten.batch_norm, aten.instance_norm):  # their schemas do not say so
+    if "_norm" in op.name() and not written:  # most schemas do not admit to updating statistics
         given = bind_arguments(node)
-        updates = given.get("training") or given.get("use_input_stats")
-        written = ["running_mean", "running_var"] if updates else []
+        if given.get("training", given.get("use_input_stats", "_stats" in op.name())):
+            written = [name for name in ("running_mean", "running_var") if name in given]
     if op.overloadpacket is aten.detach_ or not written:
         return []
     given = bind_arguments(node)
