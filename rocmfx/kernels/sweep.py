@@ -59,16 +59,17 @@ def _attention() -> Grid:
 def _linear() -> Grid:
     depths = 8192, 1024, 512, 256, 128, 64, 32
     for gated, depth, rows, width in product((1, 0), depths, (1, 16, 32, 64, 300), (1, 12, 32)):
-        widths, gate = [width * 1024 >> gated] * (1 + gated), {"activation": "silu", "gated": True}
-        yield (), random_linear(_META, rows, widths, depth, True, **(gate if gated else {}))
+        widths = [width * 1024 >> gated] * (1 + gated)
+        gate: dict[str, Any] = {"activation": "silu", "gated": True} if gated else {}
+        yield (), random_linear(_META, rows, widths, depth, True, **gate)
 
 
 def _linear_4bit() -> Grid:
     weights = code_book_weight(4096, 8192, _META, nested=True), mxfp4_weight(4096, 8192, _META)
     for rows in (1, 16, 32, 64, 512):
         x, bias = _empty(rows, 8192), _empty(4096)
-        yield from ((type(weight), Linear4bit(x, weight, bias)) for weight in weights)
-        yield type(weights[1]), Linear4bit(x, weights[1], bias, "even")
+        yield from enumerate(Linear4bit(x, weight, bias) for weight in weights)
+        yield 1, Linear4bit(x, weights[1], bias, "even")
 
 
 def _mxfp4_quant() -> Grid:
