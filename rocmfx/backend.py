@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from rocmfx import _torch, decisions, garbage, messages
@@ -16,8 +15,6 @@ from rocmfx.targets import Target
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any], inductor.Settings], Compiled]
-
-aten = torch.ops.aten
 
 
 class Backend:
@@ -92,7 +89,7 @@ class Backend:
         holds_softmax = _holds(captured, *SOFTMAXES)  # the original may yet be wanted
         report = pipeline.run()
         if not report.decisions:
-            report.decisions.append(handed_on(_why_nothing_matched(captured)))
+            report.decisions.append(handed_on("it holds nothing that an enabled pass looks for"))
         if options.attention and holds_softmax:
             settings = inductor.without_attention_fusion(settings)
 
@@ -104,7 +101,10 @@ class Backend:
         compiled = rehearsal.faster_of(
             lambda: rewrite.link(captured, compile_with, pipeline.pack_limit),
             lambda: compile_with(graph, inputs),
-            *(captured, pipeline.applied, measurer, report),
+            captured,
+            pipeline.applied,
+            measurer,
+            report,
         )
         may_repeat = not (options.strict or any(map(captured.writers_of, captured.inputs)))
         may_repeat &= not captured.communicates  # the other ranks would not repeat it
@@ -113,19 +113,6 @@ class Backend:
 
 def _holds(captured: Captured, *ops: Any) -> bool:
     return any(captured.module.graph.find_nodes(op="call_function", target=op) for op in ops)
-
-
-def _why_nothing_matched(captured: Captured) -> str:
-    if _holds(
-        captured,
-        aten._transformer_encoder_layer_fwd.default,
-        aten._native_multi_head_attention.default,
-    ):
-        return (
-            "torch's fast path hides a whole layer in one op: "
-            "call torch.backends.mha.set_fastpath_enabled(False)"
-        )
-    return "it holds nothing that an enabled pass looks for"
 
 
 def _reason_for(error: Exception, options: Options) -> str:

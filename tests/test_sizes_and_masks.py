@@ -62,6 +62,13 @@ def test_a_tie_at_the_first_size_does_not_hide_a_gain_at_another(offer, price, l
     assert applied("linear") == ["triton.many"]
 
 
+def test_a_first_call_with_many_rows_keeps_our_gemm_for_few(price, layer):
+    price(lambda name, p: 50 if len(p.x) <= 64 else 100)
+    check(layer, normal(72, 64), select="measure", dynamic=True)
+    (decision,) = rocmfx.report().decisions
+    assert decision.kernel == "triton.linear_in_place" and "at bf16[4, 64]" in decision.reason
+
+
 def test_sizes_that_the_models_guards_rule_out_are_not_timed(offer, price, layer):
     offer(Injected("few"))
     price(lambda name, p: 50 if len(p.x) <= 100 else 300)

@@ -136,10 +136,9 @@ def test_one_compile_serves_every_number_of_rows(with_inductor):
         check(layer, normal(rows, 128), run=run)
 
 
-@pytest.mark.parametrize("select", ["heuristic", "measure"])
-def test_a_graph_first_called_with_many_rows_still_serves_few_with_our_kernel(select, stopwatch):
+def test_a_graph_first_called_with_many_rows_still_serves_few_with_our_kernel():
     layer = nn.Linear(1024, 1024, dtype=torch.bfloat16)
-    run = compiled(layer, dynamic=True, select=select)
+    run = compiled(layer, dynamic=True, select="heuristic")
     for shape in ((9, 8), (2, 2)):
         check(layer, normal(*shape, 1024), run=run)
     (decision,) = rocmfx.report().decisions
