@@ -25,7 +25,6 @@ from rocmfx.timing import Timing
 Compiled = Callable[..., Any]
 
 _OURS = "rocmfx"
-_HOST_BOUND = 0.8  # the share of a call's time that passes before it has all been issued
 _SURELY_QUICKER = 0.75  # our places' launch time over Inductor's, with room for the host's noise
 _TIE = 1.01
 
@@ -108,7 +107,7 @@ def _rehearse(
 
     try:
         times = timed(lambda calls: [timing.time_alone(calls[0])])
-        if times[_OURS].host < _HOST_BOUND * times[_OURS].device:
+        if not times[_OURS].waits_for_host:
             return times
         messages.progress("timing the whole graph, which waits for its host")
         compiled[BASELINE] = theirs()

@@ -15,6 +15,8 @@ _REPLAYS = 9
 _WARM_UPS = 5  # the first call may compile, and a later one record its launches
 _LONG_US = 50_000
 _ATTEMPTS, _STEADY = 6, 0.03
+_PATIENCE = 25  # for an unsteady host, in lengths of a usual burst
+_HOST_BOUND = 0.8  # the share of a call's time that passes before it has all been issued
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Timing:
     """The interquartile range of `device` over the replays."""
     host: float
     """To issue the call from Python, which a CUDA graph saves."""
+
+    @property
+    def waits_for_host(self) -> bool:
+        return self.host >= _HOST_BOUND * self.device
 
 
 def cold_copies(nbytes: int, device: torch.device) -> int:
@@ -101,16 +107,26 @@ def _replayed(graph: torch.cuda.CUDAGraph) -> list[float]:
 def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -> list[Timing]:
     """Time different calls as a program makes them, host and all, in bursts of about `seconds`.
 
-    They take turns, so that a GPU that heats up and slows down is equally slow for each.
+    They take turns, so that a GPU that heats up and slows down is equally slow for each. A host's
+    speed changes much sooner, so calls that wait for an unsteady one get many short bursts instead.
     """
+    alone = [time_alone(call).device for call in calls]
 
     def burst(call: Callable[[], object], count: int) -> tuple[float, float]:
         call()  # the one before may have read weights that this one has to pack again
         return _burst(call, count)
 
-    counts = [max(2, round(seconds * 1e6 / time_alone(call).device)) for call in calls]
-    rounds = [[burst(call, count) for call, count in zip(calls, counts)] for _ in range(_REPLAYS)]
-    return [_summary(*zip(*bursts)) for bursts in zip(*rounds)]
+    def turns(length: float, count: int) -> list[Timing]:
+        sizes = [max(2, round(length * 1e6 / us)) for us in alone]
+        rounds = [list(map(burst, calls, sizes)) for _ in range(count)]
+        return [_summary(*zip(*bursts)) for bursts in zip(*rounds)]
+
+    times = turns(seconds, _REPLAYS)
+    fastest = min(times, key=lambda took: took.device)
+    if fastest.waits_for_host and fastest.spread > _STEADY * fastest.device:
+        length = max(seconds / 10, 3e-6 * max(alone))
+        times = turns(length, max(_REPLAYS, round(_PATIENCE * seconds / length)))
+    return times
 
 
 def time_alone(call: Callable[[], object]) -> Timing:

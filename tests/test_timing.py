@@ -1,0 +1,24 @@
+"""Whole calls in turns, on a scripted clock."""
+
+import itertools
+
+import pytest
+
+from rocmfx import timing
+
+
+@pytest.mark.parametrize(
+    ("host_share", "noise", "bursts"), [(1.0, 0.5, 9 + 250), (1.0, 0.0, 9), (0.1, 0.5, 9)]
+)
+def test_only_an_unsteady_host_gets_many_short_bursts(monkeypatch, host_share, noise, bursts):
+    counts, swings = [], itertools.cycle([0, 0, noise, noise, -noise, -noise])
+
+    def burst(call, count):
+        counts.append(count)
+        took = call() * (1 + next(swings))
+        return took, host_share * took
+
+    monkeypatch.setattr(timing, "_burst", burst)
+    monkeypatch.setattr(timing, "time_alone", lambda call: timing.Timing(call(), 0, 0))
+    times = timing.time_in_turns([lambda: 100, lambda: 200])
+    assert [took.device for took in times] == [100, 200] and len(counts) == 2 * bursts
