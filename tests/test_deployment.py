@@ -20,7 +20,11 @@ def mlp(device="cpu"):
 
 
 def test_blocks_compiled_one_by_one_share_a_graph():
-    model, x = nn.Sequential(mlp(), mlp(), mlp()), normal(3, 64)
+    class Block(nn.Sequential):
+        def forward(self, x):  # torch 2.11 compiles none of its own modules in place
+            return x + super().forward(x)
+
+    model, x = nn.Sequential(*(Block(mlp()) for _ in range(3))), normal(3, 64)
     eager, truth = model(x), model.double()(x.double())
     for block in model.bfloat16():
         block.compile(backend="rocmfx", options={"emulate": "gfx942", "select": "force"})

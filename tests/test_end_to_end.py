@@ -50,6 +50,8 @@ def run_four_patterns(dtype=torch.bfloat16, device="cpu", **options):
     ("target", "dtype"), list(zip(GLUON_TARGETS, [torch.bfloat16, torch.float16] * 2))
 )
 def test_four_patterns_reach_our_four_kernels(target, dtype, monkeypatch):
+    if target == "gfx1250" and _triton.VERSION < (3, 8):
+        pytest.skip("most kernels decline gfx1250 before Triton 3.8")
     launched, launch = set(), _triton.launch
 
     def noting(kernel, *args, **kwargs):

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from rocmfx import accuracy, targets
+from rocmfx import _triton, accuracy, targets
 from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.grouped_conv import OPERATION, tiles
 from rocmfx.kernels.grouped_conv.examples import random_problem
@@ -78,6 +78,8 @@ def drawn(kernel, rng, device):
 def test_random_problems(seed, kernel, device):
     rng = random.Random(seed)
     problem, target = drawn(kernel, rng, device), target_for(device, rng.choice(TARGETS))
+    if _triton.VERSION < (3, 8) and "before 3.8" in (kernel.refusal(problem, target) or ""):
+        pytest.skip("it declines gfx1250 before Triton 3.8")
     assert_right(kernel, problem, target, rng.choice([(), *kernel.tiles(problem, target)]))
 
 

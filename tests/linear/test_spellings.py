@@ -16,7 +16,7 @@ class Holder(nn.Module):
         self.weights = nn.ParameterList(normal(*shape, dtype=dtype) / 8 for shape in shapes)
 
     def forward(self, x):
-        return self.function(x, *self.weights)
+        return self.function(x, *self.weights.parameters())
 
 
 SPELLINGS = {
