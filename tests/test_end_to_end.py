@@ -134,7 +134,8 @@ def test_diffusers_transformer():
     model = DiTTransformer2DModel(**sizes, num_layers=2, num_embeds_ada_norm=10)
     inputs = normal(2, 4, 8, 8), torch.tensor([3, 7]), torch.tensor([1, 2])
     model = Calling(model, "hidden_states", "timestep", "class_labels")
-    check(model, *inputs, emulate="gfx1250", with_inductor=True)
+    target = "gfx1250" if _triton.VERSION >= (3, 8) else "gfx950"
+    check(model, *inputs, emulate=target, with_inductor=True)
     # Each block has six other Linear layers, and the head has two and runs two of a block's again.
     assert rewrites() == {"attention": 2, "merge_linears": 2 * 3, "linear": 2 * 6 + 4}
 
