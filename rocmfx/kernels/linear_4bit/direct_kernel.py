@@ -15,7 +15,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna3
 from triton.experimental.gluon.language.nvidia import ampere
 
-from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tile
 from rocmfx.kernels.linear_4bit import (
@@ -24,7 +23,6 @@ from rocmfx.kernels.linear_4bit import (
     formats,
     launching,
     operands,
-    splitting,
     tiles,
     triton_kernel,
 )
@@ -178,28 +176,21 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         return triton_kernel.launch(call, target, tile)
     bm, bn, waves, ahead, splits = tile or tiles.for_direct(m, n, k, target)[0]
     sums, words, inputs = _layouts(target.name, waves)
-    with splitting.into(call.out, call.bias, splits, target) as destination:
-        _triton.launch(
-            linear_4bit_direct_kernel,
-            (-(-m // bm) * -(-n // bn), splits),
-            *(call.x, call.words, call.scales, call.nested, *destination),
-            rows=m,
-            N=n,
-            K=k,
-            FORMAT=call.format,
-            BM=bm,
-            BN=bn,
-            AHEAD=ahead,
-            SPLITS=splits,
-            SUMS=sums,
-            WORDS=words,
-            INPUTS=inputs,
-            LANES=target.lanes,
-            PTX=target.vendor == "nvidia",
-            NATIVE=target.name == "gfx950",
-            num_warps=waves,
-            **overlap.options(target),
-        )
+    call.launch(
+        linear_4bit_direct_kernel,
+        target,
+        BM=bm,
+        BN=bn,
+        AHEAD=ahead,
+        SPLITS=splits,
+        SUMS=sums,
+        WORDS=words,
+        INPUTS=inputs,
+        LANES=target.lanes,
+        PTX=target.vendor == "nvidia",
+        NATIVE=target.name == "gfx950",
+        num_warps=waves,
+    )
 
 
 class DirectLinear4bit(launching.DecodingKernel):

@@ -1,4 +1,4 @@
-"""What the kernels that decode their weight share: one op signature, and one base class."""
+"""What the kernels that decode their weight share: an op signature, a launch and a base class."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -6,9 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from rocmfx import targets
+from rocmfx import _triton, targets
+from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Kernel, Tensors, Tile
-from rocmfx.kernels.linear_4bit import expanding, formats, operands
+from rocmfx.kernels.linear_4bit import expanding, formats, operands, splitting
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
@@ -30,6 +31,27 @@ class Call(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         return self.x.shape[0], self.words.shape[0], self.x.shape[1]
+
+    def launch(
+        self, kernel: Any, target: Target, BM: int, BN: int, SPLITS: int, **constants: Any
+    ) -> None:
+        """A workgroup for each tile and split, with the arguments that every such kernel takes."""
+        m, n, k = self.sizes
+        with splitting.into(self.out, self.bias, SPLITS, target) as destination:
+            _triton.launch(
+                kernel,
+                (-(-m // BM) * -(-n // BN), SPLITS),
+                *(self.x, self.words, self.scales, self.nested, *destination),
+                rows=m,
+                N=n,
+                K=k,
+                FORMAT=self.format,
+                BM=BM,
+                BN=BN,
+                SPLITS=SPLITS,
+                **constants,
+                **overlap.options(target),
+            )
 
 
 def _allocate(x: Tensor, weight: list[Tensor], dtype: torch.dtype, *rest: Any) -> Tensor:

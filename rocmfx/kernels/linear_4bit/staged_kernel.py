@@ -12,7 +12,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tile
 from rocmfx.kernels.linear_4bit import (
@@ -20,7 +19,6 @@ from rocmfx.kernels.linear_4bit import (
     epilogue,
     formats,
     launching,
-    splitting,
     tiles,
     triton_kernel,
 )
@@ -237,24 +235,17 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     if m > (_MOST_CODE_BOOK_ROWS if call.format.tables else _MOST_MXFP4_ROWS) and not tile:
         return triton_kernel.launch(call, target, tile)
     bm, bn, along_k, along_n, stages, splits = tile or tiles.for_staged(m, n, k, target)[0]
-    with splitting.into(call.out, call.bias, splits, target) as destination:
-        _triton.launch(
-            linear_4bit_staged_kernel,
-            (-(-m // bm) * -(-n // bn), splits),
-            *(call.x, call.words, call.scales, call.nested, *destination),
-            rows=m,
-            N=n,
-            K=k,
-            FORMAT=call.format,
-            BM=bm,
-            BN=bn,
-            ALONG_K=along_k,
-            ALONG_N=along_n,
-            STAGES=stages,
-            SPLITS=splits,
-            num_warps=along_k * along_n,
-            **overlap.options(target),
-        )
+    call.launch(
+        linear_4bit_staged_kernel,
+        target,
+        BM=bm,
+        BN=bn,
+        ALONG_K=along_k,
+        ALONG_N=along_n,
+        STAGES=stages,
+        SPLITS=splits,
+        num_warps=along_k * along_n,
+    )
 
 
 class StagedLinear4bit(launching.DecodingKernel):

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tile, why_no_matrix_product
 from rocmfx.kernels.linear_4bit import decode, formats, launching, splitting, tiles
@@ -99,31 +98,25 @@ def linear_4bit_kernel(
 def launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     (m, n, k), is_mxfp4 = call.sizes, call.format.tables is None
     bm, bn, bk, warps, stages, splits = tile or tiles.for_decoding(m, n, k, is_mxfp4, target)[0]
-    is_nvidia, x = target.vendor == "nvidia", call.x
+    is_nvidia = target.vendor == "nvidia"
     reordered = is_nvidia and is_mxfp4 and k % 128 == 0 and bk >= 128
     if reordered:  # as `decode.crossed` and then `_by_lane` would, but once, not in every tile
-        x = x.view(m, k // 128, 4, 4, 2, 4).permute(0, 1, 3, 5, 2, 4).contiguous()
-    with splitting.into(call.out, call.bias, splits, target) as destination:
-        _triton.launch(
-            linear_4bit_kernel,
-            (-(-m // bm) * -(-n // bn), splits),
-            *(x, call.words, call.scales, call.nested, *destination),
-            rows=m,
-            N=n,
-            K=k,
-            FORMAT=call.format,
-            BM=bm,
-            BN=bn,
-            BK=bk,
-            SPLITS=splits,
-            CHIPLETS=target.chiplets,
-            PTX=is_nvidia,
-            REORDERED=reordered,
-            NATIVE=target.name == "gfx950",
-            num_warps=warps,
-            num_stages=stages,
-            **overlap.options(target),
-        )
+        x = call.x.view(m, k // 128, 4, 4, 2, 4).permute(0, 1, 3, 5, 2, 4).contiguous()
+        call = call._replace(x=x.view(m, k))
+    call.launch(
+        linear_4bit_kernel,
+        target,
+        BM=bm,
+        BN=bn,
+        BK=bk,
+        SPLITS=splits,
+        CHIPLETS=target.chiplets,
+        PTX=is_nvidia,
+        REORDERED=reordered,
+        NATIVE=target.name == "gfx950",
+        num_warps=warps,
+        num_stages=stages,
+    )
 
 
 class TritonLinear4bit(launching.DecodingKernel):
