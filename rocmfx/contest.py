@@ -62,7 +62,7 @@ class Contest:
             choice = self._verdict(first)
         return self._unless_masks_undo_it(choice)
 
-    def _round(self, kernels: Iterable[Kernel], worst_masks: bool = False) -> _Round:
+    def _round(self, kernels: Iterable[Kernel]) -> _Round:
         site, target = self.site, self.target
         trials = [
             Trial(kernel, tile)
@@ -71,7 +71,7 @@ class Contest:
                 [()] if site.is_symbolic else kernel.tiles_to_time(site.sized, target, site.device)
             )
         ]
-        return self._round_of(trials, worst_masks)
+        return self._round_of(trials, worst_masks=False)
 
     def _round_of(self, trials: Sequence[Trial], worst_masks: bool) -> _Round:
         outcomes = self.measurer.measure(self.site, self.target, trials, worst_masks)
@@ -93,11 +93,11 @@ class Contest:
                 best = best if self._wins(timed[best], timed[rival]) else rival
         return best
 
-    def _verdict(self, case: _Round, best: Trial | None = None) -> Choice:
-        """On one case, for its best trial unless another is given."""
+    def _verdict(self, case: _Round) -> Choice:
+        """On one case, for its best trial."""
         if not case.timed:
             return Choice(self.target, case.trouble)
-        best = best or self._best(case)
+        best = self._best(case)
         ours, theirs = case.timed[best], case.original
         slowest_first = sorted(case.timed, key=lambda x: -case.timed[x].device)
         times = {x.kernel.name: round(case.timed[x].device, 2) for x in (*slowest_first, best)}

@@ -4,13 +4,12 @@ A weight's storage carries torch's copy-on-write flag, which any write clears. E
 the flags of the weights that it was really given, and repacks in place where one is gone.
 """
 
-import contextlib
 import functools
 import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,9 +132,8 @@ def refresh() -> None:
         _forget_lookups()
 
 
-@contextlib.contextmanager
-def on_trial() -> Iterator[Callable[[], None]]:
-    """Yields a function that frees the packs made since. Any that is needed is made again."""
+def checkpoint() -> Callable[[], None]:
+    """A function that frees the packs made from now on. Any that is needed is made again."""
     with _lock:
         before = set(_packs)
 
@@ -145,7 +143,7 @@ def on_trial() -> Iterator[Callable[[], None]]:
                 del _packs[key]
             _forget_lookups()
 
-    yield discard
+    return discard
 
 
 class Lookup:

@@ -48,21 +48,19 @@ def faster_of(
     captured.module.recompile()
     layouts = [(x.dtype, x.shape, x.stride()) for x in tensors]
     key = fingerprint(device, [captured.module.code, layouts, measurer.lasting_settings])
-    times, compiled = measurer.cache.load(key), dict[str, Compiled]()
-    with packs.on_trial() as discard_packs:
-        if not times:
-            compiled[_OURS] = ours()
-            if times := dict(_rehearse(compiled, theirs, values, device)):
-                measurer.cache.store(key, times, lambda outcome: True)
-        mine, other = times.get(_OURS), times.get(BASELINE)
-        if isinstance(mine, Timing) and isinstance(other, Timing):
-            comparison = f"{mine.device:.0f} us, against Inductor's {other.device:.0f} us"
-            if mine.device > _TIE * other.device:
-                discard_packs()
-                _withdraw(report, comparison)
-                return compiled.get(BASELINE) or theirs()
-            report.note(f"a graph that waits for its host was timed whole: {comparison}.")
-    return compiled.get(_OURS) or ours()
+    ours, theirs = functools.cache(ours), functools.cache(theirs)
+    times, discard_packs = measurer.cache.load(key), packs.checkpoint()
+    if not times and (times := dict(_rehearse(ours(), theirs, values, device))):
+        measurer.cache.store(key, times, lambda outcome: True)
+    mine, other = times.get(_OURS), times.get(BASELINE)
+    if isinstance(mine, Timing) and isinstance(other, Timing):
+        comparison = f"{mine.device:.0f} us, against Inductor's {other.device:.0f} us"
+        if mine.device > _TIE * other.device:
+            discard_packs()
+            _withdraw(report, comparison)
+            return theirs()
+        report.note(f"a graph that waits for its host was timed whole: {comparison}.")
+    return ours()
 
 
 def _may_launch_slower(choices: Sequence[Choice]) -> bool:
@@ -92,12 +90,13 @@ def _can_rehearse(captured: Captured) -> bool:
 
 
 def _rehearse(
-    compiled: dict[str, Compiled],
+    ours: Compiled,
     theirs: Callable[[], Compiled],
     values: Sequence[Any],
     device: torch.device,
 ) -> dict[str, Timing]:
-    """Our graph's time, and Inductor's if the host sets it. That graph is added to `compiled`."""
+    """Our graph's time, and Inductor's if the host sets it."""
+    compiled = {_OURS: ours}
 
     def timed(method: Callable[[Sequence[Compiled]], list[Timing]]) -> dict[str, Timing]:
         calls = [functools.partial(run, *values) for run in compiled.values()]
