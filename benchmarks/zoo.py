@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rocmfx import _torch, isolation, targets
+from rocmfx import Report, _torch, isolation, targets
 from rocmfx.cli import hub_models
 from rocmfx.cli.models import Loaded, Request, moved
 from rocmfx.dry_run import dry_run
@@ -108,33 +108,39 @@ class Coverage(NamedTuple):
     reasons: list[str]
 
 
-@torch.no_grad()
-def survey(name: str) -> Coverage:
+def built(name: str) -> Loaded:
     warnings.simplefilter("ignore")
     with torch.device("meta"):
-        loaded = moved(MODELS[name](), None, torch.bfloat16)
+        return moved(MODELS[name](), None, torch.bfloat16)
+
+
+def explained(loaded: Loaded, **options: Any) -> Report:
+    options = {"select": "force", "strict": True, **options}
+    return dry_run(loaded.model, loaded.args, loaded.kwargs, targets.named("gfx942"), options)
+
+
+@torch.no_grad()
+def survey(name: str) -> Coverage:
+    loaded = built(name)
     with _torch.FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"), Sites() as sites:
         loaded.model(*loaded.args, **loaded.kwargs)
-    options = {"select": "force", "strict": True, "linear": False, "merge_linears": False}
-    report = dry_run(loaded.model, loaded.args, loaded.kwargs, targets.named("gfx942"), options)
+    report = explained(loaded, linear=False, merge_linears=False)
     found = [x for x in report.decisions if x.pass_name in sites.counts]
     taken = {kind: sum(x.applied for x in found if x.pass_name == kind) for kind in sites.counts}
     return Coverage(sites.counts, taken, sorted({x.reason for x in found if not x.applied}))
+
+
+def import_libraries() -> None:
+    """Once, and not in each forked process."""
+    for module in ("transformers.modeling_utils", "diffusers.models", "timm", "rocmfx.pipeline"):
+        importlib.import_module(module)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="the models whose names hold one of these texts")
     only = parser.parse_args().only or [""]
-    for module in (
-        "transformers.modeling_utils",
-        "diffusers.models",
-        "timm",
-        "rocmfx.pipeline",
-        "rocmfx.fallback",
-    ):
-        importlib.import_module(module)  # once, and not in each forked process
-
+    import_libraries()
     rows = [
         (family, x)
         for family, names in ZOO.items()
