@@ -1,1 +1,1 @@
-"""Benchmarks for a machine with a GPU. Run each as `python -m benchmarks.NAME`."""
+"""Measurements and tools for development. Run each as `python -m benchmarks.NAME`."""

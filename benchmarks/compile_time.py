@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from . import llama, runner
+from rocmfx.bench.suite import llama, runner
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
 LENGTHS = (1024, 700, 400, 1024)

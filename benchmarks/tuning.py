@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rocmfx import _triton, accuracy, targets, timing
+from rocmfx import _triton, accuracy, strided, targets
+from rocmfx.checks import timing
 from rocmfx.kernels.base import Kernel, Tile
 from rocmfx.kernels.registry import operation_of
 from rocmfx.problems import Problem
@@ -65,7 +66,7 @@ def _sweep(case: Case, target: targets.Target, show: int) -> None:
     problem = case.make(device)
     truths = operation_of(problem).reference(problem.map(accuracy.widened))
     copies = timing.cold_copies(sum(tensor.nbytes for tensor in problem.tensors()), device)
-    problems = [problem, *(problem.map(timing.copy_of) for _ in range(copies - 1))]
+    problems = [problem, *(problem.map(strided.copy_of) for _ in range(copies - 1))]
     packs = [kernel.pack(each, target) for each in problems]
     print(f"{case.label} [{kernel.name}]")
     for name, peer in case.peers.items():

@@ -21,7 +21,8 @@ from unittest import mock
 import torch
 
 from benchmarks import zoo
-from rocmfx import _triton, isolation, targets
+from rocmfx import _triton, targets
+from rocmfx.checks import subprocesses
 from rocmfx.cli import kernels
 from rocmfx.kernels.constants import Constants
 from rocmfx.problems import summary
@@ -62,9 +63,9 @@ def decisions() -> Iterator[str]:
     """A line for each decision in each model of the zoo, with every pass on."""
     zoo.import_libraries()
     jobs = [functools.partial(_decisions, name) for name in zoo.MODELS]
-    results = dict(isolation.run_each(jobs, 900, len(os.sched_getaffinity(0))))
+    results = dict(subprocesses.run_each(jobs, 900, len(os.sched_getaffinity(0))))
     for index, name in enumerate(zoo.MODELS):
-        if isinstance(results[index], isolation.Crash):
+        if isinstance(results[index], subprocesses.Crash):
             sys.exit(f"{name} failed: {results[index].reason}")
         yield from results[index]
 

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rocmfx import Report, _torch, isolation, targets
+from rocmfx import Report, _torch, targets
+from rocmfx.checks import subprocesses
 from rocmfx.cli import hub_models
-from rocmfx.cli.models import Loaded, Request, moved
+from rocmfx.cli.loading import Loaded, Request
+from rocmfx.cli.models import moved
 from rocmfx.dry_run import dry_run
 
 aten = torch.ops.aten
@@ -148,10 +150,10 @@ def main() -> None:
         if any(text in x for text in only)
     ]
     jobs = [functools.partial(survey, name) for _, name in rows]
-    results = dict(isolation.run_each(jobs, 900, len(os.sched_getaffinity(0))))
+    results = dict(subprocesses.run_each(jobs, 900, len(os.sched_getaffinity(0))))
     print("| Family | Model | Attention | Grouped convolution | Why not |\n|---|---|---|---|---|")
     for index, (family, name) in enumerate(rows):
-        if isinstance(result := results[index], isolation.Crash):
+        if isinstance(result := results[index], subprocesses.Crash):
             print(f"| {family} | {name} | | | **failed**: {result.reason} |")
             continue
         cells = (

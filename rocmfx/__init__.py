@@ -7,31 +7,31 @@ __version__ = "0.1.0"
 
 # Importing torch takes seconds, so each name loads its module on first use.
 _HOMES = {
-    "Decision": "rocmfx.decisions",
-    "Report": "rocmfx.decisions",
+    "Decision": "rocmfx.reporting.decisions",
+    "Report": "rocmfx.reporting.decisions",
     "apply_swizzle": "rocmfx.swizzle",
     "can_shuffle": "rocmfx.kernels.linear.layout",
     "dequantize_mxfp4": "rocmfx.mxfp4",
     "explain": "rocmfx.dry_run",
     "quantize_mxfp4": "rocmfx.mxfp4",
-    "refresh": "rocmfx.packs",
-    "report": "rocmfx.decisions",
-    "reset": "rocmfx.decisions",
+    "refresh": "rocmfx.runtime.packs",
+    "report": "rocmfx.reporting.decisions",
+    "reset": "rocmfx.reporting.decisions",
     "shuffle_weight": "rocmfx.kernels.linear.layout",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from rocmfx.decisions import Decision as Decision
-    from rocmfx.decisions import Report as Report
-    from rocmfx.decisions import report as report
-    from rocmfx.decisions import reset as reset
     from rocmfx.dry_run import explain as explain
     from rocmfx.kernels.linear.layout import can_shuffle as can_shuffle
     from rocmfx.kernels.linear.layout import shuffle_weight as shuffle_weight
     from rocmfx.mxfp4 import dequantize_mxfp4 as dequantize_mxfp4
     from rocmfx.mxfp4 import quantize_mxfp4 as quantize_mxfp4
-    from rocmfx.packs import refresh as refresh
+    from rocmfx.reporting.decisions import Decision as Decision
+    from rocmfx.reporting.decisions import Report as Report
+    from rocmfx.reporting.decisions import report as report
+    from rocmfx.reporting.decisions import reset as reset
+    from rocmfx.runtime.packs import refresh as refresh
     from rocmfx.swizzle import apply_swizzle as apply_swizzle
 
 

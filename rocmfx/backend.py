@@ -1,20 +1,36 @@
 """The torch.compile backend: capture, the passes, then Inductor."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
-from rocmfx import _torch, decisions, garbage, messages
+from rocmfx import _torch, messages
 from rocmfx._torch import dynamo, inductor, retrace, shards
-from rocmfx.capture import Captured, capture
-from rocmfx.decisions import Report, handed_on
-from rocmfx.dumps import Dump
+from rocmfx.graph.capture import Captured, capture
 from rocmfx.options import Options, read_options
+from rocmfx.reporting import decisions
+from rocmfx.reporting.decisions import Report, handed_on
+from rocmfx.reporting.dumps import Dump
 from rocmfx.targets import Target
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any], inductor.Settings], Compiled]
+
+_ALLOCATIONS = 200_000  # between two runs of the garbage collector
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Run the garbage collector less often: tracing makes millions of objects that stay."""
+    youngest, *older = gc.get_threshold()
+    gc.set_threshold(youngest and max(youngest, _ALLOCATIONS), *older)  # 0 is never
+    try:
+        yield
+    finally:
+        gc.set_threshold(youngest, *older)
 
 
 class Backend:
@@ -33,7 +49,7 @@ class Backend:
     ) -> None:
         self.compiler, self.record, self.dry_run = compiler, record, dry_run
 
-    @garbage.collecting_seldom()
+    @collecting_seldom()
     def __call__(
         self,
         graph: GraphModule,
@@ -71,11 +87,13 @@ class Backend:
         dump: Dump,
     ) -> tuple[Compiled, Report]:
         # These import Triton. Without it, that is a failure to fall back from like any other.
-        from rocmfx import fallback, rehearsal, rewrite
-        from rocmfx.choose import Chooser
-        from rocmfx.measure import Measurer
+        from rocmfx.graph import rewrite
         from rocmfx.passes.attention import SOFTMAXES
         from rocmfx.pipeline import Pipeline
+        from rocmfx.runtime import fallback
+        from rocmfx.selection import time_graph
+        from rocmfx.selection.chooser import Chooser
+        from rocmfx.selection.time_site import Measurer
 
         if inductor.freezes(settings):
             raise _torch.Uncapturable(
@@ -98,7 +116,7 @@ class Backend:
 
         if self.dry_run or not pipeline.applied:
             return compile_with(graph, inputs), report
-        compiled = rehearsal.faster_of(
+        compiled = time_graph.faster_of(
             lambda: rewrite.link(captured, compile_with, pipeline.pack_limit),
             lambda: compile_with(graph, inputs),
             captured,

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from rocmfx import _torch, targets
 from rocmfx._torch import dynamo
 from rocmfx.backend import Backend
-from rocmfx.decisions import Report
 from rocmfx.options import Options, read_options
+from rocmfx.reporting.decisions import Report
 from rocmfx.targets import Target
 
 

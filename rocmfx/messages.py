@@ -1,14 +1,19 @@
 """Warnings and log lines."""
 
+import difflib
 import logging
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 log = logging.getLogger("rocmfx")
 
 _warned: set[str] = set()
+
+
+class UsageError(Exception):
+    """Bad input. The message names the cause and the mend."""
 
 
 def warn_once(topic: str, message: str) -> None:
@@ -60,3 +65,21 @@ def size(nbytes: float) -> str:
             break
         nbytes /= 1024
     return f"{nbytes:.4g} {unit}"
+
+
+def unknown(what: str, given: object, valid: Iterable[str]) -> ValueError:
+    """An error for `given`, which is not among `valid`, that names the nearest of them."""
+    names = {name.lower(): name for name in valid}
+    nearest = names[difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0)[0]]
+    listing = f" Valid: {', '.join(names.values())}." if len(names) <= 24 else ""
+    return ValueError(f"rocmfx: unknown {what} {given!r}. Did you mean {nearest!r}?{listing}")
+
+
+def listing(reasons: Mapping[str, str], named: bool = False) -> str:
+    """Each distinct reason once, with the kernels that gave it unless all did."""
+    kernels: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        kernels.setdefault(reason, []).append(name)
+    if len(kernels) == 1 and not named:
+        return next(iter(kernels))
+    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in kernels.items())

@@ -3,8 +3,15 @@
 import torch
 from torch import Tensor
 
-from rocmfx.kernels.mxfp4_quant.graph_ops import DEQUANTIZE, QUANTIZE
-from rocmfx.problems.mxfp4_quant import BLOCK, DTYPES, SCALE_MODES, why_not_blocks
+import rocmfx.kernels.mxfp4_quant  # noqa: F401 (it implements the two ops)
+from rocmfx.problems.mxfp4_quant import (
+    BLOCK,
+    DEQUANTIZE,
+    DTYPES,
+    QUANTIZE,
+    SCALE_MODES,
+    why_not_blocks,
+)
 
 __all__ = ["DEQUANTIZE", "QUANTIZE", "dequantize_mxfp4", "quantize_mxfp4"]
 

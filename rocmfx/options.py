@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmfx import targets
-from rocmfx.spelling import unknown
+from rocmfx.messages import unknown
 from rocmfx.targets import Target
 
 PREFIX = "ROCMFX_"

@@ -8,20 +8,23 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from rocmfx import _torch, arithmetic, messages, packs
-from rocmfx.capture import Captured, source_line
-from rocmfx.choice import Choice, listing
-from rocmfx.choose import Chooser
-from rocmfx.decisions import Decision, Report
-from rocmfx.dumps import Dump
-from rocmfx.measure import BASELINE
+from rocmfx import _torch, messages
+from rocmfx.graph import arithmetic
+from rocmfx.graph.capture import Captured, source_line
+from rocmfx.graph.choice import Choice
+from rocmfx.graph.rewrite import INSERTED, Rewriter
+from rocmfx.graph.sites import Site
+from rocmfx.messages import listing
 from rocmfx.options import Options, covers
 from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.registry import PASSES
 from rocmfx.problems import summary
-from rocmfx.rewrite import INSERTED, Rewriter
-from rocmfx.sites import Site
+from rocmfx.reporting.decisions import Decision, Report
+from rocmfx.reporting.dumps import Dump
+from rocmfx.runtime import packs
+from rocmfx.selection.chooser import Chooser
+from rocmfx.selection.time_site import BASELINE
 
 # By default, packs may take this share of the GPU memory that is free when a graph is compiled.
 _SHARE_OF_FREE_MEMORY = 0.25

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rocmfx import _torch, messages, packs, probe, targets
+from rocmfx import _torch, messages, targets
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.base import Kernel
 from rocmfx.kernels.linear import OPERATION, layout
 from rocmfx.options import read_options
 from rocmfx.problems.linear import Linear
+from rocmfx.runtime import packs
+from rocmfx.selection import aiter_probe
 from rocmfx.targets import Target
 
 M = TypeVar("M", bound=nn.Module)
@@ -80,7 +82,7 @@ def _kernel_for(
     target = targets.of_device(device) if problem.x.is_cuda else emulate or targets.named("gfx942")
     for kernel in _KERNELS:
         if kernel.refusal(problem, target) is None:
-            if (reason := probe.why_unusable(kernel, target, device, cache_dir)) is None:
+            if (reason := aiter_probe.why_unusable(kernel, target, device, cache_dir)) is None:
                 return kernel, target
             messages.warn_once(kernel.name, f"apply_swizzle cannot use {kernel.name}: {reason}.")
     return None

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from rocmfx.spelling import unknown
+from rocmfx.messages import unknown
 
 if TYPE_CHECKING:
     import torch

@@ -2,7 +2,8 @@
 
 import torch
 
-from rocmfx import targets, verify
+from rocmfx import targets
+from rocmfx.checks import verify
 
 TARGETS = [target for target in targets.TARGETS.values() if target.vendor != "cpu"]
 # The machine code that has been run in tinygrad's emulator, and agreed with the reference.

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import rocmfx
-from rocmfx import probe, timing
 from rocmfx._torch import inductor
+from rocmfx.checks import timing
 from rocmfx.kernels import aiter_library, registry
-from rocmfx.measure import Measurer
 from rocmfx.problems.linear import Linear
+from rocmfx.selection import aiter_probe
+from rocmfx.selection.time_site import Measurer
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -57,7 +58,7 @@ def install_aiter(monkeypatch):
 @pytest.fixture
 def aiter(install_aiter, monkeypatch):
     """The strict stand-in for aiter, newly imported, and taken to have passed its probes."""
-    monkeypatch.setattr(probe, "_run", lambda *args: "passed")
+    monkeypatch.setattr(aiter_probe, "_run", lambda *args: "passed")
     install_aiter(Path(__file__).parent / "stand_in")
     import aiter
 

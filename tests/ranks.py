@@ -30,10 +30,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 import rocmfx
-from rocmfx import packs, timing
 from rocmfx._torch import inductor
 from rocmfx.backend import Backend
-from rocmfx.measure import Measurer
+from rocmfx.checks import timing
+from rocmfx.runtime import packs
+from rocmfx.selection.time_site import Measurer
 from tests.support import applied, assert_as_accurate, compiled, normal, refused
 
 CASES = {}

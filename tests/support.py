@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rocmfx
-from rocmfx import accuracy, targets, timing
+from rocmfx import accuracy, strided, targets
 
 GLUON_TARGETS = ("gfx942", "gfx950", "gfx1250")
 OUR_PROVIDERS = ["gluon", "triton"]
@@ -83,7 +83,7 @@ def check(model, *args, run=None, **options):
     """Compile `model`, unless `run` is that already, and compare it with eager and with float64."""
 
     def fresh(widen):  # the model may write to its inputs
-        return tree_map_only(torch.Tensor, lambda x: widen(timing.copy_of(x)), args)
+        return tree_map_only(torch.Tensor, lambda x: widen(strided.copy_of(x)), args)
 
     wide = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
     truths, eagers = wide(*fresh(in_float64)), model(*fresh(lambda x: x))

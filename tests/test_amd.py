@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from rocmfx import _triton, machine_code, targets, verify
+from rocmfx import _triton, targets
+from rocmfx.checks import machine_code, verify
 from rocmfx.cli import kernels
 from rocmfx.kernels import sweep
 from rocmfx.kernels.attention.examples import random_problem as random_attention

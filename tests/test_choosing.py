@@ -9,11 +9,11 @@ import triton
 from torch import nn
 
 import rocmfx
-from rocmfx import measurement_cache
 from rocmfx._torch import inductor
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
 from rocmfx.passes import linear
+from rocmfx.selection import cache
 from tests.injected import Injected
 from tests.support import applied, check, compiled, normal, poisoned, refused
 
@@ -97,7 +97,7 @@ def test_identical_layers_are_measured_once_and_a_later_process_measures_nothing
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).bfloat16()
     for _ in range(2):
         check(model, normal(3, 64), select="measure")
-        measurement_cache._in_memory.clear()
+        cache._in_memory.clear()
     assert len(applied("linear")) == 8 and stopwatch.count == 2
 
 
@@ -123,9 +123,9 @@ def test_measuring_shows_its_progress_once_for_each_problem(offer, stopwatch, ca
     ids=["torch", "triton", "aiter", "rocmfx"],
 )
 def test_measurements_belong_to_one_version_of_each_library(owner, name, other, monkeypatch):
-    before = measurement_cache.fingerprint(torch.device("cpu"), ["a problem"])
+    before = cache.fingerprint(torch.device("cpu"), ["a problem"])
     monkeypatch.setattr(owner, name, other)
-    assert measurement_cache.fingerprint(torch.device("cpu"), ["a problem"]) != before
+    assert cache.fingerprint(torch.device("cpu"), ["a problem"]) != before
 
 
 @pytest.mark.parametrize(("after", "is_timed"), [(torch.sin, False), (torch.t, True)])

@@ -7,10 +7,11 @@ import textwrap
 import pytest
 import torch
 
-from rocmfx import bench, verify
+from rocmfx import bench
+from rocmfx.checks import verify
 from rocmfx.cli import main
 from rocmfx.cli.bench import plot
-from rocmfx.decisions import Decision, Report
+from rocmfx.reporting.decisions import Decision, Report
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
 FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 1, "num_single_layers": 1}

@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import rocmfx
-from rocmfx import _triton, packs
+from rocmfx import _triton
+from rocmfx.runtime import packs
 from tests.support import applied, assert_as_accurate, check, compiled, normal
 
 

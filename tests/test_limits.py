@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import rocmfx
-from rocmfx import accuracy, targets, verify
+from rocmfx import accuracy, targets
+from rocmfx.checks import verify
 from rocmfx.kernels.attention.examples import random_problem
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear_4bit.examples import mxfp4_weight

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rocmfx import measurement_cache
-from rocmfx.measurement_cache import MeasurementCache
-from rocmfx.timing import Timing
+from rocmfx.checks.timing import Timing
+from rocmfx.selection import cache
+from rocmfx.selection.cache import MeasurementCache
 
 OUTCOMES = {"inductor": Timing(9.5, 0.25, 20.0), "triton.x[1, 2]": "it failed its check"}
 
@@ -21,7 +21,7 @@ def store(folder, key="k", outcomes=OUTCOMES):
 
 def load(folder, key="k"):
     """As another process would."""
-    measurement_cache._in_memory.clear()
+    cache._in_memory.clear()
     return MeasurementCache(folder).load(key)
 
 

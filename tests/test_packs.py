@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import rocmfx
-from rocmfx import packs
 from rocmfx._torch import foreach, writes
+from rocmfx.runtime import packs
 from tests.support import applied, assert_as_accurate, check, compiled, normal, refused
 
 ON_GPU = [pytest.param(x, marks=pytest.mark.gpu) for x in ("gpu", "cuda graphs")]

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from rocmfx import page
-from rocmfx.decisions import Decision, Report
+from rocmfx.reporting import page
+from rocmfx.reporting.decisions import Decision, Report
 from tests.support import compiled, normal
 
 BROWSER = next(

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rocmfx
-from rocmfx import measurement_cache, probe
+from rocmfx.selection import aiter_probe, cache
 from tests.support import applied, check, normal
 
 FAULTS = {
@@ -50,7 +50,7 @@ def test_a_faulty_aiter_is_never_imported_here(aiter_with, code):
 
 def test_a_probe_that_hangs_is_ended(aiter_with, monkeypatch):
     aiter_with("import time; time.sleep(600)")
-    monkeypatch.setattr(probe, "TIMEOUT_S", 2)
+    monkeypatch.setattr(aiter_probe, "TIMEOUT_S", 2)
     assert compile_a_layer() == ["triton.linear"]
     assert "did not finish in 2 s" in str(rocmfx.report())
 
@@ -60,9 +60,9 @@ def test_one_failure_turns_off_one_kernel_and_verdicts_are_remembered(aiter_with
     for _ in range(2):
         assert compile_a_layer(emulate="gfx942") == ["triton.linear"]
         assert compile_a_layer(emulate="gfx950") == ["aiter.gemm_a16w16_asm"]
-        measurement_cache._in_memory.clear()  # as in a new process, which must not probe again
-        probe._usable.clear()
-        monkeypatch.setattr(probe, "_run", None)
+        cache._in_memory.clear()  # as in a new process, which must not probe again
+        aiter_probe._usable.clear()
+        monkeypatch.setattr(aiter_probe, "_run", None)
 
 
 def test_the_unrelated_package_of_the_same_name_is_not_run(tmp_path, install_aiter):

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 import rocmfx
-from rocmfx import measurement_cache, packs, timing
+from rocmfx.checks import timing
 from rocmfx.kernels.linear.triton_kernel import ShuffledLinear
+from rocmfx.runtime import packs
+from rocmfx.selection import cache
 from tests.support import applied, check, compiled, normal, refused
 
 
@@ -37,7 +39,7 @@ def test_a_graph_that_is_slower_as_a_whole_goes_back_with_its_packs_and_is_remem
     for _ in range(2):
         run = compiled(layer, select="measure")
         assert torch.equal(run(x), layer(x)) and packs.total_bytes() == before
-        measurement_cache._in_memory.clear()
+        cache._in_memory.clear()
     assert whole.timed == [1, 2] and not applied("linear")
     assert all("took 1200 us, against Inductor's 1000 us" in x for x in refused("linear"))
 

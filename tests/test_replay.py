@@ -6,18 +6,19 @@ import weakref
 import pytest
 import torch
 
-from rocmfx import _triton, targets, verify
+from rocmfx import _triton, targets
 from rocmfx._torch import observing
-from rocmfx.kernels import replay
+from rocmfx.checks import verify
 from rocmfx.kernels.registry import OPERATIONS
+from rocmfx.runtime import launch_cache
 
-CALLS = replay._CALLS_BEFORE_RECORDING
+CALLS = launch_cache._CALLS_BEFORE_RECORDING
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """Takes the CPU for a GPU. Lists the arguments of each launch that is replayed."""
-    monkeypatch.setattr(replay, "_gpu_of", lambda args: 0)
+    monkeypatch.setattr(launch_cache, "_gpu_of", lambda args: 0)
     monkeypatch.setattr(observing, "raw_stream", lambda device: "stream")
     monkeypatch.setattr(
         observing, "empty_on_gpu", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2])
@@ -31,7 +32,7 @@ def launch(launches, *arguments):
 
 
 def warmed(launcher, *args):
-    call = replay.replaying(launcher)
+    call = launch_cache.replaying(launcher)
     for _ in range(CALLS):
         call(*args)
     return call
@@ -90,7 +91,7 @@ def test_kinds_of_call_do_not_pile_up(launches, monkeypatch):
         launch(launches, x, out := torch.empty_like(x))
         return out
 
-    monkeypatch.setattr(replay, "_MOST_KEPT", 4)
+    monkeypatch.setattr(launch_cache, "_MOST_KEPT", 4)
     call = warmed(launcher, torch.ones(1))
     for size in (2, 3, 4, 5, 1):
         call(torch.ones(size))
@@ -115,7 +116,7 @@ def test_replays_give_the_launchers_own_bits_on_new_data(operation, monkeypatch)
                 solved(kernel, first)
             got = solved(kernel, second)
             with monkeypatch.context() as patch:
-                patch.setattr(replay, "_gpu_of", lambda args: None)
+                patch.setattr(launch_cache, "_gpu_of", lambda args: None)
                 expected = solved(kernel, second)
             torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
     assert replayed

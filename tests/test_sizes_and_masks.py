@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import rocmfx
-from rocmfx import measure, timing
 from rocmfx._torch import surely
+from rocmfx.checks import timing
 from rocmfx.problems.attention import Attention
+from rocmfx.selection import time_site
 from tests.injected import Injected
 from tests.support import applied, check, compiled, normal, refused
 
@@ -23,8 +24,8 @@ def price(stopwatch, monkeypatch):
             took = time(trial.kernel.name, bench.site.describe(bench.copies[0]))
             return took if isinstance(took, str) else timing.Timing(took, 0, 0)
 
-        monkeypatch.setattr(measure._Bench, "check_and_time", check_and_time)
-        monkeypatch.setattr(measure._Bench, "time_original", lambda _: timing.Timing(100, 0, 0))
+        monkeypatch.setattr(time_site._Bench, "check_and_time", check_and_time)
+        monkeypatch.setattr(time_site._Bench, "time_original", lambda _: timing.Timing(100, 0, 0))
 
     return price
 

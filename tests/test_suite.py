@@ -9,12 +9,22 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import attention, gpu, grouped_conv, linear, mxfp4, never_slower, runner, workers
-from benchmarks.record import Outcome, Record, Target, gain_over, time_over
-from rocmfx import bench, timing
+from rocmfx import bench
 from rocmfx.backend import Backend
+from rocmfx.bench.suite import (
+    attention,
+    gpu,
+    grouped_conv,
+    linear,
+    mxfp4,
+    never_slower,
+    runner,
+    workers,
+)
+from rocmfx.bench.suite.record import Outcome, Record, Target, gain_over, time_over
+from rocmfx.checks import timing
 from rocmfx.cli import main
-from rocmfx.decisions import Report
+from rocmfx.reporting.decisions import Report
 from tests.worker_jobs import counting_ticks, dying_in_a_turn, ticking
 
 
@@ -39,7 +49,9 @@ def no_gpu_needed(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(gpu, "DEVICE", torch.device("cpu"))
     monkeypatch.setattr(bench, "machine", lambda: "a CPU")
-    monkeypatch.setattr(bench, "backend", Backend(lambda graph, *unused: graph.forward))
+    monkeypatch.setattr(
+        "rocmfx.bench.comparison.backend", Backend(lambda graph, *unused: graph.forward)
+    )
     monkeypatch.setattr(torch, "compile", partial(_without_inductor, torch.compile))
 
 

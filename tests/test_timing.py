@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from rocmfx import timing
+from rocmfx.checks import timing
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from benchmarks import workers
+from rocmfx.bench.suite import workers
 
 
 def ticking(folder):

@@ -276,3 +276,8 @@ def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def on_device(device: torch.device) -> torch.cuda.device:
+    """Make a GPU current. For any other device it does nothing."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)

@@ -54,7 +54,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
         job[1].append(compile_for(job[0], kernel, args, options))
     elif not args[0].is_cuda:
-        from rocmfx._triton.interpreter import interpret
+        from rocmfx._triton.interpreter.program import interpret
 
         interpret(kernel, grid, args, options)
     elif args[0].get_device() == torch.cuda.current_device():

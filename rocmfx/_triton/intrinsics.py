@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from rocmfx._triton.builder import CpuBuilder, rounded, tile
+from rocmfx._triton.interpreter.builder import CpuBuilder, rounded, tile
 
 INTRINSICS: dict[str, Callable[..., np.ndarray]] = {}
 """The name of an intrinsic -> a NumPy function of its operands, for running on the CPU."""

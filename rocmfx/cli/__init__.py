@@ -13,15 +13,12 @@ from pathlib import Path
 
 import rocmfx
 from rocmfx import messages
+from rocmfx.messages import UsageError
 
 _MODEL = (
     "hf:NAME_OR_FOLDER (transformers or diffusers), timm:NAME, "
     "or FILE.py:FUNCTION, where the function returns (model, args)"
 )
-
-
-class UsageError(Exception):
-    """Bad input. The message names the cause and the mend."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

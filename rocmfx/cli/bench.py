@@ -2,18 +2,18 @@
 
 import argparse
 import contextlib
-import importlib
 import json
 import sys
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
-import rocmfx
 from rocmfx import bench
-from rocmfx.cli import UsageError, models
+from rocmfx.bench.suite import runner
+from rocmfx.cli import models
+from rocmfx.cli.loading import library
+from rocmfx.messages import UsageError
 from rocmfx.options import read_options
 
 _LINEAR_UP_TO = 5  # one far larger gain would make the other bars unreadable
@@ -23,7 +23,6 @@ def run(arguments: argparse.Namespace) -> int:
     options = models.options_of(arguments) | ({"mode": arguments.mode} if arguments.mode else {})
     read_options(options)
     if arguments.list:
-        runner = _runner()
         print(runner.listing(runner.suite()[0], arguments.only))
         return 0
     if options and arguments.model is None:
@@ -36,7 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
         _check_file("--output", arguments.output)
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         if arguments.model is None:
-            runner = _runner()
             record = runner.run(*runner.suite(), arguments.only, arguments.jobs, arguments.output)
             comparisons, text, is_whole = record.comparisons, record.to_json(), record.is_whole
         else:
@@ -50,15 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot and comparisons:
         plot(comparisons, bench.machine(), arguments.plot)
     return 0 if is_whole else 1
-
-
-def _runner() -> ModuleType:
-    """The suite is installed inside rocmfx, and lies beside it in a clone."""
-    root = Path(rocmfx.__file__).parents[1]
-    if not ((root / "pyproject.toml").is_file() and (root / "benchmarks/runner.py").is_file()):
-        return importlib.import_module("rocmfx.benchmarks.runner")
-    sys.path.insert(0, str(root))
-    return importlib.import_module("benchmarks.runner")
 
 
 def _compare(arguments: argparse.Namespace, options: dict[str, Any]) -> bench.Comparison:
@@ -85,7 +74,7 @@ def _check_file(flag: str, path: Path) -> None:
 
 
 def _check_plot(path: Path) -> None:
-    models.library("matplotlib")
+    library("matplotlib")
     if path.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise UsageError(f"--plot needs a name that ends in .svg, .png or .pdf, not {path}")
     _check_file("--plot", path)

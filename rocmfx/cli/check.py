@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 
-from rocmfx import isolation, messages, probe, targets, verify
-from rocmfx.cli import UsageError, doctor
+from rocmfx import messages, targets
+from rocmfx.checks import subprocesses, verify
+from rocmfx.cli import doctor
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.base import Kernel
+from rocmfx.messages import UsageError
+from rocmfx.selection import aiter_probe
 from rocmfx.targets import Target
 
 
 def run(arguments: argparse.Namespace) -> int:
     emulated = targets.named(arguments.target or "gfx942")
-    ((_, gpu),) = isolation.run_each([_present_gpu], probe.TIMEOUT_S)
-    if isinstance(gpu, isolation.Crash):
+    ((_, gpu),) = subprocesses.run_each([_present_gpu], aiter_probe.TIMEOUT_S)
+    if isinstance(gpu, subprocesses.Crash):
         raise UsageError(f"the GPU cannot be opened ({gpu.reason}): `rocmfx doctor` may say why")
     if gpu and arguments.target and emulated != gpu:
         raise UsageError(f"this GPU is {gpu.name}: leave out --target, or hide the GPU to emulate")
@@ -34,10 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     jobs = [functools.partial(_check, kernel, target, device) for kernel in kernels]
     failures = 0
-    for index, result in isolation.run_each(
-        jobs, probe.TIMEOUT_S, min(4, len(os.sched_getaffinity(0)))
+    for index, result in subprocesses.run_each(
+        jobs, aiter_probe.TIMEOUT_S, min(4, len(os.sched_getaffinity(0)))
     ):
-        if isinstance(result, isolation.Crash):
+        if isinstance(result, subprocesses.Crash):
             failures, result = failures + 1, f"**FAILED**: {result.reason}"
         print(f"| `{kernels[index].name}` | {result} |", flush=True)
     print(f"\n{failures} of {len(kernels)} kernels failed.")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import rocmfx
-from rocmfx import isolation, messages, targets
+from rocmfx import messages, targets
+from rocmfx.checks import subprocesses
 from rocmfx.options import Options, read_options
 
 _SECONDS = 600
@@ -38,12 +39,12 @@ def facts() -> list[tuple[str, str]]:
             f"{torch.__version__} ({build} build)",
         ),
     ]
-    found = dict(isolation.run_each(list(probes.values()), _SECONDS, len(probes)))
+    found = dict(subprocesses.run_each(list(probes.values()), _SECONDS, len(probes)))
     return rows + [(name, _text(found[index])) for index, name in enumerate(probes)]
 
 
 def _text(result: Any) -> str:
-    return f"unusable: {result.reason}" if isinstance(result, isolation.Crash) else result
+    return f"unusable: {result.reason}" if isinstance(result, subprocesses.Crash) else result
 
 
 def _gpus() -> str:
@@ -74,7 +75,7 @@ def _gluon() -> str:
 
 
 def _aiter() -> str:
-    from rocmfx import verify
+    from rocmfx.checks import verify
     from rocmfx.kernels import aiter_library
 
     if reason := aiter_library.why_not_importable():
@@ -85,7 +86,7 @@ def _aiter() -> str:
 
 
 def _options() -> str:
-    from rocmfx.measurement_cache import default_folder
+    from rocmfx.selection.cache import default_folder
 
     options, defaults = vars(read_options()), vars(Options())
     changed = [f"{name}={value}" for name, value in options.items() if value != defaults[name]]

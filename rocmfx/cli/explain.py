@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import sys
 
-from rocmfx import garbage, messages, targets
+from rocmfx import messages, targets
+from rocmfx.backend import collecting_seldom
 from rocmfx.cli import models
 from rocmfx.dry_run import dry_run
 from rocmfx.options import read_options
@@ -14,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = models.options_of(arguments)
     read_options(options)  # mistakes should not wait for the model
     target = targets.named(arguments.target) if arguments.target else None
-    with contextlib.redirect_stdout(sys.stderr), garbage.collecting_seldom():  # a model may print
+    with contextlib.redirect_stdout(sys.stderr), collecting_seldom():  # a model may print
         loaded = models.load(arguments, "meta")
         messages.progress(f"tracing {arguments.model}")
         report = dry_run(loaded.model, loaded.args, loaded.kwargs, target, options)

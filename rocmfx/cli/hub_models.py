@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from rocmfx import _torch, messages
-from rocmfx.cli import UsageError
-from rocmfx.cli.models import Loaded, Request, library
-from rocmfx.spelling import unknown
+from rocmfx.cli.loading import Loaded, Request, library
+from rocmfx.messages import UsageError, unknown
 
 _TOKENS = 512
 _PROMPT_TOKENS = 77

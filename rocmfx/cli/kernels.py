@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from rocmfx import _triton, isolation, machine_code, messages, targets
+from rocmfx import _triton, messages, targets
 from rocmfx._triton import cross_compile
-from rocmfx.cli import UsageError
+from rocmfx.checks import machine_code, subprocesses
 from rocmfx.kernels import narrow_loads, sweep
 from rocmfx.kernels.base import Kernel, Tile
 from rocmfx.kernels.registry import OPERATIONS
+from rocmfx.messages import UsageError
 from rocmfx.problems import Problem, summary
 from rocmfx.targets import Target
 
@@ -67,12 +68,12 @@ def compile_all(chosen: list[Case], target: Target) -> tuple[list[Record], list[
     jobs = [functools.partial(_compile, *case, target) for case in chosen]
     results = {}
     cross_compile.warm_up()
-    for index, result in isolation.run_each(jobs, _SECONDS, len(os.sched_getaffinity(0))):
+    for index, result in subprocesses.run_each(jobs, _SECONDS, len(os.sched_getaffinity(0))):
         results[index] = result
         messages.progress(f"compiled {len(results)} of {len(jobs)}: {chosen[index][0].name}")
     records, failures = [], []
     for index, (kernel, problem, tile) in enumerate(chosen):
-        if isinstance(results[index], isolation.Crash):
+        if isinstance(results[index], subprocesses.Crash):
             failures.append(f"{kernel.name} {tile} on {summary(problem)}: {results[index].reason}")
         else:
             records += results[index]

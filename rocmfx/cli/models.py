@@ -5,34 +5,17 @@ import importlib
 import importlib.util
 import os
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 import torch
 
 from rocmfx import _torch, messages
-from rocmfx.cli import UsageError
-from rocmfx.spelling import unknown
+from rocmfx.cli import hub_models
+from rocmfx.cli.loading import Loaded, Request
+from rocmfx.messages import UsageError, unknown
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
-
-
-@dataclass
-class Loaded:
-    model: Any
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Request:
-    batch: int = 1
-    length: int | None = None
-    dtype: torch.dtype = torch.bfloat16
-    trust_remote_code: bool = False
 
 
 def load(arguments: argparse.Namespace, device: str) -> Loaded:
@@ -45,8 +28,6 @@ def load(arguments: argparse.Namespace, device: str) -> Loaded:
     )
     source, _, name = arguments.model.partition(":")
     if source in ("hf", "timm") and name:
-        from rocmfx.cli import hub_models
-
         with torch.device(device):
             loaded = (hub_models.from_hub if source == "hf" else hub_models.from_timm)(
                 name, request
@@ -65,17 +46,6 @@ def options_of(arguments: argparse.Namespace) -> dict[str, str]:
     if bare := [text for text in arguments.option if "=" not in text]:
         raise UsageError(f"--option takes NAME=VALUE, such as attention=off, not {bare[0]!r}")
     return {name.strip(): value for name, _, value in (x.partition("=") for x in arguments.option)}
-
-
-def library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        missing = (error.name or name).partition(".")[0]
-        package = "transformers" if missing == "huggingface_hub" else missing  # which brings it
-        raise UsageError(
-            f"this needs {missing}, which is not installed: pip install {package}"
-        ) from error
 
 
 def _from_file(path: Path, name: str) -> Loaded:

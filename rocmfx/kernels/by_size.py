@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocmfx import layouts
+from rocmfx import strided
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.ops import launcher
 from rocmfx.kernels.registry import operation_of
@@ -68,7 +68,7 @@ class BySize(Kernel[Any]):
 
     def apply(self, problem: Problem, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         results = self.main.apply(problem, (), target, ())  # only for their shapes and strides
-        orders = list(map(layouts.axis_order, results))
+        orders = list(map(strided.axis_order, results))
         entry = _Entry(self.table, problem.map(lambda _: _NOTHING), target, orders)
         names = [kernel.name for kernel in (*self.table.kernels, *self.table.spares)]
         facts = names, self.table.bounds, self.table.varying, entry.template, target, orders
@@ -85,7 +85,7 @@ def _allocate(
     remaining, results = iter(sizes), []
     for order, dtype in zip(_entries[key].orders, dtypes.split()):
         shape = [next(remaining) for _ in order]
-        strides = layouts.dense_strides(shape, order)
+        strides = strided.dense_strides(shape, order)
         results.append(tensors[0].new_empty_strided(shape, strides, dtype=getattr(torch, dtype)))
     return results
 
@@ -103,4 +103,4 @@ def _by_size(
         results = operation_of(problem).reference(problem)
     else:
         results = kernel.apply(problem, (), entry.target, ())
-    return [layouts.laid_out(result, order) for result, order in zip(results, entry.orders)]
+    return [strided.laid_out(result, order) for result, order in zip(results, entry.orders)]

@@ -3,9 +3,9 @@
 from rocmfx.kernels.base import Tile
 from rocmfx.kernels.grouped_conv.tiles import DepthwiseTile, MergedTile, PlanarTile
 from rocmfx.kernels.linear.tiles import GemmTile
-from rocmfx.layouts import has_channels_last
 from rocmfx.problems import Problem
 from rocmfx.problems.grouped_conv import GroupedConv
+from rocmfx.strided import has_channels_last
 from rocmfx.targets import Target
 
 _WIDE = 8  # 16-bit elements

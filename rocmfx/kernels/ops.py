@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from rocmfx import _torch, _triton
-from rocmfx.kernels.replay import replaying
+from rocmfx.runtime.launch_cache import replaying
 
 F = TypeVar("F", bound=Callable[..., Any])
 

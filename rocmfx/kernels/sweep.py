@@ -18,13 +18,13 @@ from rocmfx.kernels.grouped_conv.examples import random_problem as random_conv
 from rocmfx.kernels.grouped_conv.tiles import DepthwiseTile, MergedTile, padded
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear_4bit.examples import code_book_weight, mxfp4_weight
-from rocmfx.layouts import has_channels_last
 from rocmfx.problems import Problem
 from rocmfx.problems.attention import Attention, Edit, Term
 from rocmfx.problems.grouped_conv import GroupedConv
 from rocmfx.problems.linear import Linear
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
+from rocmfx.strided import has_channels_last
 
 Grid = Iterator[tuple[Hashable, Problem]]
 

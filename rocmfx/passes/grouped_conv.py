@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from rocmfx import _torch, layouts
+from rocmfx import _torch, strided
 from rocmfx._torch import inductor
 from rocmfx.options import Options
 from rocmfx.passes import nodes
@@ -168,7 +168,7 @@ def _has_writes_within(chain: _Chain) -> bool:
 def _runs_channels_last(chain: _Chain) -> bool:
     """Whether Inductor will hold these tensors channels last, though the trace does not."""
     x = value(chain.tensors["x"])
-    if x.dim() != 4 or layouts.has_channels_last(x) or any(map(_torch.is_symbolic, x.shape)):
+    if x.dim() != 4 or strided.has_channels_last(x) or any(map(_torch.is_symbolic, x.shape)):
         return False
     graph = chain.first.graph
     others = (graph.find_nodes(op="call_function", target=op, sort=False) for op in _CONVOLUTIONS)
@@ -193,21 +193,21 @@ def _match(chain: _Chain, channels_last: bool) -> Match:
         "dilation": (1, *chain.dilation)[-2:],
     }
     rank, order = result.dim(), _axis_order(result)
-    channels_last |= rank == 4 and layouts.has_channels_last(result)
+    channels_last |= rank == 4 and strided.has_channels_last(result)
 
     def describe(x: Tensor, weight: Tensor, *vectors: Tensor) -> GroupedConv:
         x = _as_2d(x, axes)
-        if channels_last and not layouts.has_channels_last(x):
-            x = layouts.relayout(x, layouts.CHANNELS_LAST)
+        if channels_last and not strided.has_channels_last(x):
+            x = strided.relayout(x, strided.CHANNELS_LAST)
         fields: dict[str, Any] = constants | dict(zip(names[2:], vectors))
         return GroupedConv(x, _as_2d(weight, axes), **fields)
 
     def finish(results: Sequence[Tensor], *inputs: Tensor) -> tuple[Tensor]:
         y = results[0].squeeze(2) if axes == 1 else results[0]
-        return (layouts.relayout(y.squeeze(0) if y.dim() > rank else y, order),)
+        return (strided.relayout(y.squeeze(0) if y.dim() > rank else y, order),)
 
     inputs = tuple(chain.tensors.values())
-    moved = channels_last and not layouts.has_channels_last(result)
+    moved = channels_last and not strided.has_channels_last(result)
     return Match(inputs, (chain.last,), describe, finish, channels_last=moved)
 
 

@@ -12,7 +12,6 @@ from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx._torch import retrace
-from rocmfx.mxfp4 import DEQUANTIZE, QUANTIZE
 from rocmfx.options import Options
 from rocmfx.passes import linear, nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
@@ -27,7 +26,7 @@ from rocmfx.problems.linear_4bit import (
     Linear4bit,
     Mxfp4Weight,
 )
-from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES, why_not_blocks
+from rocmfx.problems.mxfp4_quant import BLOCK, DEQUANTIZE, QUANTIZE, SCALE_MODES, why_not_blocks
 
 _DOUBLE_QUANTISED = ("absmax_8bit", "absmax_code", "absmax", "absmax_offset")
 

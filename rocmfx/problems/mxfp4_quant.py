@@ -13,6 +13,15 @@ BLOCK = 32
 SCALE_MODES = ("even", "floor", "rceil")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
+# Quantising and dequantising as single nodes, which passes can find. The kernels implement them.
+_LIBRARY = torch.library.Library("rocmfx", "FRAGMENT")
+_LIBRARY.define(
+    "quantize_mxfp4(Tensor x, str scale_mode, bool shuffle, bool like_torchao) -> (Tensor, Tensor)"
+)
+_LIBRARY.define("dequantize_mxfp4(Tensor codes, Tensor scales, ScalarType dtype) -> Tensor")
+QUANTIZE = torch.ops.rocmfx.quantize_mxfp4.default
+DEQUANTIZE = torch.ops.rocmfx.dequantize_mxfp4.default
+
 
 @dataclass(frozen=True, eq=False)
 class Mxfp4Quant(Problem):

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
-from rocmfx import layouts
+from rocmfx import strided
 from tests.support import applied, assert_as_accurate, check, compiled, normal
 
 
 def test_relayout_copies_only_what_is_not_in_that_order():
     x = torch.randn(2, 3, 4, 5)
-    assert layouts.relayout(x, layouts.CONTIGUOUS) is x
-    y = layouts.relayout(x, layouts.CHANNELS_LAST)
+    assert strided.relayout(x, strided.CONTIGUOUS) is x
+    y = strided.relayout(x, strided.CHANNELS_LAST)
     assert torch.equal(x, y) and y.is_contiguous(memory_format=torch.channels_last)
 
 

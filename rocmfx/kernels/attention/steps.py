@@ -9,7 +9,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from rocmfx._triton.models import ASSEMBLY
+from rocmfx._triton.interpreter.triton_builtins import ASSEMBLY
 from rocmfx.problems.attention import Edit
 
 LOG2_E = tl.constexpr(1.4426950408889634)

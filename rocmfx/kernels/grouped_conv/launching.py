@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rocmfx import _triton, layouts, targets
+from rocmfx import _triton, strided, targets
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.grouped_conv import planar, sliding, streamed, tiles
 from rocmfx.kernels.grouped_conv.layer import Layer
@@ -99,8 +99,8 @@ def _result(layer: Layer, shape: Sequence[int]) -> tuple[Shape, Shape]:
     width += layer.pad_w + layer.pad_right - layer.dilation_w * (layer.taps_w - 1)
     sizes = (height - 1) // layer.stride_h + 1, (width - 1) // layer.stride_w + 1
     result = batch, layer.groups * layer.group_out, *sizes
-    order = layouts.CHANNELS_LAST if layer.channels_last else layouts.CONTIGUOUS
-    return result, tuple(layouts.dense_strides(result, order))
+    order = strided.CHANNELS_LAST if layer.channels_last else strided.CONTIGUOUS
+    return result, tuple(strided.dense_strides(result, order))
 
 
 _decoded = functools.lru_cache(1024)(Request.decoded)

@@ -16,7 +16,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from rocmfx import _torch, _triton, layouts
+from rocmfx import _torch, _triton, strided
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu, why_not_half
 from rocmfx.kernels.grouped_conv import tiles
 from rocmfx.kernels.grouped_conv.launching import Request, grouped_conv
@@ -53,7 +53,7 @@ class _Conv(Kernel[GroupedConv]):
         return None
 
     def works_channels_last(self, problem: GroupedConv) -> bool:
-        return layouts.has_channels_last(problem.x)
+        return strided.has_channels_last(problem.x)
 
     def tiles(self, problem: GroupedConv, target: Target) -> Sequence[Tile]:
         p, channels_last, _ = self._arranged(problem)
@@ -64,9 +64,9 @@ class _Conv(Kernel[GroupedConv]):
         p, channels_last, is_upright = self._arranged(problem)
         x, weight, pitch = p.x, p.weight, _pitch(p.x, channels_last)
         if pitch is None:
-            x = layouts.relayout(x, _order(channels_last))
+            x = strided.relayout(x, _order(channels_last))
         if p.group_in >= 16:  # every program reads its weights, so let them come in vectors
-            weight = layouts.relayout(weight, layouts.CHANNELS_LAST)
+            weight = strided.relayout(weight, strided.CHANNELS_LAST)
         request = Request(self.method, _layer(p, channels_last, pitch), target.name, tuple(tile))
         vectors = p.bias, p.mean, p.variance, p.gamma, p.beta
         bias, mean, variance, gamma, beta = (v if v is None else v.contiguous() for v in vectors)
@@ -109,21 +109,21 @@ def _layer(p: GroupedConv, channels_last: bool, pitch: int | None) -> Layer:
 
 
 def _order(channels_last: bool) -> tuple[int, ...]:
-    return layouts.CHANNELS_LAST if channels_last else layouts.CONTIGUOUS
+    return strided.CHANNELS_LAST if channels_last else strided.CONTIGUOUS
 
 
 def _pitch(x: Tensor, channels_last: bool) -> int | None:
     """If `x` is some of the channels of a dense tensor, how many that tensor has."""
     batch, channels, height, width = x.shape
-    if layouts.is_dense(x, _order(channels_last)) or _torch.hint(x.numel()) == 0:
+    if strided.is_dense(x, _order(channels_last)) or _torch.hint(x.numel()) == 0:
         return None
     if channels_last:
         pitch = _torch.hint(x.stride(2 if _torch.surely(width == 1) else 3))
     else:
         pitch = _torch.hint(x.stride(0)) // _torch.hint(height * width)
     whole = batch, pitch, height, width
-    strides = layouts.dense_strides(whole, _order(channels_last))
-    is_slice = pitch > int(channels) and layouts.has_strides(x, strides)
+    strides = strided.dense_strides(whole, _order(channels_last))
+    is_slice = pitch > int(channels) and strided.has_strides(x, strides)
     return pitch if is_slice and math.prod(whole) <= _MOST_ELEMENTS else None
 
 
@@ -153,7 +153,7 @@ def _width(problem: GroupedConv) -> int:
 def _suits_planar(problem: GroupedConv) -> bool:
     """Whether rows load in whole vectors, and few enough of them are read twice."""
     is_aligned = problem.x.shape[3] % 8 == 0 and problem.taps[0] <= 3
-    return is_aligned and not layouts.has_channels_last(problem.x)
+    return is_aligned and not strided.has_channels_last(problem.x)
 
 
 class DepthwiseConv(_Conv):
@@ -182,7 +182,7 @@ class PlanarConv(_Conv):
         return f"the stride along a row is {stride}, more than 4" if stride > 4 else None
 
     def futility(self, problem: GroupedConv, target: Target) -> str | None:
-        if layouts.has_channels_last(problem.x) and DepthwiseConv().limit(problem, target) is None:
+        if strided.has_channels_last(problem.x) and DepthwiseConv().limit(problem, target) is None:
             return "it would have to transpose a channels-last input"
         return None
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rocmfx import _torch, timing
+from rocmfx import _torch
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.base import Kernel, Tensors, Tile, dtype_name
 from rocmfx.kernels.linear import launching, layout, stacking
@@ -44,7 +44,7 @@ class _Extension:
     def turn(self, device: torch.device) -> Iterator[bool]:
         """Take a turn with the workspace. Yields False if it lives on another device."""
         create = aiter_library.function("hipb_create_extension")
-        with self._lock, timing.on(device):
+        with self._lock, _torch.on_device(device):
             if self._made_by is not create:
                 create()
                 self._made_by, self._device, self._stream = create, device, None
@@ -93,7 +93,7 @@ def hipb_mm(x: Tensor, shuffled: Tensor, bias: Tensor | None, solution: int) -> 
 def gemm_a16w16_asm(x: Tensor, shuffled: Tensor, bias: Tensor | None) -> Tensor:
     out = _empty_product(x, shuffled)
     if x.shape[0]:
-        with timing.on(x.device):
+        with _torch.on_device(x.device):
             aiter_library.function("gemm_a16w16_asm")(
                 A=_dense(x),
                 B=shuffled,

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from rocmfx._triton.interpreter.triton_builtins import ASSEMBLY
 from rocmfx._triton.intrinsics import INTRINSICS, word_intrinsic
-from rocmfx._triton.models import ASSEMBLY
 
 _PRMT = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
 _PERM = tl.constexpr("llvm.amdgcn.perm")

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from rocmfx.kernels.base import Tensors, why_not_gpu, why_not_half
-from rocmfx.kernels.mxfp4_quant.graph_ops import QUANTIZE
 from rocmfx.problems.linear_4bit import (
     OUR_SCALE_MODE,
     CodeBookWeight,
@@ -12,6 +11,7 @@ from rocmfx.problems.linear_4bit import (
     Linear4bit,
     Mxfp4Weight,
 )
+from rocmfx.problems.mxfp4_quant import QUANTIZE
 from rocmfx.targets import Target
 
 FP4_TARGETS = ("gfx950", "gfx1250")

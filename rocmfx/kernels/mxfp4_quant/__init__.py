@@ -1,6 +1,7 @@
 """MXFP4 quantisation, alone or fused with what produces its input."""
 
 from rocmfx.kernels.base import Operation
+from rocmfx.kernels.mxfp4_quant import graph_ops as graph_ops
 from rocmfx.kernels.mxfp4_quant import reference
 from rocmfx.kernels.mxfp4_quant.aiter_kernel import AiterFusedQuantizer, AiterPlainQuantizer
 from rocmfx.kernels.mxfp4_quant.examples import examples

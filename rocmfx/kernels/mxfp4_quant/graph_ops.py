@@ -1,4 +1,4 @@
-"""Quantising and dequantising as single nodes, which passes can find.
+"""What runs behind the ops `QUANTIZE` and `DEQUANTIZE`, whose schemas are with the problem.
 
 Both ops are composites of plain PyTorch. So they stay whole in the graph that rocmfx reads, and
 any that no pass takes falls apart into code that Inductor fuses. Only for real tensors on a GPU
@@ -12,7 +12,7 @@ from rocmfx import targets
 from rocmfx.kernels.base import why_not_gpu
 from rocmfx.kernels.mxfp4_quant import reference, triton_kernel
 from rocmfx.kernels.ops import LIBRARY
-from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
+from rocmfx.problems.mxfp4_quant import BLOCK, DEQUANTIZE, QUANTIZE, Mxfp4Quant
 
 
 def _quantize(x: Tensor, scale_mode: str, shuffle: bool, like_torchao: bool) -> tuple[Tensor, ...]:
@@ -30,12 +30,5 @@ def _quantize(x: Tensor, scale_mode: str, shuffle: bool, like_torchao: bool) -> 
     return codes.view(*leading, k // 2), scales if shuffle else scales.view(*leading, k // BLOCK)
 
 
-LIBRARY.define(
-    "quantize_mxfp4(Tensor x, str scale_mode, bool shuffle, bool like_torchao) -> (Tensor, Tensor)"
-)
-LIBRARY.define("dequantize_mxfp4(Tensor codes, Tensor scales, ScalarType dtype) -> Tensor")
-LIBRARY.impl("quantize_mxfp4", _quantize, "CompositeImplicitAutograd")
-LIBRARY.impl("dequantize_mxfp4", reference.dequantize, "CompositeImplicitAutograd")
-
-QUANTIZE = torch.ops.rocmfx.quantize_mxfp4.default
-DEQUANTIZE = torch.ops.rocmfx.dequantize_mxfp4.default
+LIBRARY.impl(QUANTIZE, _quantize, "CompositeImplicitAutograd")
+LIBRARY.impl(DEQUANTIZE, reference.dequantize, "CompositeImplicitAutograd")

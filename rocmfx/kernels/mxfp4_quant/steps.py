@@ -7,7 +7,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from rocmfx._triton.models import ASSEMBLY
+from rocmfx._triton.interpreter.triton_builtins import ASSEMBLY
 from rocmfx.kernels.activations import activate
 
 _CONVERT_PAIR = tl.constexpr("v_cvt_scalef32_pk_fp4_f32 $0, $1, $2, 1.0")

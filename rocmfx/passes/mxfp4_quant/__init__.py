@@ -8,13 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from rocmfx.mxfp4 import QUANTIZE
 from rocmfx.options import Options
 from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, Pass
 from rocmfx.passes.mxfp4_quant import producers, to_mx
 from rocmfx.passes.mxfp4_quant.call import Call
-from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
+from rocmfx.problems.mxfp4_quant import BLOCK, QUANTIZE, Mxfp4Quant
 
 
 def _read_our_op(anchor: Node) -> Call:

@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx.mxfp4 import QUANTIZE
 from rocmfx.passes import nodes
 from rocmfx.passes.mxfp4_quant.call import Call
 from rocmfx.passes.nodes import COPIES, RESHAPES, aten, is_call, operand, value
-from rocmfx.problems.mxfp4_quant import BLOCK, DTYPES
+from rocmfx.problems.mxfp4_quant import BLOCK, DTYPES, QUANTIZE
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 

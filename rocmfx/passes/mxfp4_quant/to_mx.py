@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from rocmfx import _torch
-from rocmfx.mxfp4 import QUANTIZE
 from rocmfx.passes import nodes
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.mxfp4_quant.call import Call
 from rocmfx.passes.nodes import aten
 from rocmfx.problems.linear_4bit import Mxfp4Weight
-from rocmfx.problems.mxfp4_quant import BLOCK, SCALE_MODES
+from rocmfx.problems.mxfp4_quant import BLOCK, QUANTIZE, SCALE_MODES
 
 MODULE = "torchao.prototype.mx_formats.mx_tensor"
 

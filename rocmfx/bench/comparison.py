@@ -1,0 +1,244 @@
+"""Eager, Inductor and rocmfx side by side on this GPU: time, error, memory and compile time."""
+
+import collections
+import copy
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rocmfx import _torch, _triton, accuracy, messages, strided
+from rocmfx.backend import backend
+from rocmfx.checks import timing
+from rocmfx.reporting import decisions
+from rocmfx.runtime import packs
+
+FORMAT_VERSION = 1
+
+_WITHOUT = "without "
+_FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 21, 1.02
+
+
+@dataclass(frozen=True)
+class Result:
+    time_us: float
+    spread_us: float
+    error: float
+    """Relative L2, against the same computation in fp32."""
+    peak_bytes: int
+    """Beyond the model and its inputs, counting packed copies of weights."""
+    first_call_s: float
+    """Compiling and measuring, less whatever the caches held."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    label: str
+    results: dict[str, Result]
+    report: decisions.Report
+    beside_us: dict[str, float] = field(default_factory=dict)
+    """Other times to judge it by, such as that of copying as many bytes."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def speedup(self) -> float:
+        """Of rocmfx over Inductor."""
+        return self.results["inductor"].time_us / self.results["rocmfx"].time_us
+
+    @property
+    def kernels(self) -> dict[str, int]:
+        return dict(collections.Counter(x.kernel for x in self.report.decisions if x.kernel))
+
+    @property
+    def gain_by_pass(self) -> dict[str, float]:
+        """Each pass's share of the time saved: what turning it off loses, of all such losses."""
+        ours = self.results["rocmfx"].time_us
+        runs = {name: x for name, x in self.results.items() if name.startswith(_WITHOUT)}
+        losses = {name.removeprefix(_WITHOUT): max(x.time_us - ours, 0) for name, x in runs.items()}
+        passes = {x.pass_name for x in self.report.decisions if x.applied}
+        losses = dict.fromkeys(passes, 1.0) if len(passes) == 1 else losses
+        total = sum(losses.values())
+        return {name: loss / total for name, loss in losses.items() if total and self.speedup > 1}
+
+    def to_dict(self) -> dict[str, Any]:
+        results = {name: asdict(result) for name, result in self.results.items()}
+        heading, *decided = self.report.table()
+        heading = tuple(map(str.lower, heading))
+        derived = {
+            "speedup": self.speedup,
+            "kernels": self.kernels,
+            "gain_by_pass": self.gain_by_pass,
+            "beside_us": self.beside_us,
+            "notes": self.notes,
+            "decisions": [dict(zip(heading, row)) for row in decided],
+        }
+        return {"label": self.label, "results": results, **derived}
+
+    def __str__(self) -> str:
+        kernels = ", ".join(f"{count} x {name}" for name, count in self.kernels.items())
+        lines = [
+            f"{self.label}: {self.speedup:.2f}x Inductor, with {kernels or 'nothing replaced'}"
+        ]
+        for name, x in self.results.items():
+            lines.append(
+                f"  {name:<22} {x.time_us:>10.1f} us +-{x.spread_us:<7.1f} error {x.error:.1e}"
+                f"  peak {messages.size(x.peak_bytes):>10}  first call {x.first_call_s:5.1f} s"
+            )
+        lines += [f"  {name:<22} {took:>10.1f} us" for name, took in self.beside_us.items()]
+        if len(shares := self.gain_by_pass) > 1:
+            lines.append(
+                "  share of the gain: " + ", ".join(f"{k} {v:.0%}" for k, v in shares.items())
+            )
+        return "\n".join([*lines, *(f"  Note: {text}" for text in self.notes)])
+
+
+@torch.no_grad()
+def compare(
+    label: str,
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    peers: Mapping[str, Callable[..., Any]] | None = None,
+    variants: Mapping[str, Mapping[str, Any]] | None = None,
+    by_pass: bool = False,
+    kernel_only: bool = False,
+    truth: Any = None,
+    first_args: Sequence[Any] | None = None,
+) -> Comparison:
+    """Time `model(*args)` in eager, under Inductor, under rocmfx, and as `peers` do it.
+
+    `variants` are further runs of rocmfx, each with more options, and `by_pass` adds one without
+    each pass. Whole calls are timed, host and all, taking turns. With `kernel_only` they are
+    instead replayed in a CUDA graph, on enough copies of `args` (modules too) to defeat the
+    cache. `truth` replaces the result in fp32. With `first_args`, the model is compiled with
+    `dynamic=True` by a call on those.
+    """
+    torch.compiler.reset()
+    options = {"mode": mode, **(options or {})}
+    if kernel_only:  # decide as for CUDA graphs, but leave capturing them to the timer
+        options |= {"mode": mode or "reduce-overhead", "inductor": {"triton.cudagraphs": False}}
+    kwargs = dict(kwargs or {})
+    truths = _tensors(_in_fp32(model, args, kwargs) if truth is None else truth)
+    torch.cuda.empty_cache()
+    calls, facts, notes, dynamic = {}, {}, [], first_args is not None
+
+    def enter(name: str, contender: Callable[..., Any]) -> None:
+        messages.progress(f"{label}: running {name}")
+        calls[name] = functools.partial(contender, **kwargs)
+        packed_before, began = packs.total_bytes(), time.perf_counter()
+        calls[name](*(args if first_args is None else first_args))
+        torch.cuda.synchronize()
+        first_call = time.perf_counter() - began
+        if dynamic and _compiles_again(calls[name], args):
+            notes.append(f"{name} compiled again for the sizes that are timed.")
+        error, peak = _error_and_peak(calls[name], args, truths)
+        facts[name] = error, peak + packs.total_bytes() - packed_before, first_call
+
+    def ours(**more: Any) -> Callable[..., Any]:
+        return torch.compile(model, backend=backend, options=options | more, dynamic=dynamic)
+
+    enter("eager", model)
+    enter("inductor", torch.compile(model, mode=mode, dynamic=dynamic))
+    before = len(decisions.report().decisions)
+    enter("rocmfx", ours())
+    report = decisions.Report(decisions.report().decisions[before:])
+    passes = dict.fromkeys(x.pass_name for x in report.decisions if x.applied and by_pass)
+    without = {_WITHOUT + name: {name: False} for name in passes if len(passes) > 1}
+    for name, more in {**(variants or {}), **without}.items():
+        enter(name, ours(**more))
+    for name, peer in (peers or {}).items():
+        enter(name, peer)
+    truths.clear()
+    if kernel_only:
+        times = _replayed(calls, _cold_copies(args))
+    else:
+        times = timing.time_in_turns([functools.partial(f, *args) for f in calls.values()])
+    results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(calls, times)}
+    return Comparison(label, results, report, notes=notes)
+
+
+def machine() -> str:
+    card, triton = torch.cuda.get_device_name(), _triton.triton.__version__
+    return f"{card}, torch {torch.__version__}, Triton {triton}"
+
+
+def _compiles_again(call: Callable[..., Any], args: Sequence[Any]) -> bool:
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            call(*args)
+    except RuntimeError:  # any other cause raises again
+        call(*args)
+        return True
+    return False
+
+
+def _error_and_peak(
+    call: Callable[..., Any], args: Sequence[Any], truths: list[Tensor]
+) -> tuple[float, int]:
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    call(*args)  # under CUDA graphs the second call records, and so still allocates
+    peak = torch.cuda.max_memory_allocated() - held
+    return max(map(accuracy.error, _tensors(call(*args)), truths), default=0.0), peak
+
+
+def _replayed(
+    calls: Mapping[str, Callable[..., Any]], copies: Sequence[Sequence[Any]]
+) -> list[timing.Timing]:
+    """The median of rounds in which they take turns, since a GPU's clock follows its load.
+
+    Each round reverses the order. More rounds follow while those so far disagree.
+    """
+    rounds, names = collections.defaultdict(list), [name for name in calls if name != "eager"]
+
+    def time_once(name: str) -> None:
+        rounds[name].append(timing.time_calls([functools.partial(calls[name], *x) for x in copies]))
+        rounds[name].sort(key=lambda took: took.device)
+
+    time_once("eager")
+    for count in range(1, _MOST_ROUNDS + 1):
+        for name in names if count % 2 else reversed(names):
+            time_once(name)
+        is_steady = all(x[-1].device <= _STEADY * x[0].device for x in rounds.values())
+        if count >= _FEWEST_ROUNDS and is_steady:
+            break
+    return [rounds[name][len(rounds[name]) // 2] for name in calls]
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _in_fp32(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def widened(given: Any) -> Any:
+        if isinstance(given, nn.Module):
+            return copy.deepcopy(given).float()
+        return accuracy.widened(given) if isinstance(given, Tensor) else given
+
+    args, kwargs = _torch.tree_map(widened, (tuple(args), kwargs))
+    cudnn = torch.backends.cudnn
+    autotunes, cudnn.benchmark = cudnn.benchmark, False  # this call is not timed
+    try:
+        return widened(model)(*args, **kwargs)
+    finally:
+        cudnn.benchmark = autotunes
+
+
+def _cold_copies(args: Sequence[Any]) -> list[Sequence[Any]]:
+    def duplicate(given: Any) -> Any:
+        if isinstance(given, nn.Module):
+            return copy.deepcopy(given)
+        return strided.copy_of(given) if isinstance(given, Tensor) else given
+
+    modules = [leaf for leaf in _torch.tree_leaves(args) if isinstance(leaf, nn.Module)]
+    tensors = _tensors([args, *(dict(module.state_dict()) for module in modules)])
+    parts = [part for tensor in tensors for part in _torch.inner_tensors(tensor)]
+    count = timing.cold_copies(sum(map(strided.footprint, parts)), parts[0].device)
+    return [args, *(_torch.tree_map(duplicate, tuple(args)) for _ in range(count - 1))]

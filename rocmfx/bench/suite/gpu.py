@@ -1,0 +1,37 @@
+"""What rows of every kind need: inputs, the time of a copy, and the library's autotuning."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocmfx.bench.suite import workers
+from rocmfx.checks import timing
+
+DEVICE = torch.device("cuda")
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def least_us(calls: list[Callable[[], Any]]) -> float:
+    return min(timing.time_calls(calls).device for _ in range(3))
+
+
+def moving_us(nbytes: int) -> float:
+    """The time of a copy that reads and writes this many bytes in all."""
+    count = timing.cold_copies(nbytes // 2, DEVICE)
+    return least_us([normal(nbytes // 4).clone for _ in range(count)])
+
+
+def autotune(model: Callable[..., Any], images: Tensor, *rest: Tensor) -> None:
+    """Have cuDNN or MIOpen time its convolutions, and keep the fastest for the rest of the row.
+
+    It may take one sample of each, so other work on the GPU could leave Inductor a slow one.
+    """
+    torch.backends.cudnn.benchmark = True
+    model(images[1:], *rest)  # loads their code, which need not keep other processes waiting
+    with workers.alone():
+        model(images, *rest)

@@ -1,0 +1,161 @@
+"""Running rows of benchmarks, for `rocmfx bench` and for each module's own command line."""
+
+import argparse
+import contextlib
+import functools
+import gc
+import importlib
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rocmfx import bench, messages
+from rocmfx.bench import Comparison
+from rocmfx.bench.suite import workers
+from rocmfx.bench.suite.record import Found, Outcome, Record, Target
+from rocmfx.checks.subprocesses import Crash
+from rocmfx.messages import UsageError
+
+Row = Callable[[str], Found]
+"""Takes its label, which no other row has."""
+Groups = Mapping[str, Mapping[str, Row]]
+
+SUITE = ("models", "linear", "attention", "mxfp4", "grouped_conv", "never_slower")
+
+_SHARE_OF_MEMORY = 0.9
+
+
+@dataclass(frozen=True)
+class Costly:
+    """A row, with rough figures for running it beside others. The slowest start first."""
+
+    row: Row
+    gib: float = 4
+    """Of GPU memory, at its peak."""
+    seconds: float = 20
+    """On one core, with empty caches."""
+
+    def __call__(self, label: str) -> Found:
+        return self.row(label)
+
+
+def suite() -> tuple[Groups, list[Target]]:
+    modules = {name: importlib.import_module(f"{__package__}.{name}") for name in SUITE}
+    groups = {f"{name}: {x}": rows for name in SUITE for x, rows in modules[name].GROUPS.items()}
+    return groups, [x for module in modules.values() for x in getattr(module, "TARGETS", ())]
+
+
+def chosen(groups: Groups, only: Sequence[str]) -> dict[str, str]:
+    """The group of each row whose label or group holds one of the texts; of all if none."""
+    found = {
+        label: group
+        for group, rows in groups.items()
+        for label in rows
+        if not only or any(text in f"{group}: {label}" for text in only)
+    }
+    if not found:
+        raise UsageError(f"no row holds any of {list(only)}: --list shows the rows")
+    return found
+
+
+def listing(groups: Groups, only: Sequence[str]) -> str:
+    return "\n".join(f"{group}: {label}" for label, group in chosen(groups, only).items())
+
+
+def run(
+    groups: Groups,
+    targets: Sequence[Target],
+    only: Sequence[str],
+    jobs: int | None,
+    output: Path | None = None,
+) -> Record:
+    """Print each row as it ends, and then the tables, even if the run is interrupted.
+
+    Rows run in `jobs` other processes, or with None in this one.
+    """
+    record = Record(bench.machine(), chosen(groups, only), targets, jobs or 1)
+    rows = {label: groups[group][label] for label, group in record.groups.items()}
+    outcomes = _in_workers(rows, jobs) if jobs else ((x, attempt(rows[x], x)) for x in rows)
+    print(record.machine, flush=True)
+    began, handler = time.monotonic(), signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(outcomes):
+            for label, outcome in outcomes:
+                record.outcomes[label], record.seconds = outcome, time.monotonic() - began
+                if output:
+                    record.save(output)
+                progress = f"[{len(record.outcomes)}/{len(rows)}, {record.seconds:.0f} s]"
+                print(progress, _described(label, outcome), flush=True)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    print(f"\n{record}", flush=True)
+    return record
+
+
+def _in_workers(rows: Mapping[str, Row], jobs: int) -> Generator[tuple[str, Outcome], None, None]:
+    costs = {label: x if isinstance(x, Costly) else Costly(x) for label, x in rows.items()}
+    order = sorted(costs, key=lambda label: -costs[label].seconds) if jobs > 1 else costs
+    todo = {x: workers.Job(functools.partial(attempt, rows[x], x), costs[x].gib) for x in order}
+    # An error on the GPU can spoil every later call of its process.
+    results = workers.run_each(todo, jobs, _free_gib(), spoils=lambda x: bool(x.traceback))
+    with contextlib.closing(results):
+        for label, result in results:
+            is_crash = isinstance(result, Crash)
+            yield label, Outcome(None, result.reason, result.reason) if is_crash else result
+
+
+def _free_gib() -> float:
+    return _SHARE_OF_MEMORY * torch.cuda.mem_get_info()[0] / 2**30
+
+
+@torch.no_grad()
+def attempt(row: Row, label: str) -> Outcome:
+    turns, began = workers.turns, time.monotonic()
+    found, failure, trace, turns.seconds, turns.disturbed = None, "", "", 0.0, 0
+    torch.manual_seed(0)
+    try:
+        found = row(label)
+    except ModuleNotFoundError as error:
+        failure = f"it needs {error.name}, which is not installed"
+    except Exception as error:
+        failure, trace = messages.one_line(error), traceback.format_exc()
+    if turns.disturbed and isinstance(found, Comparison):
+        found.notes.append(f"other work was on the GPU in {turns.disturbed} of its timings.")
+    with contextlib.suppress(RuntimeError):  # after an error on the GPU
+        torch.backends.cudnn.benchmark = False
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+    return Outcome(found, failure, trace, time.monotonic() - began, turns.seconds)
+
+
+def _described(label: str, outcome: Outcome) -> str:
+    if outcome.failure:
+        return f"{label}: {'FAILED' if outcome.traceback else 'skipped'}: {outcome.failure}"
+    if isinstance(outcome.found, dict):
+        return f"{label}: " + ", ".join(f"{x:.3g} {name}" for name, x in outcome.found.items())
+    return str(outcome.found or f"{label}: done")
+
+
+def main(description: str, groups: Groups, targets: Sequence[Target] = ()) -> None:
+    """A module's command line. Its rows run in this process, for profilers and debuggers."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("only", nargs="*", help="run the rows that hold one of these texts")
+    parser.add_argument("--list", action="store_true", help="print the rows and run nothing")
+    given = parser.parse_args()
+    try:
+        if given.list:
+            return print(listing(groups, given.only))
+        if not torch.cuda.is_available():
+            sys.exit("Benchmarks need a GPU, and torch finds none.")
+        record = run(groups, targets, given.only, jobs=None)
+    except UsageError as error:
+        sys.exit(str(error))
+    if not record.is_whole:
+        sys.exit("".join(x.traceback for x in record.outcomes.values()) or 1)

@@ -1,0 +1,128 @@
+"""Capture: the graph that passes read, and what is known about its inputs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from rocmfx import _torch, messages
+from rocmfx._torch import dynamo, retrace, shards
+from rocmfx.problems import HALVES
+from rocmfx.runtime import packs
+from rocmfx.runtime.packs import Recipe
+
+aten = torch.ops.aten
+
+_AUTOCAST_DOWN = {
+    *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum),
+    *(aten.conv1d, aten.conv2d, aten.convolution, aten.scaled_dot_product_attention),
+}
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+
+
+@dataclass(eq=False)
+class PackInputs:
+    """New inputs of the graph, which a recipe derives from some of the original ones."""
+
+    recipe: Recipe
+    sources: tuple[Node, ...]
+    placeholders: tuple[Node, ...]
+
+
+@dataclass(eq=False)
+class Captured:
+    module: GraphModule
+    fake_mode: _torch.FakeTensorMode
+    inputs: dict[Node, Any]
+    """The value that each original placeholder has in the call being compiled, in order."""
+    writers: dict[object, list[Node]]
+    """For each storage, the nodes that write to it in place."""
+    names: dynamo.ModuleNames
+    boundary: shards.Boundary
+    packs: list[PackInputs] = field(default_factory=list)
+
+    @property
+    def communicates(self) -> bool:
+        """Whether other ranks take part in this graph."""
+        return any(map(shards.is_collective, self.module.graph.nodes))
+
+    def writers_of(self, node: Node) -> list[Node]:
+        storages = _torch.storages(node.meta.get("val")) if self.writers else ()
+        found = (writer for storage in storages for writer in self.writers.get(storage, ()))
+        return [writer for writer in found if not _torch.is_erased(writer)]
+
+
+def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
+    """Retrace Dynamo's graph, leaving it as it is. Raises `Uncapturable`."""
+    try:
+        module, fake_mode, boundary = retrace.retrace(graph, inputs)
+    except (_torch.Uncapturable, *dynamo.CONTROL_FLOW):
+        raise
+    except Exception as error:  # a limit of torch's tracer, which is no fault of ours
+        messages.log.debug("the retrace failed", exc_info=error)
+        raise _torch.Uncapturable(f"it cannot be traced ({messages.one_line(error)})") from error
+    names, writers = dynamo.ModuleNames(), defaultdict[object, list[Node]](list)
+    for node in list(module.graph.nodes):
+        node.meta["module"] = names.of(node)
+        _spell_out_autocast(node, fake_mode)
+        for written in _torch.operands_written(node):
+            for storage in _torch.storages(written.meta.get("val")):
+                writers[storage].append(node)
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), boundary.inputs(inputs)))
+    for placeholder, value in given.items():
+        if isinstance(value, Tensor) and retrace.is_gathered(placeholder):
+            packs.rule_out(value, "FSDP frees its weight between calls, so it is not packed")
+    captured = Captured(module, fake_mode, given, dict(writers), names, boundary)
+    _share_views(captured)
+    return captured
+
+
+def call_key(node: Node) -> object:
+    """Equal for nodes that apply one op to the same arguments."""
+    return node.target, repr(node.args), repr(node.kwargs)  # a node's repr is its unique name
+
+
+def source_line(node: Node) -> str:
+    """The innermost line outside torch that led to this node."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER + "/")]
+    return ":".join((outside or frames or [()])[-1])
+
+
+def _share_views(captured: Captured) -> None:
+    """Keep one of each repeated view or cast, so that passes can see what layers share."""
+    graph, first = captured.module.graph, dict[object, Node]()
+    returned = _torch.storages([x.meta.get("val") for x in graph.output_node().all_input_nodes])
+    for node in [node for node in graph.nodes if _torch.is_view(node)]:
+        earlier = first.setdefault(call_key(node), node)
+        if earlier is node or any(map(captured.writers_of, (earlier, node, *node.all_input_nodes))):
+            continue
+        if not returned & _torch.storages([earlier.meta.get("val"), node.meta.get("val")]):
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _spell_out_autocast(node: Node, fake_mode: _torch.FakeTensorMode) -> None:
+    """Autocast acts below this level, so a product shows fp32 operands and a 16-bit result."""
+    result = node.meta.get("val")
+    if getattr(node.target, "overloadpacket", None) not in _AUTOCAST_DOWN:
+        return
+    if not isinstance(result, Tensor) or result.dtype not in HALVES:
+        return
+    is_attention = node.target is aten.scaled_dot_product_attention.default
+    for operand in node.args[:3] if is_attention else node.all_input_nodes:
+        assert isinstance(operand, Node)
+        value = operand.meta.get("val")
+        if not (isinstance(value, Tensor) and _torch.is_plain(value) and value.is_floating_point()):
+            continue
+        if value.dtype != result.dtype:
+            with node.graph.inserting_before(node), _torch.faking(fake_mode):
+                cast = node.graph.call_function(aten.to.dtype, (operand, result.dtype))
+                cast.meta = node.meta | {"val": value.to(result.dtype)}
+            node.replace_input_with(operand, cast)

@@ -1,0 +1,135 @@
+"""Rewriting: putting chosen kernels in the graph. Nothing here can refuse."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from rocmfx import _torch
+from rocmfx._torch import retrace
+from rocmfx.graph.capture import Captured, PackInputs, call_key
+from rocmfx.graph.choice import Choice
+from rocmfx.graph.sites import Packing, Site
+from rocmfx.runtime import packs
+
+INSERTED = "rocmfx_inserted"
+"""The key in `Node.meta` that marks what a rewrite put in."""
+
+_INHERITED = ("module", "nn_module_stack", "stack_trace")
+
+
+class Rewriter:
+    """Applies one pass's choices, which were all made on the graph as it was before the first."""
+
+    def __init__(self, captured: Captured) -> None:
+        self.captured, self.graph = captured, captured.module.graph
+        self._replaced: dict[Node, Node] = {}
+        self._calls: dict[object, Node] = {}
+        self._covered: set[Node] = set()
+
+    def apply(self, site: Site, choice: Choice) -> None:
+        kernel, count = choice.kernel, len(site.inputs)
+        assert kernel is not None
+
+        def replacement(*values: Any) -> tuple[Tensor, ...]:
+            given = values[count:] if choice.packing else None
+            return site.replacement(kernel, choice.target, choice.tile, values[:count], given)
+
+        operands = [self._replaced.get(node, node) for node in site.inputs]
+        operands += self._placeholders(choice.packing) if choice.packing else ()
+        values = [*site.values, *(node.meta["val"] for node in operands[count:])]
+        traced = _torch.trace(replacement, self.captured.fake_mode, values)
+        spot = min(site.match.outputs)
+        for node in site.region.late:
+            if spot < node:
+                spot.prepend(node)
+        for old, new in zip(site.match.outputs, self._inline(traced, operands, spot), strict=True):
+            if not _same_shape(old.meta["val"], new.meta["val"]):
+                raise RuntimeError(f"{kernel.name} gave {new.meta['val']} for {old.meta['val']}")
+            new.meta["val"] = old.meta["val"]  # its later views and writers know this storage
+            old.replace_all_uses_with(new)
+            self._replaced[old] = new
+        self._covered.update(site.region.nodes)
+
+    def finish(self) -> None:
+        """Remove what only the replaced nodes needed."""
+        for node in reversed(self.graph.nodes):
+            if not node.users and (node in self._covered or _torch.is_pure(node)):
+                self.graph.erase_node(node)
+
+    def _placeholders(self, packing: Packing) -> tuple[Node, ...]:
+        packs_so_far = self.captured.packs
+        previous = (
+            packs_so_far[-1].placeholders[-1]
+            if packs_so_far
+            else next(reversed(self.captured.inputs))
+        )
+        placeholders: list[Node] = []
+        for value in packing.values:
+            with self.graph.inserting_after(previous):
+                previous = self.graph.placeholder(f"packed_{len(packs_so_far)}_{len(placeholders)}")
+            previous.meta["val"] = value
+            retrace.mark_static(previous)
+            placeholders.append(previous)
+        packs_so_far.append(PackInputs(packing.recipe, packing.sources, tuple(placeholders)))
+        return tuple(placeholders)
+
+    def _inline(self, traced: GraphModule, operands: Sequence[Node], spot: Node) -> list[Node]:
+        copies = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))
+        results = _torch.tree_leaves(traced.graph.output_node().args)
+        returned = _torch.storages([node.meta["val"] for node in results])
+        for node in traced.graph.nodes:
+            if node.op == "get_attr":
+                _torch.set_literal(self.captured.module, node.target, getattr(traced, node.target))
+            elif node.op != "call_function":
+                continue
+            with self.graph.inserting_before(spot):
+                copy = self.graph.node_copy(node, copies.__getitem__)
+            copy.meta |= {key: spot.meta[key] for key in _INHERITED if key in spot.meta}
+            copy.meta[INSERTED] = True
+            # Results are never shared: the model may write to one, or return both.
+            is_private = not returned & _torch.storages(node.meta.get("val"))
+            copies[node] = self._shared(copy) if is_private and _torch.is_pure(copy) else copy
+        return [copies[node] for node in results]
+
+    def _shared(self, node: Node) -> Node:
+        """An earlier node with the same value, such as another layer's summary of the same mask."""
+        key = call_key(node)
+        earlier = self._calls.get(key)
+        if earlier is not None and earlier < node:
+            writers = (w for x in node.all_input_nodes for w in self.captured.writers_of(x))
+            if not any(earlier < writer < node for writer in writers):
+                self.graph.erase_node(node)
+                return earlier
+        self._calls[key] = node
+        return node
+
+
+def _same_shape(old: Tensor, new: Tensor) -> bool:
+    differ = (_torch.surely(a != b) for a, b in zip(old.shape, new.shape))
+    return old.dim() == new.dim() and not any(differ)
+
+
+def link(
+    captured: Captured,
+    compile_graph: Callable[[GraphModule, list[Any]], Callable[..., Any]],
+    pack_limit: float,
+) -> Callable[..., Any]:
+    """Compile the rewritten graph into a function of the original graph's arguments."""
+    graph, originals = captured.module.graph, list(captured.inputs)
+    positions = {node: position for position, node in enumerate(originals)}
+    for source in {source for pack in captured.packs for source in pack.sources}:
+        if not source.users:  # Inductor would take its address, which counts as a write
+            graph.erase_node(source)
+    captured.module.recompile()
+    kept = [node for node in originals if not _torch.is_erased(node)]
+    examples = [captured.inputs[node] for node in kept]
+    examples += [node.meta["val"] for pack in captured.packs for node in pack.placeholders]
+    compiled = compile_graph(captured.module, examples)
+    if not captured.packs:
+        return captured.boundary.around(compiled)
+    wanted = [(pack.recipe, [positions[x] for x in pack.sources]) for pack in captured.packs]
+    look_up = packs.Lookup(wanted, list(captured.inputs.values()), pack_limit)
+    pick = packs.picker([positions[node] for node in kept])
+    return captured.boundary.around(lambda *args: compiled(*pick(args), *look_up(args)))

@@ -1,0 +1,153 @@
+"""Sites: matches that are safe to replace, with their problems and what would replace them."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from rocmfx import _torch, strided
+from rocmfx._torch import retrace
+from rocmfx.graph import regions
+from rocmfx.graph.capture import Captured
+from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.passes.base import Match, NearMiss
+from rocmfx.problems import Problem
+from rocmfx.runtime.packs import Recipe
+from rocmfx.strided import on_meta
+from rocmfx.targets import Target
+
+_LONGEST_RECIPE = 64  # nodes from the weights to their packs
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a kernel's packs are made outside the graph."""
+
+    recipe: Recipe
+    sources: tuple[Node, ...]
+    values: Tensors
+    """The packs, as fake tensors."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.values)
+
+
+class Site:
+    """Raises `NearMiss` where no kernel could take the match's place."""
+
+    def __init__(self, match: Match, captured: Captured) -> None:
+        self.match, self.captured = match, captured
+        self.region = regions.region_of(match, captured)
+        self.inputs = list(dict.fromkeys(match.inputs))
+        """Without repeats. Methods that take `values` take one for each of these."""
+        self.values = [node.meta["val"] for node in self.inputs]
+        with _torch.faking(captured.fake_mode):
+            self.problem = self.describe(self.values)
+        tensors = self.problem.tensors()
+        if odd := [tensor for tensor in tensors if not _torch.is_plain(tensor)]:
+            raise NearMiss(f"an operand is a {type(odd[0]).__name__}, not a plain dense tensor")
+        if len(devices := {tensor.device for tensor in tensors}) > 1:
+            raise NearMiss("its operands are on different devices")
+        self.device = devices.pop()
+        self.is_symbolic = any(_torch.is_symbolic(n) for x in tensors for n in x.shape)
+
+    @property
+    def sized(self) -> Problem:
+        """The problem on meta tensors, with the sizes of the call being compiled."""
+        return self.problem.map(on_meta)
+
+    def _spread(self, values: Sequence[Any]) -> list[Any]:
+        return [values[self.inputs.index(node)] for node in self.match.inputs]
+
+    def describe(self, values: Sequence[Any]) -> Problem:
+        return self.match.describe(*self._spread(values))
+
+    def finish(self, results: Tensors, values: Sequence[Any]) -> Tensors:
+        """A kernel's results, with the shapes, dtypes and strides of the nodes they replace."""
+        results = self.match.finish(tuple(results), *self._spread(values))
+        pairs = zip(results, self._layouts, strict=True)
+        return tuple(_laid_out(result, *layout) for result, layout in pairs)
+
+    @functools.cached_property
+    def _layouts(self) -> list[tuple[torch.dtype, list[int]]]:
+        olds = [node.meta["val"] for node in self.match.outputs]
+        return [(old.dtype, strided.axis_order(old)) for old in olds]
+
+    def replacement(
+        self,
+        kernel: Kernel,
+        target: Target,
+        tile: Tile,
+        values: Sequence[Any],
+        packs: Tensors | None,
+    ) -> Tensors:
+        """What computes the outputs in the region's place. Without `packs`, it makes them too."""
+        problem = self.describe(values)
+        packs = kernel.pack(problem, target) if packs is None else packs
+        return self.finish(kernel.apply(problem, packs, target, tile), values)
+
+    def packing(self, kernel: Kernel, target: Target) -> Packing | None:
+        """None if the kernel needs no packs. Raises `NearMiss` if they cannot leave the graph."""
+        with _torch.faking(self.captured.fake_mode):
+            values = kernel.pack(self.problem, target)
+        if not values:
+            return None
+
+        def pack(*values: Any) -> Tensors:
+            return kernel.pack(self.describe(values), target)
+
+        traced = _torch.trace(pack, self.captured.fake_mode, self.values)
+        results = traced.graph.output_node().args[0]
+        assert isinstance(results, tuple | list)
+        needed = regions.ancestors(results, lambda node: True, regions.all_operands)  # type: ignore[arg-type]
+        stand_for = dict(zip(traced.graph.find_nodes(op="placeholder"), self.inputs))
+        weights = [stand_for[node] for node in needed if node in stand_for]
+        steps = [node for node in needed if node not in stand_for]
+        last, _ = regions.extract(traced, [x for x in needed if x in stand_for], steps, results)  # type: ignore[arg-type]
+        upstream = self._static_ancestors(weights)
+        sources = [node for node in upstream if node.op == "placeholder"]
+        if not sources:
+            raise NearMiss("its weight is a constant made in the graph, so is not packed")
+        steps = [node for node in upstream if node.op != "placeholder"]
+        first, _ = regions.extract(self.captured.module, sources, steps, weights)
+        key = hashlib.sha256((first.code + last.code).encode()).hexdigest()
+        nbytes = 0 if self.match.required else sum(value.nbytes for value in values)
+        return Packing(
+            Recipe(key, lambda *xs: last(*first(*xs)), nbytes), tuple(sources), tuple(values)
+        )
+
+    def _static_ancestors(self, weights: Sequence[Node]) -> list[Node]:
+        """All that `weights` are computed from, provided that it is only other weights."""
+
+        def checked(node: Node) -> bool:
+            is_weight = node in self.captured.inputs and retrace.is_static(node)
+            is_step = _torch.is_pure(node) and not _torch.is_symbolic(node.meta.get("val"))
+            if not (is_weight or is_step) or len(seen) > _LONGEST_RECIPE:
+                raise NearMiss(
+                    "its weight is not a parameter or buffer of a module, so is not packed"
+                )
+            if self.captured.writers_of(node):
+                raise NearMiss("its weight is written to in this graph, so is not packed")
+            seen.add(node)
+            return True
+
+        seen: set[Node] = set()
+        upstream = regions.ancestors(weights, checked, regions.all_operands)
+        ours = {*upstream, *self.region.nodes}
+        if any(
+            node in _torch.operands_read(x) for node in upstream for x in node.users.keys() - ours
+        ):
+            # Any kernel that reads a weight clears the flag by which its pack watches it.
+            raise NearMiss("its weight has other uses in this graph, so is not packed")
+        return upstream
+
+
+def _laid_out(tensor: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
+    """Later views were traced for the old strides, and are legal only with those."""
+    return strided.laid_out(tensor if tensor.dtype == dtype else tensor.to(dtype), order)

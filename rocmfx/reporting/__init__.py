@@ -1,0 +1,1 @@
+"""Telling users what was decided: reports, dumps and the dump's page."""

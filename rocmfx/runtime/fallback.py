@@ -1,0 +1,67 @@
+"""Falling back to Inductor at run time, after the graph was compiled."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from rocmfx import messages
+from rocmfx._torch import inductor
+from rocmfx.reporting.decisions import Report, handed_on
+from rocmfx.runtime import packs
+
+_OVER_BUDGET = "the packs of some blocks that share this graph do not fit: raise max_packed_bytes"
+_PACKAGE = Path(__file__).parents[1]
+_KERNELS = str(_PACKAGE / "kernels"), str(_PACKAGE / "runtime" / "launch_cache.py")
+
+
+def guarded(
+    compiled: Callable[..., Any],
+    original: GraphModule,
+    settings: inductor.Settings,
+    record: Callable[[Report], None],
+    may_repeat: bool,
+) -> Callable[..., Any]:
+    """`compiled`, but Inductor's `original` for weights that there is no room to pack.
+
+    If a call `may_repeat`, `original` also takes over for good once a kernel or a pack raises.
+    """
+    current = compiled
+
+    @functools.cache
+    def plain() -> Callable[..., Any]:
+        return torch.compile(original.forward, options=dict(settings))
+
+    @functools.cache
+    def hand_on(reason: str) -> Callable[..., Any]:
+        record(Report([handed_on(reason)]))
+        return plain()
+
+    def run(*args: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*args)
+        except packs.OverBudget:
+            instead = hand_on(_OVER_BUDGET)
+        except packs.Failed as failure:
+            if not may_repeat:
+                raise failure.error from None
+            instead = current = hand_on(messages.failed(failure.error, strict=False))
+        except Exception as error:
+            if not (may_repeat and _is_ours(error)):
+                raise
+            instead = current = hand_on(messages.failed(error, strict=False))
+        return instead(*args)
+
+    return run
+
+
+def _is_ours(error: Exception) -> bool:
+    if isinstance(error, torch.OutOfMemoryError):  # a kernel's output would not fit Inductor either
+        return False
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_filename.startswith(_KERNELS) for frame, _ in frames)

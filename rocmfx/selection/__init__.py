@@ -1,0 +1,1 @@
+"""Choosing a kernel for each site: by its rules, or by checking and timing it."""

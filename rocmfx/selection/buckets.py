@@ -1,0 +1,67 @@
+"""The sizes at which a site with dynamic shapes is measured, besides those of the first call."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from rocmfx import _torch
+from rocmfx._torch.symbols import Symbols, symbols_in
+from rocmfx.graph.sites import Site
+
+Sizes = dict[Any, int]
+"""Values for `_torch.assuming`. Empty for the call being compiled."""
+
+_LENGTHS = (4, 64, 1024)  # a few tokens, the most that are bound by reading weights, and a prompt
+_MOST_BYTES = 2**29  # for all the tensors of a bucket that is larger than the first call
+
+
+def buckets(site: Site) -> list[Sizes]:
+    """The first call's sizes, then up to three others, each well apart from the rest."""
+    symbols, likely = Symbols(site.problem.tensors()), symbols_in(site.problem.lengths())
+    found: list[Sizes] = [{}]
+    for length in _LENGTHS if symbols.values else ():
+        sizes = _with_longest(symbols, likely, length)
+        while length > _LENGTHS[0] and _bytes(site, sizes) > max(_MOST_BYTES, _bytes(site, {})):
+            length //= 2
+            sizes = _with_longest(symbols, likely, length)
+        if all(abs(math.log2(extent(site, sizes) / extent(site, x))) > 1 for x in found):
+            found.append(sizes)
+    return found
+
+
+def varying(site: Site) -> tuple[int, ...]:
+    """The positions of the problem's tensors whose sizes vary."""
+    shapes = (tensor.shape for tensor in site.problem.tensors())
+    return tuple(i for i, shape in enumerate(shapes) if any(map(_torch.is_symbolic, shape)))
+
+
+def extent(site: Site, sizes: Sizes) -> int:
+    """The one number by which calls are sorted into buckets: the elements of those tensors."""
+    tensors = site.problem.tensors()
+    with _torch.assuming(sizes):
+        return max(sum(_elements(tensors[i]) for i in varying(site)), 1)
+
+
+def _with_longest(symbols: Symbols, likely: set[Any], length: int) -> Sizes:
+    """Sizes in which the longest free axis, a `likely` one if there is any, has this length.
+
+    At the shortest length the others shrink too, as far as the graph's guards let them.
+    """
+    sizes: Sizes = {}
+    for symbol, value in sorted(symbols.values.items(), key=lambda x: (x[0] not in likely, -x[1])):
+        if sizes and (length > _LENGTHS[0] or value <= length):
+            continue
+        if symbols.allow(sizes | {symbol: length}):
+            sizes[symbol] = length
+    return sizes
+
+
+def _bytes(site: Site, sizes: Sizes) -> int:
+    values = [node.meta.get("val") for node in (*site.inputs, *site.region.nodes)]
+    with _torch.assuming(sizes):
+        return sum(_elements(x) * x.element_size() for x in values if isinstance(x, Tensor))
+
+
+def _elements(tensor: Tensor) -> int:
+    return math.prod(map(_torch.hint, tensor.shape))

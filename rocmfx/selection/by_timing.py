@@ -1,0 +1,238 @@
+"""Measured choice: which of the legal kernels beats Inductor, and loses to it nowhere."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from rocmfx import _torch
+from rocmfx.checks.timing import Timing
+from rocmfx.graph.choice import Choice
+from rocmfx.graph.sites import Packing, Site
+from rocmfx.kernels import by_size
+from rocmfx.kernels.base import Kernel
+from rocmfx.messages import listing
+from rocmfx.problems import summary
+from rocmfx.selection import buckets
+from rocmfx.selection.time_site import BASELINE, Measurer, Trial
+from rocmfx.targets import Target
+
+# A candidate has to win by this share of the original's time, however steady the timings are.
+_MARGIN = 0.03
+_HOST_NOISE = 0.25
+_NEGLIGIBLE_US = 2.0
+_NEAR_THE_BEST = 1.1  # one kernel for all sizes is worth this, as it can share work among layers
+
+
+@dataclass(frozen=True)
+class _Round:
+    """Some kernels and the original, timed on one case."""
+
+    timed: dict[Trial, Timing]
+    original: Timing | None
+    """None where a kernel is required."""
+    trouble: str = ""
+    """Why nothing was timed."""
+    failures: Mapping[Kernel, str] = field(default_factory=dict)
+
+    def without(self, failures: Mapping[Kernel, str]) -> "_Round":
+        timed = {x: took for x, took in self.timed.items() if x.kernel not in failures}
+        lost = {x.kernel.name: failures[x.kernel] for x in self.timed.keys() - timed.keys()}
+        trouble = "" if timed else self.trouble or listing(dict(sorted(lost.items())))
+        return replace(self, timed=timed, trouble=trouble)
+
+
+class Contest:
+    def __init__(
+        self,
+        measurer: Measurer,
+        site: Site,
+        target: Target,
+        candidates: Mapping[Kernel, Packing | None],
+    ) -> None:
+        self.measurer, self.site, self.target = measurer, site, target
+        self.candidates = candidates
+
+    def run(self) -> Choice | None:
+        """None only where some kernel is required, and none could be timed."""
+        if self.site.is_symbolic and not self.site.match.required:
+            choice = self._over_sizes()
+        else:
+            first = self._round(self.candidates)
+            if not first.timed and self.site.match.required:
+                return None
+            choice = self._verdict(first)
+        return self._unless_masks_undo_it(choice)
+
+    def _round(self, kernels: Iterable[Kernel]) -> _Round:
+        site, target = self.site, self.target
+        trials = [
+            Trial(kernel, tile)
+            for kernel in kernels
+            for tile in (
+                [()] if site.is_symbolic else kernel.tiles_to_time(site.sized, target, site.device)
+            )
+        ]
+        return self._round_of(trials, worst_masks=False)
+
+    def _round_of(self, trials: Sequence[Trial], worst_masks: bool) -> _Round:
+        outcomes = self.measurer.measure(self.site, self.target, trials, worst_masks)
+        if isinstance(original := outcomes.get(BASELINE), str):
+            return _Round({}, None, original)
+        timed = {x: took for x in trials if isinstance(took := outcomes[x.label], Timing)}
+        failures = {x.kernel: str(outcomes[x.label]) for x in trials if x not in timed}
+        trouble = "" if timed else listing({x.name: why for x, why in failures.items()})
+        return _Round(timed, original, trouble, failures)
+
+    def _best(self, case: _Round) -> Trial:
+        # Launch time matters only beyond the original's cost, which the model already pays.
+        cost, timed = self.measurer.cost, case.timed
+        paid = cost(case.original) if case.original else 0
+        ranked = sorted(timed, key=lambda x: (max(cost(timed[x]), paid), timed[x].device))
+        best = ranked[0]
+        for rival in ranked:  # a pack's memory is only worth spending on a clear gain
+            if self.candidates[best.kernel] and not self.candidates[rival.kernel]:
+                best = best if self._wins(timed[best], timed[rival]) else rival
+        return best
+
+    def _verdict(self, case: _Round) -> Choice:
+        """On one case, for its best trial."""
+        if not case.timed:
+            return Choice(self.target, case.trouble)
+        best = self._best(case)
+        ours, theirs = case.timed[best], case.original
+        slowest_first = sorted(case.timed, key=lambda x: -case.timed[x].device)
+        times = {x.kernel.name: round(case.timed[x].device, 2) for x in (*slowest_first, best)}
+        kept = Choice(
+            self.target, "asked for", best.kernel, best.tile, self.candidates[best.kernel], times
+        )
+        if theirs is None:
+            return kept
+        times[BASELINE], reason = round(theirs.device, 2), self._comparison(ours, theirs)
+        if not self._wins(ours, theirs):
+            return Choice(self.target, f"{best.kernel.name} {reason}", times_us=times)
+        return replace(kept, reason=reason, launch_us=(ours.host, theirs.host))
+
+    def _unless_masks_undo_it(self, choice: Choice) -> Choice:
+        """A later call may bring a mask that saves no work."""
+        kernel = choice.kernel.main if isinstance(choice.kernel, by_size.BySize) else choice.kernel
+        if kernel is None or self.site.match.required or not self.site.problem.masks():
+            return choice
+        if loss := self._loss(self._round_of([Trial(kernel, choice.tile)], worst_masks=True)):
+            reason = f"with a mask that saves no work, {loss}"
+            return Choice(self.target, reason, times_us=choice.times_us)
+        return choice
+
+    def _over_sizes(self) -> Choice:
+        """Kept only if it wins in some bucket of sizes, and neither loses nor fails in any."""
+        rounds: list[tuple[buckets.Sizes, _Round]] = []
+        for sizes in buckets.buckets(self.site):
+            with _torch.assuming(sizes):
+                rounds.append((sizes, case := self._round(self._field())))
+            if not sizes and self._loss(case):
+                return self._verdict(case)
+        # Nobody knows where, between two buckets, a kernel starts to go wrong.
+        failures = {
+            kernel: f"the sizes vary, and at {self._shapes(sizes)} {why}"
+            for sizes, case in rounds
+            for kernel, why in case.failures.items()
+        }
+        rounds = [(sizes, case.without(failures)) for sizes, case in rounds]
+        won = [(sizes, x) for sizes, case in rounds if (x := self._verdict(case)).kernel]
+        if not won:
+            return self._verdict(rounds[0][1])
+        where, choice = won[0]
+        kernel = choice.kernel
+        assert kernel is not None
+        if where:
+            choice = replace(choice, reason=f"{choice.reason} at {self._shapes(where)}")
+        is_near = all(self._is_near_the_best(kernel, case) for _, case in rounds)
+        follows = kernel.follows_sizes(self.site.problem)
+        if len(rounds) == 1 and follows:
+            return choice
+        if not (is_near and follows) and (split := self._by_size(rounds, choice)):
+            return split
+        for sizes, _ in rounds:
+            with _torch.assuming(sizes):
+                if loss := self._loss(self._round([kernel])):
+                    reason = f"the sizes vary, and at {self._shapes(sizes)} {loss}"
+                    return Choice(self.target, f"{reason}: compile with dynamic=False")
+        return choice
+
+    def _field(self) -> list[Kernel]:
+        """The kernels worth timing at the sizes now assumed."""
+        problem, target = self.site.sized, self.target
+        legal = [x for x in self.candidates if not x.refusal(problem, target)] or [*self.candidates]
+        likely = [x for x in legal if not x.futility(problem, target)]
+        return likely or [x for x in legal if x.hands_back(problem)] or legal[:1]
+
+    def _is_near_the_best(self, kernel: Kernel, case: _Round) -> bool:
+        ours, cost = case.timed.get(Trial(kernel, ())), self.measurer.cost
+        return bool(ours and cost(ours) <= _NEAR_THE_BEST * cost(case.timed[self._best(case)]))
+
+    def _by_size(self, rounds: list[tuple[buckets.Sizes, _Round]], choice: Choice) -> Choice | None:
+        """Each bucket's best kernel, if they can share one op and none loses."""
+        site = self.site
+        if site.match.channels_last or not by_size.can_take(site.problem):
+            return None
+        if any(self._loss(case) for _, case in rounds):
+            return None
+        bests = {buckets.extent(site, sizes): self._best(case).kernel for sizes, case in rounds}
+        if any(self.candidates[kernel] for kernel in bests.values()):
+            return None
+        extents = sorted(bests)
+        table = by_size.Table(
+            kernels=tuple(bests[extent] for extent in extents),
+            bounds=tuple(math.isqrt(a * b) for a, b in itertools.pairwise(extents)),
+            spares=self._spares([case for _, case in rounds]),
+            varying=buckets.varying(site),
+        )
+        names = ", then ".join(name for name, _ in itertools.groupby(x.name for x in table.kernels))
+        kernel = by_size.BySize(table, main=bests[buckets.extent(site, {})])
+        return replace(choice, kernel=kernel, reason=f"{choice.reason}; by size, {names}")
+
+    def _spares(self, cases: Sequence[_Round]) -> tuple[Kernel, ...]:
+        """Those that need no pack, failed nowhere, and were checked if they need to be."""
+        passed = {trial.kernel for case in cases for trial in case.timed}
+        return tuple(
+            kernel
+            for kernel, packing in self.candidates.items()
+            if not packing and not any(kernel in case.failures for case in cases)
+            if kernel in passed or not kernel.doubt(self.site.sized, self.target)
+        )
+
+    def _shapes(self, sizes: buckets.Sizes) -> str:
+        with _torch.assuming(sizes):
+            return summary(self.site.sized)
+
+    def _loss(self, case: _Round) -> str | None:
+        """How the best kernel is clearly worse than the original; None if it is not."""
+        if not case.timed or case.original is None:
+            return case.trouble
+        best, cost = self._best(case), self.measurer.cost
+        ours, theirs = case.timed[best], case.original
+        noise = max(_noise(ours, theirs), _NEGLIGIBLE_US)
+        if cost(ours) > ours.device:
+            noise = max(noise, _HOST_NOISE * cost(theirs))
+        if cost(ours) - cost(theirs) <= noise:
+            return None
+        return f"{best.kernel.name} {self._comparison(ours, theirs)}"
+
+    def _wins(self, ours: Timing, theirs: Timing) -> bool:
+        in_time = self.measurer.cost(ours) <= self.measurer.cost(theirs)
+        return in_time and theirs.device - ours.device > _noise(ours, theirs)
+
+    def _comparison(self, ours: Timing, theirs: Timing) -> str:
+        if ours.device < theirs.device and self.measurer.cost(ours) > self.measurer.cost(theirs):
+            return (
+                f"takes {ours.host:.0f} us to launch, against {self.measurer.cost(theirs):.0f} us "
+                'in all for Inductor: mode="reduce-overhead" removes that cost'
+            )
+        is_close = ours.device < theirs.device and not self._wins(ours, theirs)
+        verdict = ", which is within the noise" if is_close else ""
+        return f"measured {ours.device:.1f} us, against Inductor's {theirs.device:.1f} us{verdict}"
+
+
+def _noise(ours: Timing, theirs: Timing) -> float:
+    # On a shared GPU a few stalled replays can make the spread exceed the time itself.
+    return max(_MARGIN * theirs.device, min(ours.spread + theirs.spread, theirs.device / 2))

@@ -1,0 +1,128 @@
+"""The chooser: which kernel, if any, takes a site. Legal comes before profitable."""
+
+from dataclasses import replace
+
+from rocmfx import _torch, targets
+from rocmfx._torch.symbols import Symbols
+from rocmfx.graph.choice import Choice
+from rocmfx.graph.sites import Packing, Site
+from rocmfx.kernels.base import Kernel
+from rocmfx.kernels.registry import operation_of
+from rocmfx.messages import listing
+from rocmfx.options import Options
+from rocmfx.passes.base import NearMiss
+from rocmfx.runtime import packs
+from rocmfx.selection import aiter_probe
+from rocmfx.selection.by_timing import Contest
+from rocmfx.selection.time_site import Measurer
+from rocmfx.targets import Target
+
+_SMALL = 4  # a batch or a length at which tokens are generated
+
+
+class Chooser:
+    def __init__(self, options: Options, measurer: Measurer, dry_run: Target | None) -> None:
+        self.options, self.measurer, self.dry_run = options, measurer, dry_run
+        self.unusable: dict[str, str] = {}
+        """Why each aiter kernel that was wanted cannot be used at all. It is said once."""
+
+    def target_of(self, site: Site) -> Target:
+        emulated = self.options.emulate if site.device.type == "cpu" else None
+        return self.dry_run or emulated or targets.of_device(site.device)
+
+    def choose(self, site: Site, no_packs: str | None = None) -> Choice:
+        """`no_packs` is a reason to pass over every kernel that needs a pack."""
+        target = self.target_of(site)
+        kernels = self._kernels(site, target)
+        choice = self._choose(site, target, kernels, no_packs)
+        flexible = [x for x in kernels if site.is_symbolic and x.hands_back(site.problem)]
+        if choice.kernel is None and flexible and self._select(site) == "heuristic":
+            values = Symbols(site.problem.tensors()).values
+            with _torch.assuming({symbol: min(n, _SMALL) for symbol, n in values.items()}):
+                small = self._choose(site, target, flexible, no_packs)
+            if small.kernel:
+                return replace(small, reason=f"{small.reason} when the sizes are small")
+        return choice
+
+    def _choose(
+        self, site: Site, target: Target, kernels: list[Kernel], no_packs: str | None
+    ) -> Choice:
+        select = self._select(site)
+        passed_over: dict[str, str] = {}
+        candidates: dict[Kernel, Packing | None] = {}
+        for kernel in kernels:
+            try:
+                self._check(kernel, site, target, select)
+                candidates[kernel] = self._packing(kernel, site, target, no_packs)
+            except NearMiss as refusal:
+                passed_over[kernel.name] = str(refusal)
+            except _torch.DataDependent:
+                passed_over[kernel.name] = "a size depends on a tensor's values"
+            if candidates and select != "measure":
+                break
+        if not candidates:
+            nobody = f"none of providers={list(self.options.providers)} has a kernel for this"
+            return Choice(target, listing(passed_over) or nobody)
+        if select == "measure":
+            contest = Contest(self.measurer, site, target, candidates)
+            if choice := contest.run():
+                return choice
+        kernel, packing = next(iter(candidates.items()))
+        reason = "forced" if select == "force" else "by the fixed rules"
+        if site.match.required:
+            reason = "asked for"
+        others = {name: why for name, why in passed_over.items() if why != self.unusable.get(name)}
+        if others:
+            reason += f"; not {listing(others, named=True)}"
+        tile = () if site.is_symbolic else kernel.tiles(site.sized, target)[0]
+        return Choice(target, reason, kernel, tile, packing)
+
+    def _select(self, site: Site) -> str:
+        can_measure = self.dry_run is None and self.measurer.can_measure(site.device)
+        select = self.options.select or "measure"
+        return "heuristic" if select == "measure" and not can_measure else select
+
+    def _kernels(self, site: Site, target: Target) -> list[Kernel]:
+        """In order of preference. Unlikely ones are listed only if there are no others."""
+        kernels = operation_of(site.problem).kernels
+        allowed = [
+            x for provider in self.options.providers for x in kernels if x.provider == provider
+        ]
+        likely = [x for x in allowed if x.provider != "aiter" or target.vendor == "amd"]
+        return [x for x in likely if x.is_for(site.problem, target)] or allowed
+
+    def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
+        with _torch.faking(site.captured.fake_mode):
+            reason = kernel.refusal(site.problem, target)
+        if not reason and select != "measure" and (doubt := kernel.doubt(site.sized, target)):
+            reason = f'{doubt}: select="measure" checks it on the GPU, and may then use it'
+        if not reason and not site.match.required and select != "force":
+            if not (select == "measure" and site.is_symbolic and kernel.hands_back(site.problem)):
+                reason = kernel.futility(site.sized, target)
+            if not reason and select == "heuristic":
+                reason = kernel.drawback(site.sized, target)
+            if not reason and site.is_symbolic and kernel.needs_static_sizes:
+                reason = "the sizes vary, and it wins only at some: compile with dynamic=False"
+        if reason:
+            raise NearMiss(reason)
+        if self.dry_run:
+            return
+        if reason := aiter_probe.why_unusable(kernel, target, site.device, self.options.cache_dir):
+            self.unusable[kernel.name] = reason
+            raise NearMiss(reason)
+
+    def _packing(
+        self, kernel: Kernel, site: Site, target: Target, no_packs: str | None
+    ) -> Packing | None:
+        try:
+            packing = site.packing(kernel, target)
+            if packing and no_packs:
+                raise NearMiss(no_packs)
+            for source in packing.sources if packing and self.dry_run is None else ():
+                if reason := packs.why_unwatchable(site.captured.inputs[source]):
+                    raise NearMiss(reason)
+        except NearMiss:
+            if site.match.required:  # then the graph packs for itself, on every call
+                return None
+            raise
+        return packing
