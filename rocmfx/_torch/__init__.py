@@ -51,24 +51,6 @@ def op_of(node: Node) -> OpOverload | None:
     return node.target if isinstance(node.target, OpOverload) else None
 
 
-def skip_dispatcher(op: OpOverload, function: Callable[..., Any]) -> None:
-    """Send calls on plain tensors straight to `function`, unless something is looking on.
-
-    The trip from Python to the dispatcher and back costs microseconds, and a model that waits
-    for its host pays those in full.
-    """
-    dispatch, profiler = op._op, torch.autograd.profiler
-    modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_direct = args and type(args[0]) is Tensor and not args[0].is_meta
-        if is_direct and not (modes[0]() or modes[1]() or profiler._is_profiler_enabled):
-            return function(*args, **kwargs)
-        return dispatch(*args, **kwargs)
-
-    op._op = call
-
-
 def bind_arguments(node: Node) -> dict[str, Any]:
     op = op_of(node)
     assert op is not None, f"{node} has no schema"

@@ -1,9 +1,11 @@
 """Timing short calls on a GPU as they run in a model: back to back, with nothing in the cache."""
 
+import contextlib
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +35,24 @@ class Timing:
         return self.host >= _HOST_BOUND * self.device
 
 
+_turn: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+
+
+def time_within(turn: Callable[[], AbstractContextManager[object]]) -> None:
+    """Make every timer run inside `turn()`, so that processes that share a GPU can take turns."""
+    global _turn
+    _turn = turn
+
+
+@contextlib.contextmanager
+def in_a_turn(calls: Sequence[Callable[[], object]]) -> Iterator[None]:
+    """Make each call once, since it may compile, and then wait for this process's turn."""
+    for call in calls:
+        call()
+    with _turn():
+        yield
+
+
 def cold_copies(nbytes: int, device: torch.device) -> int:
     """How many sets of inputs of this size to take in turn, so that none stays in the cache."""
     # Instinct cards from MI300 on have a 256 MiB cache behind the L2, which torch does not report.
@@ -42,6 +62,11 @@ def cold_copies(nbytes: int, device: torch.device) -> int:
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
     """Time calls that do the same work on different inputs, on the current device."""
+    with in_a_turn(calls):
+        return _time_calls(calls)
+
+
+def _time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
     for _ in range(_WARM_UPS):
         calls[0]()
     torch.cuda.synchronize()
@@ -90,7 +115,6 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -
     They take turns, so that a GPU that heats up and slows down is equally slow for each. A host's
     speed changes much sooner, so calls that wait for an unsteady one get many short bursts instead.
     """
-    alone = [time_alone(call).device for call in calls]
 
     def burst(call: Callable[[], object], count: int) -> tuple[float, float]:
         call()  # the one before may have read weights that this one has to pack again
@@ -101,20 +125,22 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -
         rounds = [list(map(burst, calls, sizes)) for _ in range(count)]
         return [_summary(*zip(*bursts)) for bursts in zip(*rounds)]
 
-    times = turns(seconds, _REPLAYS)
-    fastest = min(times, key=lambda took: took.device)
-    if fastest.waits_for_host and fastest.spread > _STEADY * fastest.device:
-        length = max(seconds / 10, 3e-6 * max(alone))
-        times = turns(length, max(_REPLAYS, round(_PATIENCE * seconds / length)))
+    with in_a_turn(calls):
+        alone = [time_alone(call).device for call in calls]
+        times = turns(seconds, _REPLAYS)
+        fastest = min(times, key=lambda took: took.device)
+        if fastest.waits_for_host and fastest.spread > _STEADY * fastest.device:
+            length = max(seconds / 10, 3e-6 * max(alone))
+            times = turns(length, max(_REPLAYS, round(_PATIENCE * seconds / length)))
     return times
 
 
 def time_alone(call: Callable[[], object]) -> Timing:
     """A quick time for single calls on an idle GPU, host and all."""
-    call()
-    samples = [_burst(call, 1)]
-    while len(samples) < _WARM_UPS and samples[-1][0] < _LONG_US:
-        samples.append(_burst(call, 1))
+    with in_a_turn([call]):
+        samples = [_burst(call, 1)]
+        while len(samples) < _WARM_UPS and samples[-1][0] < _LONG_US:
+            samples.append(_burst(call, 1))
     whole, issued = min(samples)
     return Timing(whole, 0.0, issued)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from rocmfx import _torch, _triton
+from rocmfx import _triton
 from rocmfx.runtime.launch_cache import replaying
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,7 +30,6 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
         LIBRARY.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"rocmfx::{name}", fake, lib=LIBRARY)
         op = getattr(torch.ops.rocmfx, name).default
-        _torch.skip_dispatcher(op, function)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

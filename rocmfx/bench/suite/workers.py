@@ -5,7 +5,6 @@ itself. That holds for rocmfx's own measuring too. A process that crashes costs 
 """
 
 import contextlib
-import functools
 import math
 import multiprocessing
 import os
@@ -166,22 +165,10 @@ def _serve(pipe: Connection, shares: bool) -> None:
     os.dup2(2, 1)  # standard output may be reserved for JSON
     if shares:
         turns.pipe = pipe
-        for name in [name for name in vars(timing) if name.startswith("time_")]:
-            setattr(timing, name, _in_a_turn(getattr(timing, name)))
+        timing.time_within(alone)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send(pipe.recv()())
-
-
-def _in_a_turn(timer: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(timer)
-    def timed(calls: Any, *args: Any, **kwargs: Any) -> Any:
-        for call in [calls] if callable(calls) else calls:
-            call()  # so that whatever compiles does so while the others run
-        with alone():
-            return timer(calls, *args, **kwargs)
-
-    return timed
 
 
 @contextlib.contextmanager
