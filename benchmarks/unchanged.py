@@ -22,8 +22,7 @@ import torch
 
 from benchmarks import zoo
 from rocmfx import _triton, targets
-from rocmfx.checks import subprocesses
-from rocmfx.cli import kernels
+from rocmfx.checks import gate, subprocesses
 from rocmfx.kernels.constants import Constants
 from rocmfx.problems import summary
 
@@ -33,7 +32,7 @@ ROOT = Path(__file__).parents[1]
 def launches() -> Iterator[str]:
     """A line for each launch that the examples and the sweep make, on each target."""
     for target in (x for x in targets.TARGETS.values() if x.vendor != "cpu"):
-        for kernel, problem, tile in kernels.cases(target, False):
+        for kernel, problem, tile in gate.cases(target, False):
             with _triton.cross_compiling(target), mock.patch.object(_triton, "launch") as launch:
                 kernel.apply(problem, kernel.pack(problem, target), target, tile)
             for call in launch.call_args_list:

@@ -8,6 +8,7 @@ from torch import nn
 import rocmfx
 from rocmfx._torch import surely
 from rocmfx.checks import timing
+from rocmfx.kernels.base import DynamicSizes
 from rocmfx.problems.attention import Attention
 from rocmfx.selection import time_site
 from tests.injected import Injected
@@ -94,8 +95,8 @@ def test_a_shape_that_its_kernel_refuses_goes_to_no_suspect(offer, price, layer,
     few, many, suspect = Injected("few"), Injected("many"), Injected("suspect", lambda y: -y)
     few.refusal = many.refusal = lambda p, _: "seven" if surely(p.x.shape[0] == 7) else None
     if flaw == "was never checked":
-        suspect.doubt = suspect.futility = lambda *_: flaw
-        suspect.hands_back = lambda _: True
+        suspect.why_unverified = suspect.why_not_timed = lambda *_: flaw
+        suspect.dynamic_sizes = lambda _: DynamicSizes.LARGE_GO_TO_VENDOR
     offer(suspect, few, many)
     times = {"triton.few": (50, 80), "triton.many": (80, 50), "triton.suspect": (flaw, flaw)}
     price(lambda name, p: times[name][len(p.x) > 64])

@@ -21,7 +21,7 @@ from rocmfx.bench.suite import (
     runner,
     workers,
 )
-from rocmfx.bench.suite.record import Outcome, Record, Target, gain_over, time_over
+from rocmfx.bench.suite.record import Goal, Outcome, Record, gain_over, time_over
 from rocmfx.checks import timing
 from rocmfx.cli import main
 from rocmfx.reporting.decisions import Report
@@ -68,10 +68,10 @@ def comparison(label, inductor=10.0, ours=5.0, errors=(1e-3, 1e-3), **beside):
 
 
 def test_labels_are_distinct_and_targets_name_rows_that_exist():
-    groups, targets = runner.suite()
+    groups, goals = runner.suite()
     labels = [label for rows in groups.values() for label in rows]
-    assert len(set(labels)) == len(labels) and len({x.name for x in targets}) == len(targets)
-    assert {label for target in targets for label in target.labels} <= set(labels)
+    assert len(set(labels)) == len(labels) and len({x.name for x in goals}) == len(goals)
+    assert {label for goal in goals for label in goal.labels} <= set(labels)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,9 @@ def test_labels_are_distinct_and_targets_name_rows_that_exist():
 )
 def test_a_row_gives_what_its_targets_read(label, row, no_gpu_needed):
     record = runner.run({"": {label: row}}, runner.suite()[1], [], jobs=None)
-    targets = json.loads(record.to_json())["targets"]
+    goals = json.loads(record.to_json())["targets"]
     assert record.is_whole, record.outcomes[label].traceback
-    assert targets and all(target["figure"] > 0 for target in targets)
+    assert goals and all(goal["figure"] > 0 for goal in goals)
 
 
 def test_a_convolution_is_timed_beside_a_copy_with_autotuning_on(no_gpu_needed):
@@ -109,16 +109,16 @@ def test_targets_and_the_check_on_every_row():
         comparison("wrong", errors=(1e-3, 2.1e-3)),
         comparison("level", ours=10.2, errors=(0.0, 0.0)),
     ]
-    targets = [
-        Target("mean", 2.8, ["fast", "wrong"], mean=True),
-        Target("least", 2.8, ["fast", "wrong"]),
-        Target("floor", 1.2, ["fast"], time_over("copy"), at_most=True),
-        Target("no such peer", 1, ["fast"], gain_over("cudnn")),
-        Target("cut off", 1, ["fast", "late"]),
-        Target("not asked for", 1, ["other"]),
+    goals = [
+        Goal("mean", 2.8, ["fast", "wrong"], mean=True),
+        Goal("least", 2.8, ["fast", "wrong"]),
+        Goal("floor", 1.2, ["fast"], time_over("copy"), at_most=True),
+        Goal("no such peer", 1, ["fast"], gain_over("cudnn")),
+        Goal("cut off", 1, ["fast", "late"]),
+        Goal("not asked for", 1, ["other"]),
     ]
     groups = dict.fromkeys([*(row.label for row in rows), "late"], "group")
-    record = Record("a GPU", groups, targets, outcomes={x.label: Outcome(x) for x in rows})
+    record = Record("a GPU", groups, goals, outcomes={x.label: Outcome(x) for x in rows})
     content = json.loads(record.to_json())
     assert [(x["figure"], x["met"]) for x in content["targets"]] == [
         (pytest.approx(8**0.5), True),
@@ -153,8 +153,8 @@ def test_an_interrupted_run_keeps_its_rows(no_gpu_needed, monkeypatch, tmp_path,
     assert "2.00x" in (tmp_path / "a.svg").read_text()
 
 
-def _in_this_process(run, groups, targets, only, jobs, output):
-    return run(groups, targets, only, None, output)
+def _in_this_process(run, groups, goals, only, jobs, output):
+    return run(groups, goals, only, None, output)
 
 
 def test_workers_stop_for_each_other_and_survive_a_crash(tmp_path):

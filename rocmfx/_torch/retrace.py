@@ -67,12 +67,12 @@ def retrace(
     fakes, boundary = [shards.stand_in(x, fake) for x in inputs], shards.Boundary(inputs)
     notes = _Notes()
 
-    def replay(*_: Any) -> Any:  # the tracer knows its arguments again inside `fakes`
-        return boundary.flatten(_Replay(captured, notes).run(*fakes))
+    def run(*_: Any) -> Any:  # the tracer knows its arguments again inside `fakes`
+        return boundary.flatten(_Retracer(captured, notes).run(*fakes))
 
     restoring = torch.set_grad_enabled(torch.is_grad_enabled())  # the graph may leave it changed
     with restoring, mode, enable_python_dispatcher(), preserve_node_meta():
-        module = proxy_tensor.make_fx(replay, pre_dispatch=True)(*boundary.inputs(fakes))
+        module = proxy_tensor.make_fx(run, pre_dispatch=True)(*boundary.inputs(fakes))
     is_trainable = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
     if notes.lowered and notes.records_gradients and is_trainable:
         raise Uncapturable(  # below the dispatcher, `detach` and `no_grad` leave no trace
@@ -179,7 +179,7 @@ class _Notes:
     """Whether any tensor was computed with gradients on."""
 
 
-class _Replay(Interpreter):
+class _Retracer(Interpreter):
     def __init__(self, module: GraphModule, notes: _Notes) -> None:
         super().__init__(module)
         self.notes, self.vmaps = notes, list[contextlib.ExitStack]()
@@ -201,7 +201,7 @@ class _Replay(Interpreter):
         if target is torch._C._autograd._get_data_attr:  # the tracer cannot see through `.data`
             target = Tensor.detach
         if isinstance(target, HigherOrderOperator) and (first := _INLINED.get(target.name())):
-            return _Replay(args[0], self.notes).run(*args[first:])
+            return _Retracer(args[0], self.notes).run(*args[first:])
         if _name(target) == "_vmap_increment_nesting":
             self.vmaps.append(region := self._open(self._lowering()))
             level = target(*args, **kwargs)

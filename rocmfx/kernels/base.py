@@ -1,14 +1,16 @@
 """What every kernel provides."""
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic
 
 import torch
 from torch import Tensor
 
 from rocmfx import _triton
+from rocmfx.kernels.gate_rules import GateRules
 from rocmfx.problems import HALVES, P
 from rocmfx.problems import dtype_name as dtype_name
 from rocmfx.targets import Target
@@ -19,8 +21,30 @@ Tile = tuple[int, ...]
 Tensors = tuple[Tensor, ...]
 
 
+class DynamicSizes(enum.Enum):
+    """What a kernel does when one graph serves calls of many sizes."""
+
+    ADAPTS = enum.auto()
+    """It suits each call's own sizes."""
+    LARGE_GO_TO_VENDOR = enum.auto()
+    """It gives large calls to the vendor's library, so a large first call does not rule it out."""
+    KEEPS_FIRST_TILE = enum.auto()
+    """`apply` settles on a tile as it is traced, so measuring has it applied anew on each call."""
+    UNSUITED = enum.auto()
+    """It wins at some sizes and loses at others, so only `select="force"` takes it."""
+
+
 class Kernel(ABC, Generic[P]):
-    """One way to solve a kind of problem. Is it legal, does it pay, and how is it called."""
+    """One way to solve a kind of problem. Only `name`, `refusal` and `apply` are required.
+
+    `refusal` says what is legal, and every value of `select` obeys it. The three `why_` methods
+    only advise, each a different set of values:
+
+        method               "measure"   "heuristic"   "force"
+        why_unverified                   obeys         obeys
+        why_not_timed        obeys       obeys
+        why_not_by_default               obeys
+    """
 
     name: ClassVar[str]
     """Provider, dot, name: what reports show."""
@@ -28,30 +52,12 @@ class Kernel(ABC, Generic[P]):
     aiter_functions: ClassVar[tuple[str, ...]] = ()
     """Dotted paths inside aiter that must exist, such as `"hipb_mm"`."""
 
-    needs_static_sizes: ClassVar[bool] = False
-    """It wins at some sizes and loses at others, so only `"force"` gives it symbolic ones."""
+    uses_matrix_unit: ClassVar[bool] = False
+    """The tests then look for matrix instructions in its AMD machine code."""
 
     @property
     def provider(self) -> str:
         return self.name.partition(".")[0]
-
-    def is_for(self, problem: P, target: Target) -> bool:
-        """False where nobody would expect this kernel, so that reports do not list its refusal."""
-        return True
-
-    def hands_back(self, problem: P) -> bool:
-        """Whether, on each call, it gives sizes that are too large for it to the vendor's library.
-
-        Then it is worth having for symbolic sizes even if those of the first call are large.
-        """
-        return False
-
-    def follows_sizes(self, problem: P) -> bool:
-        """Whether `apply`, traced with these symbolic sizes, suits each call's own sizes.
-
-        If not, measuring has it applied anew on each call.
-        """
-        return True
 
     @abstractmethod
     def refusal(self, problem: P, target: Target) -> str | None:
@@ -60,23 +66,25 @@ class Kernel(ABC, Generic[P]):
         Sizes may be symbolic. Comparing one adds a guard, which is safe but may cost a recompile.
         """
 
-    def doubt(self, problem: P, target: Target) -> str | None:
-        """Why this may run only once `select="measure"` has checked it on the GPU; usually None."""
+    def is_relevant(self, problem: P, target: Target) -> bool:
+        """False where nobody would expect this kernel, so that reports do not list its refusal."""
+        return True
+
+    def why_unverified(self, problem: P, target: Target) -> str | None:
+        """Why this may run only after a check on the user's GPU. Sizes are concrete."""
         return None
 
-    def drawback(self, problem: P, target: Target) -> str | None:
-        """Why, by fixed rules, this would not beat Inductor; None if it should.
-
-        Only `select="heuristic"` asks. Sizes are concrete.
-        """
+    def why_not_timed(self, problem: P, target: Target) -> str | None:
+        """Why this is so sure to lose that timing it would waste time. Sizes are concrete."""
         return None
 
-    def futility(self, problem: P, target: Target) -> str | None:
-        """Why this is so sure to lose that timing it would only cost compile time; usually None.
-
-        Both `"heuristic"` and `"measure"` ask. Sizes are concrete.
-        """
+    def why_not_by_default(self, problem: P, target: Target) -> str | None:
+        """Why fixed rules do not expect this to beat Inductor. Sizes are concrete."""
         return None
+
+    def dynamic_sizes(self, problem: P) -> DynamicSizes:
+        """How it copes with the sizes of `problem` that are symbolic."""
+        return DynamicSizes.ADAPTS
 
     def tiles(self, problem: P, target: Target) -> Sequence[Tile]:
         """The few tiles worth timing. The first is the default. Sizes are concrete."""
@@ -113,6 +121,7 @@ class Operation(Generic[P]):
     """Within one provider, in order of preference."""
     examples: Callable[[torch.device], Iterable[P]]
     """Random problems that between them reach every kernel and each row of its tile table."""
+    gate: GateRules[P] = field(default_factory=GateRules)
 
 
 def why_not_half(dtype: torch.dtype) -> str | None:

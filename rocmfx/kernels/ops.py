@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from rocmfx import _triton
-from rocmfx.runtime.launch_cache import replaying
+from rocmfx.runtime.launch_cache import with_launch_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,11 +44,11 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
 def launcher(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
     """`opaque`, for a function that reaches the GPU through torch and `_triton.launch` alone.
 
-    Its first argument is a tensor or a list of them. Its calls are recorded and replayed.
+    Its first argument is a tensor or a list of them. Its calls are recorded and repeated.
     """
 
     def register(function: F) -> F:
-        op = opaque(name, fake)(replaying(function))
+        op = opaque(name, fake)(with_launch_cache(function))
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:  # one launcher that calls another is recorded whole

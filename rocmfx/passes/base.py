@@ -1,7 +1,7 @@
 """What every pass provides. A pass only reads the graph; the pipeline chooses and rewrites."""
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -57,3 +57,5 @@ class Pass:
     It gives none where the anchor is no place for this pattern, and raises `NearMiss` where
     users should learn why it is not.
     """
+    multiplications: Mapping[Any, Callable[[Node], int]] = field(default_factory=dict)
+    """For each op whose work reports should count, how many multiplications a node of it does."""

@@ -1,6 +1,7 @@
 """Convolutions in groups, with the pad before them and the BatchNorm and activation after."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -215,4 +216,10 @@ def _axis_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda axis: -_torch.hint(tensor.stride(axis)))
 
 
-PASS = Pass("grouped_conv", _CONVOLUTIONS, recognise)
+def _in_convolution(node: Node) -> int:
+    return math.prod(nodes.shape(node)) * math.prod(nodes.shape(node.args[1])[1:])
+
+
+_COUNTED = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
+
+PASS = Pass("grouped_conv", _CONVOLUTIONS, recognise, dict.fromkeys(_COUNTED, _in_convolution))

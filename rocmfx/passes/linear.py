@@ -188,4 +188,21 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
         yield match_of([spelling], [node])
 
 
-PASS = Pass("linear", ANCHORS, recognise)
+def _in_product(node: Node) -> int:
+    left = node.args[1 if node.target in (aten.addmm.default, aten.baddbmm.default) else 0]
+    return math.prod(nodes.shape(node)) * nodes.shape(left)[-1]
+
+
+def _in_einsum(node: Node) -> int:
+    given = nodes.arguments(node)
+    left, _, right = given["equation"].replace(" ", "").partition("->")
+    letters = left.split(",")[0].rpartition("...")[2]
+    axes = zip(reversed(letters), reversed(nodes.shape(given["tensors"][0])))
+    summed = [size for letter, size in axes if letter not in right]
+    return math.prod(nodes.shape(node)) * math.prod(summed)
+
+
+_PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+_MULTIPLICATIONS = {**dict.fromkeys(_PRODUCTS, _in_product), aten.einsum: _in_einsum}
+
+PASS = Pass("linear", ANCHORS, recognise, _MULTIPLICATIONS)

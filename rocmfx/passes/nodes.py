@@ -42,6 +42,11 @@ def value(node: Node) -> Any:
     return node.meta["val"]
 
 
+def shape(node: Any) -> list[int]:
+    """The shape of the node's tensor in the call being compiled. It adds no guard."""
+    return [_torch.hint(size) for size in value(node).shape]
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """The node's arguments by their names in the op's schema, with defaults filled in."""
     return _torch.bind_arguments(node)

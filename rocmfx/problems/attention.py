@@ -9,7 +9,7 @@ from torch import Tensor
 from rocmfx.problems import Problem
 
 
-class Edit(enum.IntEnum):
+class MaskOp(enum.IntEnum):
     """What a term does to the scores."""
 
     ADD = 0  # scores + number * tensor
@@ -21,7 +21,7 @@ class Edit(enum.IntEnum):
 class Term(Problem):
     """A mask or a bias. Its tensor has four axes, and broadcasts to [B, H, Sq, Sk]."""
 
-    edit: Edit
+    edit: MaskOp
     tensor: Tensor
     number: float
 

@@ -2,7 +2,7 @@
 
 Picking a tile, binding arguments and finding the compiled kernel take the host longer than most
 of our kernels take the GPU. All that depends only on the tensors' geometry and the other
-arguments. So a kind of call that keeps coming is recorded, and from then on replayed.
+arguments. So a kind of call that keeps coming is recorded, and from then on repeated.
 """
 
 import collections
@@ -16,7 +16,7 @@ from torch import Tensor
 from rocmfx import _triton
 from rocmfx._torch import observing
 
-Replay = Callable[[list[Tensor], list[int], int], Any]
+Repeat = Callable[[list[Tensor], list[int], int], Any]
 """Takes a call's tensors, their addresses, and the stream."""
 
 _MOST_KEPT = 512  # with dynamic shapes, there is no end to the kinds of call
@@ -27,10 +27,10 @@ class _Unrepeatable(Exception):
     """The launcher did more than allocate and launch, or it is unclear what it launched on."""
 
 
-def replaying(launcher: Callable[..., Any]) -> Callable[..., Any]:
+def with_launch_cache(launcher: Callable[..., Any]) -> Callable[..., Any]:
     """`launcher`, in less host time. It may read its tensors' geometry and 16-byte alignment."""
     seen = collections.Counter[tuple[Any, ...]]()
-    replays: dict[tuple[Any, ...], Replay | None] = {}
+    repeats: dict[tuple[Any, ...], Repeat | None] = {}
 
     @functools.wraps(launcher)
     def call(*args: Any) -> Any:
@@ -40,15 +40,15 @@ def replaying(launcher: Callable[..., Any]) -> Callable[..., Any]:
         kind = _kind(args, tensors)
         addresses = list(map(Tensor.data_ptr, tensors))
         key = device, kind, *[address & 15 for address in addresses]
-        if replay := replays.get(key):
-            return replay(tensors, addresses, observing.raw_stream(device))
+        if repeat := repeats.get(key):
+            return repeat(tensors, addresses, observing.raw_stream(device))
         if len(seen) >= _MOST_KEPT and key not in seen:
             seen.clear()
-            replays.clear()
+            repeats.clear()
         seen[key] += 1
         if seen[key] != _CALLS_BEFORE_RECORDING:
             return launcher(*args)
-        result, replays[key] = _record(launcher, args, tensors)
+        result, repeats[key] = _record(launcher, args, tensors)
         return result
 
     return call
@@ -82,8 +82,8 @@ _SEQUENCES, _NUMBERS = (list, tuple), (int, float)
 
 def _record(
     launcher: Callable[..., Any], args: Sequence[Any], tensors: list[Tensor]
-) -> tuple[Any, Replay | None]:
-    """The launcher's result, and its replay if it has one."""
+) -> tuple[Any, Repeat | None]:
+    """The launcher's result, and its repeat if it has one."""
     with observing.Observer() as observer, _triton.recording() as launches:
         result = launcher(*args)
     try:
@@ -95,13 +95,13 @@ def _record(
 
 
 class _Script:
-    """Writes a replay as straight-line Python, which holds none of the recorded tensors."""
+    """Writes a repeat as straight-line Python, which holds none of the recorded tensors."""
 
     def __init__(self, tensors: list[Tensor], allocations: list[tuple[Tensor, bool]]) -> None:
         self.tensors, self.allocations = tensors, allocations
         self.names: dict[str, Any] = {"empty": observing.empty_on_gpu, "rebased": _rebased}
 
-    def write(self, launches: Sequence[_triton.Launch], result: Any) -> Replay:
+    def write(self, launches: Sequence[_triton.Launch], result: Any) -> Repeat:
         results = [result] if isinstance(result, Tensor) else result
         made = [tensor for tensor, _ in self.allocations]
         places = [_only(made, x, observing.share_storage) for x in results]
@@ -120,9 +120,9 @@ class _Script:
             lines.append(f"{run}(*{grid}, stream, *{fixed}, {arguments})")
         returned = ", ".join(f"made{place}" for place in places)
         lines.append(f"return {returned if isinstance(result, Tensor) else f'[{returned}]'}")
-        source = "\n    ".join(["def replay(tensors, addresses, stream):", *lines])
+        source = "\n    ".join(["def repeat(tensors, addresses, stream):", *lines])
         exec(compile(source, __file__, "exec"), self.names)
-        return self.names["replay"]
+        return self.names["repeat"]
 
     def _constant(self, value: Any) -> str:
         name = f"constant{len(self.names)}"

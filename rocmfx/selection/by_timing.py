@@ -10,7 +10,7 @@ from rocmfx.checks.timing import Timing
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Packing, Site
 from rocmfx.kernels import by_size
-from rocmfx.kernels.base import Kernel
+from rocmfx.kernels.base import DynamicSizes, Kernel
 from rocmfx.messages import listing
 from rocmfx.problems import summary
 from rocmfx.selection import buckets
@@ -147,10 +147,10 @@ class Contest:
         if where:
             choice = replace(choice, reason=f"{choice.reason} at {self._shapes(where)}")
         is_near = all(self._is_near_the_best(kernel, case) for _, case in rounds)
-        follows = kernel.follows_sizes(self.site.problem)
-        if len(rounds) == 1 and follows:
+        adapts = kernel.dynamic_sizes(self.site.problem) is not DynamicSizes.KEEPS_FIRST_TILE
+        if len(rounds) == 1 and adapts:
             return choice
-        if not (is_near and follows) and (split := self._by_size(rounds, choice)):
+        if not (is_near and adapts) and (split := self._by_size(rounds, choice)):
             return split
         for sizes, _ in rounds:
             with _torch.assuming(sizes):
@@ -163,8 +163,9 @@ class Contest:
         """The kernels worth timing at the sizes now assumed."""
         problem, target = self.site.sized, self.target
         legal = [x for x in self.candidates if not x.refusal(problem, target)] or [*self.candidates]
-        likely = [x for x in legal if not x.futility(problem, target)]
-        return likely or [x for x in legal if x.hands_back(problem)] or legal[:1]
+        likely = [x for x in legal if not x.why_not_timed(problem, target)]
+        flexible = [x for x in legal if x.dynamic_sizes(problem) is DynamicSizes.LARGE_GO_TO_VENDOR]
+        return likely or flexible or legal[:1]
 
     def _is_near_the_best(self, kernel: Kernel, case: _Round) -> bool:
         ours, cost = case.timed.get(Trial(kernel, ())), self.measurer.cost
@@ -198,7 +199,7 @@ class Contest:
             kernel
             for kernel, packing in self.candidates.items()
             if not packing and not any(kernel in case.failures for case in cases)
-            if kernel in passed or not kernel.doubt(self.site.sized, self.target)
+            if kernel in passed or not kernel.why_unverified(self.site.sized, self.target)
         )
 
     def _shapes(self, sizes: buckets.Sizes) -> str:

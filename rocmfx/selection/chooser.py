@@ -6,7 +6,7 @@ from rocmfx import _torch, targets
 from rocmfx._torch.symbols import Symbols
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Packing, Site
-from rocmfx.kernels.base import Kernel
+from rocmfx.kernels.base import DynamicSizes, Kernel
 from rocmfx.kernels.registry import operation_of
 from rocmfx.messages import listing
 from rocmfx.options import Options
@@ -35,7 +35,7 @@ class Chooser:
         target = self.target_of(site)
         kernels = self._kernels(site, target)
         choice = self._choose(site, target, kernels, no_packs)
-        flexible = [x for x in kernels if site.is_symbolic and x.hands_back(site.problem)]
+        flexible = [x for x in kernels if _copes(x, site) is DynamicSizes.LARGE_GO_TO_VENDOR]
         if choice.kernel is None and flexible and self._select(site) == "heuristic":
             values = Symbols(site.problem.tensors()).values
             with _torch.assuming({symbol: min(n, _SMALL) for symbol, n in values.items()}):
@@ -89,19 +89,24 @@ class Chooser:
             x for provider in self.options.providers for x in kernels if x.provider == provider
         ]
         likely = [x for x in allowed if x.provider != "aiter" or target.vendor == "amd"]
-        return [x for x in likely if x.is_for(site.problem, target)] or allowed
+        return [x for x in likely if x.is_relevant(site.problem, target)] or allowed
 
     def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
         with _torch.faking(site.captured.fake_mode):
             reason = kernel.refusal(site.problem, target)
-        if not reason and select != "measure" and (doubt := kernel.doubt(site.sized, target)):
+        if (
+            not reason
+            and select != "measure"
+            and (doubt := kernel.why_unverified(site.sized, target))
+        ):
             reason = f'{doubt}: select="measure" checks it on the GPU, and may then use it'
         if not reason and not site.match.required and select != "force":
-            if not (select == "measure" and site.is_symbolic and kernel.hands_back(site.problem)):
-                reason = kernel.futility(site.sized, target)
+            copes = _copes(kernel, site)
+            if not (select == "measure" and copes is DynamicSizes.LARGE_GO_TO_VENDOR):
+                reason = kernel.why_not_timed(site.sized, target)
             if not reason and select == "heuristic":
-                reason = kernel.drawback(site.sized, target)
-            if not reason and site.is_symbolic and kernel.needs_static_sizes:
+                reason = kernel.why_not_by_default(site.sized, target)
+            if not reason and copes is DynamicSizes.UNSUITED:
                 reason = "the sizes vary, and it wins only at some: compile with dynamic=False"
         if reason:
             raise NearMiss(reason)
@@ -126,3 +131,8 @@ class Chooser:
                 return None
             raise
         return packing
+
+
+def _copes(kernel: Kernel, site: Site) -> DynamicSizes | None:
+    """How the kernel copes with the site's sizes varying; None if they do not."""
+    return kernel.dynamic_sizes(site.problem) if site.is_symbolic else None

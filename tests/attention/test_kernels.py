@@ -11,7 +11,7 @@ from rocmfx import accuracy, targets
 from rocmfx.kernels.attention import OPERATION, layouts, rules, summary
 from rocmfx.kernels.attention.examples import additive, hiding, paged, random_problem, visible
 from rocmfx.kernels.attention.reference import reference
-from rocmfx.problems.attention import Attention, Edit, Term
+from rocmfx.problems.attention import Attention, MaskOp, Term
 from tests.support import GLUON_TARGETS, in_float64, normal, solve
 
 KERNELS = {kernel.name: kernel for kernel in OPERATION.kernels}
@@ -38,7 +38,7 @@ class Place:
     def solve(self, problem):
         is_paged = problem.table is not None and self.name == "gluon.attention"
         kernel = KERNELS["gluon.paged_attention" if is_paged else self.name]
-        if not kernel.is_for(problem, self.target):
+        if not kernel.is_relevant(problem, self.target):
             pytest.skip(f"{kernel.name} does not serve this on {self.target.name}")
         return solve(kernel, problem, self.target)[0]
 
@@ -93,10 +93,10 @@ def random_term(rng, shape, dtype, device):
     low = rng.choice([-INF, torch.finfo(dtype).min if dtype == torch.bfloat16 else -INF, -30.0])
     return rng.choice(
         [
-            Term(Edit.KEEP, mask, low),
-            Term(Edit.DROP, ~mask, low),
-            Term(Edit.ADD, torch.where(mask, 0, low).to(dtype), 1.0),
-            Term(Edit.ADD, normal(*mask.shape, dtype=torch.float32, device=device), -0.5),
+            Term(MaskOp.KEEP, mask, low),
+            Term(MaskOp.DROP, ~mask, low),
+            Term(MaskOp.ADD, torch.where(mask, 0, low).to(dtype), 1.0),
+            Term(MaskOp.ADD, normal(*mask.shape, dtype=torch.float32, device=device), -0.5),
         ]
     )
 
@@ -113,7 +113,7 @@ def random_case(rng, place):
     shape = batch, kv_heads * group, n_queries, n_keys
     terms = [random_term(rng, shape, dtype, device) for _ in range(rng.choice([0, 1, 1, 2]))]
     if len(terms) == 2:  # two of the lowest finite values have a finite sum only in float64
-        terms[1] = Term(Edit.KEEP, terms[1].tensor.bool(), -INF)
+        terms[1] = Term(MaskOp.KEEP, terms[1].tensor.bool(), -INF)
     has_factor = not is_hopper and rng.random() < 0.2
     return Attention(
         strided(rng, (*shape[:3], size), dtype, device, is_aligned),
@@ -216,14 +216,14 @@ def test_summary_of_a_window(spell):
 
 def test_summary_judges_masks_together():
     causal, unpadded = visible(CPU, 64, [64]), (torch.arange(64) >= 20).view(1, 1, 1, 64)
-    lowest = Term(Edit.KEEP, unpadded, torch.finfo(torch.bfloat16).min)
+    lowest = Term(MaskOp.KEEP, unpadded, torch.finfo(torch.bfloat16).min)
     everything = [], [0, 1, 2, 3]  # a row before 20 has all its keys at the lowest value
     assert visits(additive(causal), lowest)[:3] == [everything, everything, ([], [1, 2])]
 
 
 def test_summary_keeps_tiles_that_a_mild_mask_only_dims():
-    assert visits(Term(Edit.DROP, ~visible(CPU, 64, [64]), -1e4))[0] == ([], [0, 1, 2, 3])
-    assert visits(Term(Edit.KEEP, visible(CPU, 64, [64]), 0.0))[1] == ([0], [1, 2, 3])
+    assert visits(Term(MaskOp.DROP, ~visible(CPU, 64, [64]), -1e4))[0] == ([], [0, 1, 2, 3])
+    assert visits(Term(MaskOp.KEEP, visible(CPU, 64, [64]), 0.0))[1] == ([0], [1, 2, 3])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 from rocmfx.kernels.attention.aten_kernel import Sdpa
 from rocmfx.kernels.attention.examples import additive, hiding, random_problem, visible
 from rocmfx.kernels.attention.reference import reference
-from rocmfx.problems.attention import Attention, Edit, Term
+from rocmfx.problems.attention import Attention, MaskOp, Term
 from tests.support import applied, assert_as_accurate, check, in_float64, normal, refused, solve
 
 LOWEST = torch.finfo(torch.bfloat16).min
@@ -17,13 +17,13 @@ STAIRS = torch.full((24, 24), LOWEST, dtype=torch.bfloat16).triu(1)
 TERMS = {
     "none": lambda mask: (),
     "keep": lambda mask: (hiding(mask),),
-    "drop": lambda mask: (Term(Edit.DROP, ~mask, -math.inf),),
-    "lowest fill": lambda mask: (Term(Edit.KEEP, mask, LOWEST),),
+    "drop": lambda mask: (Term(MaskOp.DROP, ~mask, -math.inf),),
+    "lowest fill": lambda mask: (Term(MaskOp.KEEP, mask, LOWEST),),
     "lowest added": lambda mask: (additive(mask),),
     "two depths": lambda mask: (
-        Term(Edit.ADD, additive(mask).tensor / 2 + STAIRS.to(mask.device) / 2, 1.0),
+        Term(MaskOp.ADD, additive(mask).tensor / 2 + STAIRS.to(mask.device) / 2, 1.0),
     ),
-    "bias": lambda mask: (Term(Edit.ADD, normal(2, 1, 1, 24, device=mask.device), 1.0),),
+    "bias": lambda mask: (Term(MaskOp.ADD, normal(2, 1, 1, 24, device=mask.device), 1.0),),
 }
 
 

@@ -177,5 +177,5 @@ def test_examples_on_the_gpu():
     target = target_for("cuda")
     for problem in OPERATION.examples(torch.device("cuda")):
         for kernel in OPERATION.kernels:
-            if not (kernel.refusal(problem, target) or kernel.futility(problem, target)):
+            if not (kernel.refusal(problem, target) or kernel.why_not_timed(problem, target)):
                 assert_right(kernel, problem, target)

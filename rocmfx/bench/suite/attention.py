@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import LEAST_GAIN, Target, gain_over, time_over
+from rocmfx.bench.suite.record import LEAST_GAIN, Goal, gain_over, time_over
 from rocmfx.checks import timing
 from rocmfx.kernels.attention.examples import additive, visible
 
@@ -128,24 +128,24 @@ GROUPS: runner.Groups = {
     },
     "One query": DECODING | {"paged": _long(paged, 8192, gib=16)},
 }
-TARGETS = [
-    *(Target(f"Attention, {x}: gain", goal, [x]) for x, goal in zip(MASKED, (2.3, 3))),
-    *(Target(f"Attention, {x}: gain over Flex", 1, [x], gain_over("flex")) for x in MASKED),
-    Target("Attention, soft-capped: gain", 4, ["soft-capped"]),
-    Target(
+GOALS = [
+    *(Goal(f"Attention, {x}: gain", goal, [x]) for x, goal in zip(MASKED, (2.3, 3))),
+    *(Goal(f"Attention, {x}: gain over Flex", 1, [x], gain_over("flex")) for x in MASKED),
+    Goal("Attention, soft-capped: gain", 4, ["soft-capped"]),
+    Goal(
         "Attention, dense, forced: gain over cuDNN", 0.8, ["dense"], gain_over("cudnn", of="forced")
     ),
-    Target(
+    Goal(
         "Attention, dense: gain over the faster of Inductor and forced",
         LEAST_GAIN,
         ["dense"],
         gain_over("inductor", "forced"),
     ),
     *(
-        Target(f"Attention, {x}: time over {_MOVING}", 1.5, [x], time_over(_MOVING), at_most=True)
+        Goal(f"Attention, {x}: time over {_MOVING}", 1.5, [x], time_over(_MOVING), at_most=True)
         for x in DECODING
     ),
 ]
 
 if __name__ == "__main__":
-    runner.main(__doc__, GROUPS, TARGETS)
+    runner.main(__doc__, GROUPS, GOALS)

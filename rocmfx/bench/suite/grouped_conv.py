@@ -11,7 +11,7 @@ from torch import Tensor
 from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import Target, time_over
+from rocmfx.bench.suite.record import Goal, time_over
 
 
 class Layer(NamedTuple):
@@ -82,12 +82,12 @@ def rows(layers: list[Layer], layout: str) -> dict[str, runner.Row]:
     return {f"layer {layout} {x}": runner.Costly(partial(conv2d, x, layout), x.gib) for x in layers}
 
 
-GROUPS: runner.Groups = {layout: rows(LAYERS, layout) for layout in LAYOUTS}
+GROUPS = {layout: rows(LAYERS, layout) for layout in LAYOUTS}
 GROUPS["causal"] = {f"causal {','.join(map(str, x))}": partial(causal, *x) for x in CAUSAL}
-TARGETS = [
-    Target("Convolutions, channels last: mean gain", 2, [*GROUPS["nhwc"]], mean=True),
-    Target("Convolutions, channels last: least gain", 1, [*GROUPS["nhwc"]]),
-    Target(
+GOALS = [
+    Goal("Convolutions, channels last: mean gain", 2, [*GROUPS["nhwc"]], mean=True),
+    Goal("Convolutions, channels last: least gain", 1, [*GROUPS["nhwc"]]),
+    Goal(
         "Convolutions, channels last, 3x3: most time over a copy",
         2,
         [*rows([layer for layer in LAYERS if layer.taps == 3], "nhwc")],
@@ -97,4 +97,4 @@ TARGETS = [
 ]
 
 if __name__ == "__main__":
-    runner.main(__doc__, GROUPS, TARGETS)
+    runner.main(__doc__, GROUPS, GOALS)

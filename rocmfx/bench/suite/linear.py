@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rocmfx import bench, shuffle_weight
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner, workers
-from rocmfx.bench.suite.record import Target
+from rocmfx.bench.suite.record import Goal
 from rocmfx.runtime import packs
 
 SHAPES = [(2048, 2048), (4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336)]
@@ -60,13 +60,13 @@ GROUPS: runner.Groups = {
     "Decoding": STEPS,
     "Watching": WATCHING,
 }
-TARGETS = [
-    Target("Few-row Linear layers: mean gain", 1.1, [*LAYERS], mean=True),
-    Target("Few-row Linear layers: least gain", 1, [*LAYERS]),
-    *(Target(f"{label}: gain", 1.8, [label]) for label in QKV),
-    *(Target(f"{label}: gain", 1.25, [label]) for label in STEPS),
-    Target(f"Watching: {_WATCHING}", 1, [*WATCHING], lambda x: x[_WATCHING], at_most=True),
+GOALS = [
+    Goal("Few-row Linear layers: mean gain", 1.1, [*LAYERS], mean=True),
+    Goal("Few-row Linear layers: least gain", 1, [*LAYERS]),
+    *(Goal(f"{label}: gain", 1.8, [label]) for label in QKV),
+    *(Goal(f"{label}: gain", 1.25, [label]) for label in STEPS),
+    Goal(f"Watching: {_WATCHING}", 1, [*WATCHING], lambda x: x[_WATCHING], at_most=True),
 ]
 
 if __name__ == "__main__":
-    runner.main(__doc__, GROUPS, TARGETS)
+    runner.main(__doc__, GROUPS, GOALS)

@@ -7,7 +7,7 @@ import torch
 from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import Target
+from rocmfx.bench.suite.record import Goal
 
 GRAPHS = "reduce-overhead"
 GEMMA_9B = {
@@ -97,15 +97,15 @@ GROUPS: runner.Groups = {
     "Image classifiers": _classifiers([*CLASSIFIERS], GRAPHS),
     "Bound by the host": _classifiers(["ResNeXt-50", "RegNetX-1.6GF"], None) | ENCODER,
 }
-TARGETS = [
-    *(Target(f"{label}: gain", 1.1, [label]) for label in LLAMA),
-    Target("Gemma-2 layers: gain", 1.3, [*GEMMA]),
-    Target("Gemma-2 layers: peak memory over Inductor's", 1, [*GEMMA], _peak_memory, at_most=True),
+GOALS = [
+    *(Goal(f"{label}: gain", 1.1, [label]) for label in LLAMA),
+    Goal("Gemma-2 layers: gain", 1.3, [*GEMMA]),
+    Goal("Gemma-2 layers: peak memory over Inductor's", 1, [*GEMMA], _peak_memory, at_most=True),
     *(
-        Target(f"{name}, {GRAPHS} mode: gain", goal, [*_classifiers([name], GRAPHS)])
+        Goal(f"{name}, {GRAPHS} mode: gain", goal, [*_classifiers([name], GRAPHS)])
         for name, goal in (("ResNeXt-50", 1.15), ("RegNetX-1.6GF", 1.3), ("RegNetX-4.0GF", 1.3))
     ),
 ]
 
 if __name__ == "__main__":
-    runner.main(__doc__, GROUPS, TARGETS)
+    runner.main(__doc__, GROUPS, GOALS)

@@ -11,7 +11,7 @@ import rocmfx
 from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import Target, gain_over
+from rocmfx.bench.suite.record import Goal, gain_over
 
 BF16 = torch.bfloat16
 SHAPE = 16384, 4096
@@ -94,16 +94,16 @@ GROUPS: runner.Groups = {
     "W4A16": _layers("W4A16", w4a16, 1, 16),
     "NF4": _layers("NF4", nf4, 1, 16, 64),
 }
-TARGETS = [
+GOALS = [
     *(
-        Target(f"MXFP4, {x}: share of copy bandwidth", 0.8, [x], gain_over(_MOVING))
+        Goal(f"MXFP4, {x}: share of copy bandwidth", 0.8, [x], gain_over(_MOVING))
         for x in QUANTISERS
     ),
-    Target("MXFP4, to_mx: gain", 4, ["to_mx"]),
-    Target("MXFP4, add, RMSNorm, quantise: gain", 2, ["add, RMSNorm, quantise"]),
-    *(Target(f"{x}: gain over bf16", 2.5, [x], gain_over(*_UNQUANTISED)) for x in GROUPS["W4A16"]),
+    Goal("MXFP4, to_mx: gain", 4, ["to_mx"]),
+    Goal("MXFP4, add, RMSNorm, quantise: gain", 2, ["add, RMSNorm, quantise"]),
+    *(Goal(f"{x}: gain over bf16", 2.5, [x], gain_over(*_UNQUANTISED)) for x in GROUPS["W4A16"]),
     *(
-        Target(
+        Goal(
             f"NF4 M={m}: least gain over bitsandbytes",
             1,
             [*_layers("NF4", nf4, m)],
@@ -114,4 +114,4 @@ TARGETS = [
 ]
 
 if __name__ == "__main__":
-    runner.main(__doc__, GROUPS, TARGETS)
+    runner.main(__doc__, GROUPS, GOALS)

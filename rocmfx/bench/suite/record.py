@@ -1,4 +1,4 @@
-"""What a run has found so far, as tables and as JSON, and the targets that it is held to."""
+"""What a run has found so far, as tables and as JSON, and the goals that it is held to."""
 
 import json
 import statistics
@@ -48,9 +48,9 @@ def time_over(name: str) -> Figure:
 
 
 @dataclass(frozen=True)
-class Target:
+class Goal:
     name: str
-    goal: float
+    bound: float
     labels: Sequence[str]
     figure: Figure = gain
     """Of one row. Of several, the worst counts, or with `mean` their geometric mean."""
@@ -68,8 +68,8 @@ class Target:
         if len(figures) == len(rows):
             worst = max if self.at_most else min
             figure = (statistics.geometric_mean if self.mean else worst)(figures)
-            met = figure <= self.goal if self.at_most else figure >= self.goal
-        goal = {"at_most" if self.at_most else "at_least": self.goal}
+            met = figure <= self.bound if self.at_most else figure >= self.bound
+        goal = {"at_most" if self.at_most else "at_least": self.bound}
         return {"name": self.name, **goal, "figure": figure, "met": met, "rows": list(self.labels)}
 
 
@@ -85,7 +85,7 @@ class Record:
     machine: str
     groups: dict[str, str]
     """Of each row that is to be run, by its label."""
-    targets: Sequence[Target] = ()
+    goals: Sequence[Goal] = ()
     jobs: int = 1
     seconds: float = 0.0
     outcomes: dict[str, Outcome] = field(default_factory=dict)
@@ -136,7 +136,7 @@ class Record:
         parts = [
             [f"{self.machine}: {count} rows in {self.seconds:.0f} s"],
             self._rows(),
-            self._targets(),
+            self._goals(),
             self._check(),
             [f"Not run: {label}: {why}" for label, why in missing.items()],
         ]
@@ -154,8 +154,8 @@ class Record:
         return {"label": label, "group": self.groups[label], **seconds}
 
     def _judged(self) -> list[dict[str, Any]]:
-        wanted = (x for x in self.targets if self.groups.keys() >= set(x.labels))
-        return [target.judged(self.outcomes) for target in wanted]
+        wanted = (x for x in self.goals if self.groups.keys() >= set(x.labels))
+        return [goal.judged(self.outcomes) for goal in wanted]
 
     def _shortfalls(self) -> dict[str, list[str]]:
         return {row.label: found for row in self.comparisons if (found := shortfalls(row))}
@@ -173,7 +173,7 @@ class Record:
         notes = [f"Note: {row.label}: {text}" for row in self.comparisons for text in row.notes]
         return _table(heading, [tuple(cells(row)) for row in self.comparisons]) + notes
 
-    def _targets(self) -> list[str]:
+    def _goals(self) -> list[str]:
         def cells(x: dict[str, Any]) -> Sequence[str]:
             goal = f"at most {x['at_most']:g}" if "at_most" in x else f"{x['at_least']:g}"
             figure = "-" if x["figure"] is None else f"{x['figure']:.3f}"

@@ -18,7 +18,7 @@ import torch
 from rocmfx import bench, messages
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import workers
-from rocmfx.bench.suite.record import Found, Outcome, Record, Target
+from rocmfx.bench.suite.record import Found, Goal, Outcome, Record
 from rocmfx.checks.subprocesses import Crash
 from rocmfx.messages import UsageError
 
@@ -45,10 +45,10 @@ class Costly:
         return self.row(label)
 
 
-def suite() -> tuple[Groups, list[Target]]:
+def suite() -> tuple[Groups, list[Goal]]:
     modules = {name: importlib.import_module(f"{__package__}.{name}") for name in SUITE}
     groups = {f"{name}: {x}": rows for name in SUITE for x, rows in modules[name].GROUPS.items()}
-    return groups, [x for module in modules.values() for x in getattr(module, "TARGETS", ())]
+    return groups, [x for module in modules.values() for x in getattr(module, "GOALS", ())]
 
 
 def chosen(groups: Groups, only: Sequence[str]) -> dict[str, str]:
@@ -70,7 +70,7 @@ def listing(groups: Groups, only: Sequence[str]) -> str:
 
 def run(
     groups: Groups,
-    targets: Sequence[Target],
+    goals: Sequence[Goal],
     only: Sequence[str],
     jobs: int | None,
     output: Path | None = None,
@@ -79,7 +79,7 @@ def run(
 
     Rows run in `jobs` other processes, or with None in this one.
     """
-    record = Record(bench.machine(), chosen(groups, only), targets, jobs or 1)
+    record = Record(bench.machine(), chosen(groups, only), goals, jobs or 1)
     rows = {label: groups[group][label] for label, group in record.groups.items()}
     outcomes = _in_workers(rows, jobs) if jobs else ((x, attempt(rows[x], x)) for x in rows)
     print(record.machine, flush=True)
@@ -143,7 +143,7 @@ def _described(label: str, outcome: Outcome) -> str:
     return str(outcome.found or f"{label}: done")
 
 
-def main(description: str, groups: Groups, targets: Sequence[Target] = ()) -> None:
+def main(description: str, groups: Groups, goals: Sequence[Goal] = ()) -> None:
     """A module's command line. Its rows run in this process, for profilers and debuggers."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("only", nargs="*", help="run the rows that hold one of these texts")
@@ -154,7 +154,7 @@ def main(description: str, groups: Groups, targets: Sequence[Target] = ()) -> No
             return print(listing(groups, given.only))
         if not torch.cuda.is_available():
             sys.exit("Benchmarks need a GPU, and torch finds none.")
-        record = run(groups, targets, given.only, jobs=None)
+        record = run(groups, goals, given.only, jobs=None)
     except UsageError as error:
         sys.exit(str(error))
     if not record.is_whole:

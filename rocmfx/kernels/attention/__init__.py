@@ -3,6 +3,7 @@
 from rocmfx.kernels.attention.aiter_kernel import AiterAttention
 from rocmfx.kernels.attention.aten_kernel import Sdpa
 from rocmfx.kernels.attention.examples import examples
+from rocmfx.kernels.attention.gate import GATE
 from rocmfx.kernels.attention.gluon_kernel import GluonAttention, GluonPagedAttention
 from rocmfx.kernels.attention.hopper_kernel import HopperAttention
 from rocmfx.kernels.attention.reference import reference
@@ -22,4 +23,5 @@ OPERATION = Operation(
         Sdpa(),
     ],
     examples,
+    GATE,
 )

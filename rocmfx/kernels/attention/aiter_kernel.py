@@ -16,7 +16,7 @@ from rocmfx.kernels import aiter_library
 from rocmfx.kernels.attention import rules
 from rocmfx.kernels.base import Kernel, Tensors, Tile, dtype_name
 from rocmfx.kernels.ops import opaque
-from rocmfx.problems.attention import Attention, Edit
+from rocmfx.problems.attention import Attention, MaskOp
 from rocmfx.targets import Target
 
 _TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1250")
@@ -47,8 +47,8 @@ def _bias(problem: Attention) -> Tensor | None:
         return None
     (term,), q = problem.terms, problem.q
     bias = term.tensor[0, 0]
-    if term.edit != Edit.ADD:
-        hidden = bias if term.edit == Edit.DROP else ~bias
+    if term.edit != MaskOp.ADD:
+        hidden = bias if term.edit == MaskOp.DROP else ~bias
         fill = _ABSORBING if math.isfinite(term.number) else term.number
         bias = q.new_zeros(bias.shape).masked_fill(hidden, fill)
     elif q.dtype == torch.bfloat16:
@@ -65,7 +65,7 @@ def _why_not_bias(problem: Attention) -> str | None:
     for term in problem.terms:
         if term.tensor.shape[0] != 1 or term.tensor.shape[1] != 1:
             return "aiter takes only a mask or bias that all batches and heads share"
-        if term.edit != Edit.ADD:
+        if term.edit != MaskOp.ADD:
             is_held = problem.q.dtype == torch.bfloat16 and term.number <= _ABSORBING
             if not (is_held or term.number == -math.inf):
                 return f"aiter adds a bias, and cannot replace scores by {term.number:g}"
@@ -88,7 +88,7 @@ class AiterAttention(Kernel[Attention]):
     name = "aiter.flash_attn_func"
     aiter_functions = ("flash_attn_func",)
 
-    def is_for(self, problem: Attention, target: Target) -> bool:
+    def is_relevant(self, problem: Attention, target: Target) -> bool:
         return target.vendor == "amd"
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
@@ -111,7 +111,7 @@ class AiterAttention(Kernel[Attention]):
             return "this aiter runs without CK (ENABLE_CK=0), so it has no kernel to add to ours"
         return None
 
-    def doubt(self, problem: Attention, target: Target) -> str | None:
+    def why_unverified(self, problem: Attention, target: Target) -> str | None:
         sizes = problem.q.shape[3], problem.v.shape[3]
         if target.name == "gfx1250":
             is_plain = problem.q.dtype == torch.bfloat16 and not problem.terms
@@ -121,7 +121,7 @@ class AiterAttention(Kernel[Attention]):
             return None
         return f"CK's attention is unconfirmed on {target.name}"
 
-    def drawback(self, problem: Attention, target: Target) -> str | None:
+    def why_not_by_default(self, problem: Attention, target: Target) -> str | None:
         if problem.terms:
             return "aiter reads a mask in full, and skips none of the tiles that it hides"
         if rules.is_decoding(problem):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rocmfx.kernels.base import Kernel, Tensors, Tile
-from rocmfx.problems.attention import Attention, Edit, Term
+from rocmfx.problems.attention import Attention, MaskOp, Term
 from rocmfx.targets import Target
 
 # Adding this swallows any score, as the lowest float would, yet leaves a kernel room to scale it.
@@ -22,13 +22,13 @@ _LIFT = 2.0**-29  # brings the lowest float above the floor, and rounds nothing
 class Sdpa(Kernel[Attention]):
     name = "aten.sdpa"
 
-    def is_for(self, problem: Attention, target: Target) -> bool:
+    def is_relevant(self, problem: Attention, target: Target) -> bool:
         return target.vendor != "cpu" and not problem.is_fused_already and not _why_not(problem)
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
         return "it is SDPA already" if problem.is_fused_already else _why_not(problem)
 
-    def doubt(self, problem: Attention, target: Target) -> str | None:
+    def why_unverified(self, problem: Attention, target: Target) -> str | None:
         return "PyTorch picks its kernel by the GPU"
 
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: Tile) -> Tensors:
@@ -49,10 +49,10 @@ def _why_not(problem: Attention) -> str | None:
     if len(problem.terms) + problem.causal > 1:
         return "SDPA takes one mask or bias"
     for term in problem.terms:
-        if term.edit == Edit.ADD and (term.tensor.dtype != problem.q.dtype or term.number != 1):
+        if term.edit == MaskOp.ADD and (term.tensor.dtype != problem.q.dtype or term.number != 1):
             return "SDPA takes a bias unscaled, and in the dtype of the queries"
         swallows = term.number <= _FLOOR and problem.q.dtype in (torch.bfloat16, torch.float32)
-        if term.edit != Edit.ADD and term.number != -math.inf and not swallows:
+        if term.edit != MaskOp.ADD and term.number != -math.inf and not swallows:
             return f"SDPA adds its mask, which differs from filling with {term.number:g}"
     return None
 
@@ -61,12 +61,12 @@ def _bias(term: Term, problem: Attention) -> tuple[Tensor, Tensor]:
     """What to add to the scores, and the rows in which every key is at minus infinity."""
     bias = tensor = term.tensor
     dtype = problem.q.dtype
-    if term.edit != Edit.ADD:
-        hidden = tensor if term.edit == Edit.DROP else ~tensor
+    if term.edit != MaskOp.ADD:
+        hidden = tensor if term.edit == MaskOp.DROP else ~tensor
         fill = term.number if term.number == -math.inf else _FLOOR
         bias = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, fill)
     best = bias.amax(-1, keepdim=True)
-    if term.edit == Edit.ADD and torch.finfo(dtype).min < _FLOOR:
+    if term.edit == MaskOp.ADD and torch.finfo(dtype).min < _FLOOR:
         # A row that lies wholly at the floor or below still attends to its highest keys alone.
         bias = torch.where(best <= _FLOOR, bias * _LIFT, bias).clamp(min=_FLOOR)
     return bias.expand(-1, -1, -1, problem.n_keys), best.isneginf()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocmfx.problems.attention import Attention, Edit, Term
+from rocmfx.problems.attention import Attention, MaskOp, Term
 
 
 def random_problem(
@@ -37,11 +37,11 @@ def visible(device: torch.device, n: int, lengths: list[int], window: int | None
 
 
 def hiding(mask: Tensor) -> Term:
-    return Term(Edit.KEEP, mask, -math.inf)
+    return Term(MaskOp.KEEP, mask, -math.inf)
 
 
 def additive(mask: Tensor, dtype: torch.dtype = torch.bfloat16) -> Term:
-    return Term(Edit.ADD, torch.where(mask, 0, torch.finfo(dtype).min).to(dtype), 1.0)
+    return Term(MaskOp.ADD, torch.where(mask, 0, torch.finfo(dtype).min).to(dtype), 1.0)
 
 
 def paged(problem: Attention, page: int) -> Attention:

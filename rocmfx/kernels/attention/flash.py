@@ -17,7 +17,7 @@ from rocmfx.kernels import base
 from rocmfx.kernels.attention import merge, rules, summary
 from rocmfx.kernels.attention.form import Tile, broadcast_view, geometry, padded, view
 from rocmfx.kernels.attention.plan import make_plan
-from rocmfx.kernels.base import Kernel, Tensors
+from rocmfx.kernels.base import DynamicSizes, Kernel, Tensors
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
@@ -109,17 +109,19 @@ class Flash(Kernel[Attention]):
     """A flash kernel. Subclasses give the op, the tiles and any limits of their own."""
 
     op: ClassVar[Callable[..., Tensor]]
+    uses_matrix_unit = True
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
         return (
             base.why_not_gpu(target) or rules.why_illegal(problem) or rules.why_unbuildable(target)
         )
 
-    def drawback(self, problem: Attention, target: Target) -> str | None:
+    def why_not_by_default(self, problem: Attention, target: Target) -> str | None:
         return rules.why_no_gain(problem)
 
-    def follows_sizes(self, problem: Attention) -> bool:
-        return not _torch.is_symbolic(problem.q.shape[2])  # the tile depends on it
+    def dynamic_sizes(self, problem: Attention) -> DynamicSizes:
+        varies = _torch.is_symbolic(problem.q.shape[2])  # the tile depends on it
+        return DynamicSizes.KEEPS_FIRST_TILE if varies else DynamicSizes.ADAPTS
 
     @abstractmethod
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:

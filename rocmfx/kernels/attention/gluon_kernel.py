@@ -251,13 +251,13 @@ class GluonAttention(Flash):
     name = "gluon.attention"
     op = flash_op("attention_gluon", _start)
 
-    def is_for(self, problem: Attention, target: Target) -> bool:
+    def is_relevant(self, problem: Attention, target: Target) -> bool:
         return problem.table is None
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
         if reason := super().refusal(problem, target):
             return reason
-        if not self.is_for(problem, target):
+        if not self.is_relevant(problem, target):
             return "K and V are " + ("not paged" if problem.table is None else "paged")
         if layouts.family(target) not in layouts.COPIES:
             return f"the Gluon kernel has no layouts for {target.name}"
@@ -265,7 +265,7 @@ class GluonAttention(Flash):
             return "the rows of K or V are too far apart for 32-bit offsets within a tile"
         return rules.why_unaligned(Q=problem.q, K=problem.k, V=problem.v)
 
-    def futility(self, problem: Attention, target: Target) -> str | None:
+    def why_not_timed(self, problem: Attention, target: Target) -> str | None:
         if target.vendor == "nvidia" and not rules.is_decoding(problem):
             return "on NVIDIA it keeps up with triton.attention only for a few queries"
         return None
@@ -279,5 +279,5 @@ class GluonPagedAttention(GluonAttention):
 
     name = "gluon.paged_attention"
 
-    def is_for(self, problem: Attention, target: Target) -> bool:
+    def is_relevant(self, problem: Attention, target: Target) -> bool:
         return problem.table is not None

@@ -288,18 +288,18 @@ class HopperAttention(Flash):
     name = "gluon.attention_hopper"
     op = flash_op("attention_hopper", _start)
 
-    def is_for(self, problem: Attention, target: Target) -> bool:
+    def is_relevant(self, problem: Attention, target: Target) -> bool:
         return target.name == "sm_90" and problem.table is None and not rules.is_decoding(problem)
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
-        if not self.is_for(problem, target):
+        if not self.is_relevant(problem, target):
             return "it serves many queries and unpaged keys, on sm_90"
         if problem.factor is not None:
             return "it takes the scale only as a number"
         reason = super().refusal(problem, target)
         return reason or rules.why_unaligned(Q=problem.q, K=problem.k, V=problem.v)
 
-    def futility(self, problem: Attention, target: Target) -> str | None:
+    def why_not_timed(self, problem: Attention, target: Target) -> str | None:
         if problem.n_keys * tiles.width_of(problem) <= 2**15:
             return f"{problem.n_keys} keys are too few to fill its pipeline"
         return None

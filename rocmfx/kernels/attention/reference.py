@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rocmfx.kernels.base import Tensors
-from rocmfx.problems.attention import Attention, Edit
+from rocmfx.problems.attention import Attention, MaskOp
 
 _MOST_SCORES = 2**27  # held at once, so that checking a long sequence does not run out of memory
 
@@ -39,10 +39,10 @@ def _attend(problem: Attention, k: Tensor, v: Tensor, rows: slice) -> Tensor:
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
     for term in problem.terms:
         tensor = part(term.tensor)
-        if term.edit == Edit.ADD:
+        if term.edit == MaskOp.ADD:
             scores = scores + term.number * tensor
         else:
-            hidden = tensor if term.edit == Edit.DROP else ~tensor
+            hidden = tensor if term.edit == MaskOp.DROP else ~tensor
             scores = torch.where(hidden, scores.new_tensor(term.number), scores)
     if problem.causal:
         above = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(rows.start + 1)

@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 
 from rocmfx._triton.interpreter.triton_builtins import ASSEMBLY
-from rocmfx.problems.attention import Edit
+from rocmfx.problems.attention import MaskOp
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 """The first running maximum. Unlike minus infinity, it can be taken off a hidden score."""
 
-_ADD, _KEEP = tl.constexpr(int(Edit.ADD)), tl.constexpr(int(Edit.KEEP))
+_ADD, _KEEP = tl.constexpr(int(MaskOp.ADD)), tl.constexpr(int(MaskOp.KEEP))
 _TANH = tl.constexpr("tanh.approx.f32 $0, $1;")
 ASSEMBLY[_TANH.value] = np.tanh
 

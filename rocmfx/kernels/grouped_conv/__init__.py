@@ -2,6 +2,7 @@
 
 from rocmfx.kernels.base import Operation
 from rocmfx.kernels.grouped_conv.examples import examples
+from rocmfx.kernels.grouped_conv.gate import GATE
 from rocmfx.kernels.grouped_conv.reference import reference
 from rocmfx.kernels.grouped_conv.triton_kernel import (
     DepthwiseConv,
@@ -12,5 +13,9 @@ from rocmfx.kernels.grouped_conv.triton_kernel import (
 from rocmfx.problems.grouped_conv import GroupedConv
 
 OPERATION = Operation(
-    GroupedConv, reference, [DepthwiseConv(), PlanarConv(), MergedConv(), StreamedConv()], examples
+    GroupedConv,
+    reference,
+    [DepthwiseConv(), PlanarConv(), MergedConv(), StreamedConv()],
+    examples,
+    GATE,
 )

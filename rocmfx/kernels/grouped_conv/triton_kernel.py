@@ -47,7 +47,7 @@ class _Conv(Kernel[GroupedConv]):
         """What this kernel refuses that the others may take."""
         return None
 
-    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+    def why_not_by_default(self, problem: GroupedConv, target: Target) -> str | None:
         if (outputs := math.prod(problem.output_shape)) < _FEWEST_OUTPUTS:
             return f"{outputs} outputs are too few to repay a launch (under {_FEWEST_OUTPUTS})"
         return None
@@ -163,10 +163,10 @@ class DepthwiseConv(_Conv):
     def limit(self, problem: GroupedConv, target: Target) -> str | None:
         return _why_not_depthwise(problem) or _why_too_many_taps(problem, tiles.MOST_DEPTHWISE_TAPS)
 
-    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+    def why_not_by_default(self, problem: GroupedConv, target: Target) -> str | None:
         if _suits_planar(problem) and PlanarConv().limit(problem, target) is None:
             return "its rows are contiguous and aligned, which suits triton.planar_conv"
-        return super().drawback(problem, target)
+        return super().why_not_by_default(problem, target)
 
 
 class PlanarConv(_Conv):
@@ -181,7 +181,7 @@ class PlanarConv(_Conv):
             return f"the dilation along a row is {dilation}, not 1"
         return f"the stride along a row is {stride}, more than 4" if stride > 4 else None
 
-    def futility(self, problem: GroupedConv, target: Target) -> str | None:
+    def why_not_timed(self, problem: GroupedConv, target: Target) -> str | None:
         if strided.has_channels_last(problem.x) and DepthwiseConv().limit(problem, target) is None:
             return "it would have to transpose a channels-last input"
         return None
@@ -192,6 +192,7 @@ class PlanarConv(_Conv):
 
 class MergedConv(_Conv):
     name = "triton.grouped_conv"
+    uses_matrix_unit = True
     method = "merged"
 
     def limit(self, problem: GroupedConv, target: Target) -> str | None:
@@ -207,25 +208,26 @@ class MergedConv(_Conv):
             return f"its filter takes {needed // KIB} of {room // KIB} KiB of shared memory"
         return _why_no_matrix_unit(target)
 
-    def futility(self, problem: GroupedConv, target: Target) -> str | None:
+    def why_not_timed(self, problem: GroupedConv, target: Target) -> str | None:
         if problem.group_in == problem.group_out == 1:
             return "a depthwise filter fills a sixteenth of a matrix tile"
         return None
 
-    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+    def why_not_by_default(self, problem: GroupedConv, target: Target) -> str | None:
         if _width(problem) > 32 and problem.stride != (1, 1):
             return f"with a stride, groups of {_width(problem)} channels gain little from sliding"
-        return super().drawback(problem, target)
+        return super().why_not_by_default(problem, target)
 
 
 class StreamedConv(_Conv):
     name = "triton.streamed_conv"
+    uses_matrix_unit = True
     method = "streamed"
 
     def limit(self, problem: GroupedConv, target: Target) -> str | None:
         return _why_no_matrix_unit(target)
 
-    def futility(self, problem: GroupedConv, target: Target) -> str | None:
+    def why_not_timed(self, problem: GroupedConv, target: Target) -> str | None:
         if (narrowest := min(problem.group_in, problem.group_out)) >= 128:
             return f"groups of {narrowest} channels already fill the library's tiles"
         rivals = DepthwiseConv(), PlanarConv(), *([MergedConv()] if _width(problem) <= 32 else [])
@@ -233,7 +235,7 @@ class StreamedConv(_Conv):
             return "it reads the input once for each tap, and another kernel does not"
         return None
 
-    def drawback(self, problem: GroupedConv, target: Target) -> str | None:
+    def why_not_by_default(self, problem: GroupedConv, target: Target) -> str | None:
         if _width(problem) >= 64:
             return f"groups of {_width(problem)} channels nearly fill the library's tiles"
-        return super().drawback(problem, target)
+        return super().why_not_by_default(problem, target)

@@ -4,6 +4,7 @@ from rocmfx.kernels.base import Operation
 from rocmfx.kernels.linear.aiter_kernel import AiterAssemblyGemm, AiterHipbMm
 from rocmfx.kernels.linear.aten_kernel import MergedLinear
 from rocmfx.kernels.linear.examples import examples
+from rocmfx.kernels.linear.gate import GATE
 from rocmfx.kernels.linear.reference import reference
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear, ShuffledLinear
 from rocmfx.problems.linear import Linear
@@ -13,4 +14,5 @@ OPERATION = Operation(
     reference,
     [AiterHipbMm(), AiterAssemblyGemm(), ShuffledLinear(), InPlaceLinear(), MergedLinear()],
     examples,
+    GATE,
 )

@@ -107,7 +107,7 @@ def gemm_a16w16_asm(x: Tensor, shuffled: Tensor, bias: Tensor | None) -> Tensor:
 class _AiterGemm(Kernel[Linear]):
     architecture: str
 
-    def is_for(self, problem: Linear, target: Target) -> bool:
+    def is_relevant(self, problem: Linear, target: Target) -> bool:
         return target.name == self.architecture
 
     def refusal(self, problem: Linear, target: Target) -> str | None:
@@ -115,7 +115,7 @@ class _AiterGemm(Kernel[Linear]):
             return f"it runs on {self.architecture}, not {target.name}"
         return layout.why_ineligible(problem) or stacking.why_not_stacked(problem)
 
-    def futility(self, problem: Linear, target: Target) -> str | None:
+    def why_not_timed(self, problem: Linear, target: Target) -> str | None:
         return layout.why_too_small(sum(problem.widths), problem.x.shape[1])
 
     def pack(self, problem: Linear, target: Target) -> Tensors:

@@ -13,7 +13,7 @@ _MOST_ROWS = 512
 class MergedLinear(Kernel[Linear]):
     name = "aten.merged_linear"
 
-    def is_for(self, problem: Linear, target: Target) -> bool:
+    def is_relevant(self, problem: Linear, target: Target) -> bool:
         return len(problem.weights) > 1
 
     def refusal(self, problem: Linear, target: Target) -> str | None:
@@ -21,12 +21,12 @@ class MergedLinear(Kernel[Linear]):
             return "there is one weight, so nothing to merge"
         return stacking.why_not_stacked(problem)
 
-    def futility(self, problem: Linear, target: Target) -> str | None:
+    def why_not_timed(self, problem: Linear, target: Target) -> str | None:
         if (rows := problem.x.shape[0]) > _MOST_ROWS:
             return f"M={rows} rows fill the GPU without merging, which pays up to {_MOST_ROWS}"
         return None
 
-    def drawback(self, problem: Linear, target: Target) -> str | None:
+    def why_not_by_default(self, problem: Linear, target: Target) -> str | None:
         return "merging is no faster on a CPU" if target.vendor == "cpu" else None
 
     def pack(self, problem: Linear, target: Target) -> Tensors:

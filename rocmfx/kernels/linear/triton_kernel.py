@@ -2,7 +2,14 @@
 
 from collections.abc import Sequence
 
-from rocmfx.kernels.base import Kernel, Tensors, Tile, why_no_matrix_product, why_not_gpu
+from rocmfx.kernels.base import (
+    DynamicSizes,
+    Kernel,
+    Tensors,
+    Tile,
+    why_no_matrix_product,
+    why_not_gpu,
+)
 from rocmfx.kernels.linear import launching, layout
 from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
 from rocmfx.kernels.linear.tiles import FEW_ROWS, tiles
@@ -12,6 +19,7 @@ from rocmfx.targets import Target
 
 class _TritonLinear(Kernel[Linear]):
     shuffled: bool
+    uses_matrix_unit = True
 
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if reason := layout.why_ineligible(problem) or why_not_gpu(target):
@@ -20,12 +28,12 @@ class _TritonLinear(Kernel[Linear]):
             return f"K={depth} is over {WIDEST_STRIDE}"
         return why_no_matrix_product(target)
 
-    def futility(self, problem: Linear, target: Target) -> str | None:
+    def why_not_timed(self, problem: Linear, target: Target) -> str | None:
         if (rows := problem.x.shape[0]) > FEW_ROWS:
             return f"M={rows} rows: the vendor's GEMM is faster above {FEW_ROWS}"
         return None
 
-    def drawback(self, problem: Linear, target: Target) -> str | None:
+    def why_not_by_default(self, problem: Linear, target: Target) -> str | None:
         return layout.why_too_small(sum(problem.widths), problem.x.shape[1])
 
     def tiles(self, problem: Linear, target: Target) -> Sequence[Tile]:
@@ -44,11 +52,13 @@ class ShuffledLinear(_TritonLinear):
 
     name = "triton.linear"
     shuffled = True
-    needs_static_sizes = True  # with only the copy at hand, many rows cannot go to the vendor
 
-    def drawback(self, problem: Linear, target: Target) -> str | None:
+    def dynamic_sizes(self, problem: Linear) -> DynamicSizes:
+        return DynamicSizes.UNSUITED  # with only the copy, many rows cannot go to the vendor
+
+    def why_not_by_default(self, problem: Linear, target: Target) -> str | None:
         in_place = target.vendor == "nvidia" and not InPlaceLinear().refusal(problem, target)
-        return super().drawback(problem, target) or (
+        return super().why_not_by_default(problem, target) or (
             "a packed copy is no faster on NVIDIA GPUs" if in_place else None
         )
 
@@ -62,8 +72,8 @@ class InPlaceLinear(_TritonLinear):
     name = "triton.linear_in_place"
     shuffled = False
 
-    def hands_back(self, problem: Linear) -> bool:
-        return problem.scale == 1
+    def dynamic_sizes(self, problem: Linear) -> DynamicSizes:
+        return DynamicSizes.LARGE_GO_TO_VENDOR if problem.scale == 1 else DynamicSizes.ADAPTS
 
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if reason := super().refusal(problem, target):

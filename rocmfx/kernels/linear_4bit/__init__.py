@@ -5,6 +5,7 @@ from rocmfx.kernels.linear_4bit.aiter_kernel import AiterW4A4
 from rocmfx.kernels.linear_4bit.aten_kernel import AtenLinear4bit
 from rocmfx.kernels.linear_4bit.direct_kernel import DirectLinear4bit
 from rocmfx.kernels.linear_4bit.examples import examples
+from rocmfx.kernels.linear_4bit.gate import GATE
 from rocmfx.kernels.linear_4bit.reference import reference
 from rocmfx.kernels.linear_4bit.scaled_kernel import TritonW4A4
 from rocmfx.kernels.linear_4bit.staged_kernel import StagedLinear4bit
@@ -23,4 +24,5 @@ OPERATION = Operation(
         AtenLinear4bit(),
     ],
     examples,
+    GATE,
 )

@@ -29,7 +29,7 @@ class AiterW4A4(Kernel[Linear4bit]):
     name = "aiter.gemm_afp4wfp4"
     aiter_functions = (_GEMM,)
 
-    def is_for(self, problem: Linear4bit, target: Target) -> bool:
+    def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
         return problem.input_scale_mode is not None
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:

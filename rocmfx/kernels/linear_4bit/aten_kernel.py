@@ -15,7 +15,7 @@ class AtenLinear4bit(Kernel[Linear4bit]):
 
     name = "aten.linear_4bit"
 
-    def is_for(self, problem: Linear4bit, target: Target) -> bool:
+    def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
         return isinstance(problem.weight, DenseWeight)
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:

@@ -195,9 +195,10 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
 
 class DirectLinear4bit(launching.DecodingKernel):
     name = "gluon.linear_4bit_direct"
+    uses_matrix_unit = True
     op = staticmethod(launching.as_op("gluon_linear_4bit_direct", _launch))
 
-    def is_for(self, problem: Linear4bit, target: Target) -> bool:
+    def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
         return target.name in _TARGETS
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:

@@ -93,10 +93,10 @@ class DecodingKernel(Kernel[Linear4bit]):
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
         return operands.why_not(problem, target)
 
-    def futility(self, problem: Linear4bit, target: Target) -> str | None:
+    def why_not_timed(self, problem: Linear4bit, target: Target) -> str | None:
         return _why_not_worth_it(problem, _MOST_ROWS_WORTH_TIMING)
 
-    def drawback(self, problem: Linear4bit, target: Target) -> str | None:
+    def why_not_by_default(self, problem: Linear4bit, target: Target) -> str | None:
         return _why_not_worth_it(problem, _MOST_ROWS_THAT_PAY)
 
     def pack(self, problem: Linear4bit, target: Target) -> Tensors:

@@ -112,8 +112,9 @@ def _run(
 
 class TritonW4A4(Kernel[Linear4bit]):
     name = "triton.linear_w4a4"
+    uses_matrix_unit = True
 
-    def is_for(self, problem: Linear4bit, target: Target) -> bool:
+    def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
         return problem.input_scale_mode is not None and target.vendor == "amd"
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:

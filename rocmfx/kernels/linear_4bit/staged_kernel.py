@@ -252,7 +252,7 @@ class StagedLinear4bit(launching.DecodingKernel):
     name = "gluon.linear_4bit"
     op = staticmethod(launching.as_op("gluon_linear_4bit", _launch))
 
-    def is_for(self, problem: Linear4bit, target: Target) -> bool:
+    def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
         return target.vendor == "nvidia"
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:

@@ -121,6 +121,7 @@ def launch(call: launching.Call, target: Target, tile: list[int]) -> None:
 
 class TritonLinear4bit(launching.DecodingKernel):
     name = "triton.linear_4bit"
+    uses_matrix_unit = True
     op = staticmethod(launching.as_op("triton_linear_4bit", launch))
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:

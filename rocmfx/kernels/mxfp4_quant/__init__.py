@@ -5,6 +5,7 @@ from rocmfx.kernels.mxfp4_quant import graph_ops as graph_ops
 from rocmfx.kernels.mxfp4_quant import reference
 from rocmfx.kernels.mxfp4_quant.aiter_kernel import AiterFusedQuantizer, AiterPlainQuantizer
 from rocmfx.kernels.mxfp4_quant.examples import examples
+from rocmfx.kernels.mxfp4_quant.gate import GATE
 from rocmfx.kernels.mxfp4_quant.gluon_kernel import GluonQuantizer
 from rocmfx.kernels.mxfp4_quant.triton_kernel import TritonQuantizer
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
@@ -14,4 +15,5 @@ OPERATION = Operation(
     reference.reference,
     [AiterFusedQuantizer(), AiterPlainQuantizer(), GluonQuantizer(), TritonQuantizer()],
     examples,
+    GATE,
 )

@@ -65,7 +65,7 @@ class _AiterQuantizer(Kernel[Mxfp4Quant]):
             return "aiter's bytes differ from torchao's in blocks of tiny values"
         return launching.why_not_matrices(problem.x, problem.residual)
 
-    def drawback(self, problem: Mxfp4Quant, target: Target) -> str | None:
+    def why_not_by_default(self, problem: Mxfp4Quant, target: Target) -> str | None:
         return "it overlooks NaN, and finding those takes a second pass over the input"
 
     @staticmethod

@@ -17,7 +17,7 @@ from rocmfx.passes.attention.products import PRODUCTS
 from rocmfx.passes.attention.reading import Inputs, same
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
-from rocmfx.problems.attention import Edit
+from rocmfx.problems.attention import MaskOp
 
 _SDPA = aten.scaled_dot_product_attention.default
 SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
@@ -51,12 +51,12 @@ def _sdpa(node: Node) -> Found:
     if (mask := given["attn_mask"]) is not None:
         dtype, device = value(node).dtype, value(node).device
         if value(mask).dtype == torch.bool:
-            read.add(mask, Edit.KEEP, -math.inf)
+            read.add(mask, MaskOp.KEEP, -math.inf)
         elif value(mask).dtype != dtype and _torch.is_under_autocast(node, device.type):
             wide = read.inputs.read(mask)  # its lowest finite value becomes minus infinity
             read.terms.append(scores.Applied(lambda values: wide(values).to(dtype), 0))
         else:
-            read.add(mask, Edit.ADD, 1.0)
+            read.add(mask, MaskOp.ADD, 1.0)
     causal = bool(nodes.constant(given["is_causal"], "is_causal"))
     return Found(q, k, v, read, node, list(range(len(shape))), is_sdpa=True, causal=causal)
 
@@ -113,11 +113,18 @@ def _between(trail: list[Node], onward: list[Node]) -> Found:
 
 def _read_onward(read: scores.Scores, node: Node) -> None:
     if reading.keeps_matrices(node):
-        read.reshapes.append(read.inputs.replay(node))
+        read.reshapes.append(read.inputs.repeater(node))
     elif is_call(node, *nodes.DROPOUTS) and not nodes.is_inactive_dropout(node):
         raise NearMiss(f"dropout is on (p={nodes.arguments(node)['p']}): call model.eval()")
     elif not scores.is_transparent(node):
         raise NearMiss(f"its probabilities pass through {name_of(node)}, which no kernel applies")
 
 
-PASS = Pass("attention", (_SDPA, *SOFTMAXES, *_FUSED_MODULES), recognise)
+def _in_sdpa(node: Node) -> int:
+    (*rows, value_size), (*_, keys, key_size) = nodes.shape(node), nodes.shape(node.args[1])
+    return math.prod(rows) * keys * (key_size + value_size)
+
+
+PASS = Pass(
+    "attention", (_SDPA, *SOFTMAXES, *_FUSED_MODULES), recognise, {_SDPA.overloadpacket: _in_sdpa}
+)

@@ -58,8 +58,8 @@ def match(found: Found) -> Match:
     is_permuted = found.result_order != sorted(found.result_order)
     reshapes = []
     while not is_permuted and tail and reading.keeps_matrices(tail[0]):
-        reshapes.append(inputs.replay(tail.pop(0)))
-    replays = [inputs.replay(node) for node in tail if not nodes.is_cast(node)]
+        reshapes.append(inputs.repeater(tail.pop(0)))
+    repeaters = [inputs.repeater(node) for node in tail if not nodes.is_cast(node)]
 
     def leads(values: Values) -> list[list[int]]:
         """The leading axes of the scores: at first, and after each of their reshapes."""
@@ -69,7 +69,7 @@ def match(found: Found) -> Match:
             matrix[1] = matrix[1] * read_table(values).shape[1]
         else:
             lead = [b if is_one(a) else a for a, b in zip(lead, k.lead_sizes(read_k(values)))]
-        return _replayed(scores.reshapes, lead, matrix, read_q(values), values)
+        return _leads_through(scores.reshapes, lead, matrix, read_q(values), values)
 
     def describe(*values: Tensor) -> Attention:
         stages, queries = leads(values), read_q(values)
@@ -108,18 +108,18 @@ def match(found: Found) -> Match:
 
     def finish(results: tuple[Tensor, ...], *values: Tensor) -> tuple[Tensor, ...]:
         result, matrix = results[0], [*results[0].shape[2:]]
-        lead = _replayed(reshapes, leads(values)[-1], matrix, result, values)[-1]
+        lead = _leads_through(reshapes, leads(values)[-1], matrix, result, values)[-1]
         result = folding.reshaped(result, [*lead, *matrix])
         if is_permuted:
             result = result.permute(found.result_order)
-        for replay in replays:
-            result = replay(result, values)
+        for repeat in repeaters:
+            result = repeat(result, values)
         return (result,)
 
     return Match(tuple(inputs.nodes), (output,), describe, finish)
 
 
-def _replayed(
+def _leads_through(
     reshapes: list[Callable[[Tensor, Values], Tensor]],
     lead: list[int],
     matrix: list[int],

@@ -35,7 +35,7 @@ class Inputs:
         index = self.nodes.index(node)
         return lambda values: values[index]
 
-    def replay(self, node: Node) -> Callable[[Tensor, Values], Tensor]:
+    def repeater(self, node: Node) -> Callable[[Tensor, Values], Tensor]:
         """The view or copy that `node` makes, of another tensor, whatever its strides."""
         target: Any = aten.reshape.default if node.target in nodes.SHAPE_SETTERS else node.target
         given = _torch.tree_map_only(Node, self.read, (node.args[1:], dict(node.kwargs)))

@@ -16,7 +16,7 @@ from rocmfx.passes.attention.products import PRODUCTS
 from rocmfx.passes.attention.reading import Inputs, Values, same
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
-from rocmfx.problems.attention import Edit
+from rocmfx.problems.attention import MaskOp
 
 _LONGEST = 20
 _ADDS = (aten.add.Tensor, aten.add_.Tensor)
@@ -34,7 +34,7 @@ class Applied:
 
     read: Callable[[Values], Tensor]
     reshapes: int
-    edit: Edit = Edit.ADD
+    edit: MaskOp = MaskOp.ADD
     number: float = 1.0
 
 
@@ -49,7 +49,7 @@ class Scores:
     terms: list[Applied] = field(default_factory=list)
     reshapes: list[Callable[[Tensor, Values], Tensor]] = field(default_factory=list)
 
-    def add(self, node: Node, edit: Edit, number: float) -> None:
+    def add(self, node: Node, edit: MaskOp, number: float) -> None:
         self.terms.append(Applied(self.inputs.read(node), len(self.reshapes), edit, number))
 
     def multiply(self, number: float) -> None:
@@ -108,7 +108,7 @@ def read_scores(trail: list[Node], inputs: Inputs) -> Scores:
         given = nodes.arguments(trail[0])
         scores.multiply(nodes.constant(given["alpha"], "alpha"))
         if beta := nodes.constant(given["beta"], "beta"):  # with 0, even NaN in it is ignored
-            scores.add(given["self"], Edit.ADD, float(beta))
+            scores.add(given["self"], MaskOp.ADD, float(beta))
     for before, node in itertools.pairwise(trail):
         if others := [x for x in reading.readers(before) if x is not node]:
             raise NearMiss(f"its scores are also used by {name_of(others[0])}")
@@ -118,7 +118,7 @@ def read_scores(trail: list[Node], inputs: Inputs) -> Scores:
 
 def _read_step(scores: Scores, before: Node, node: Node) -> None:
     if reading.keeps_matrices(node):
-        scores.reshapes.append(scores.inputs.replay(node))
+        scores.reshapes.append(scores.inputs.repeater(node))
         return
     if reading.permutation(node) or not same(value(node).shape, value(before).shape):
         raise NearMiss(f"{name_of(node)} moves the axes of its scores before the softmax")
@@ -137,9 +137,9 @@ def _read_step(scores: Scores, before: Node, node: Node) -> None:
     elif is_call(node, *_ADDS, *_SUBTRACTS):
         _read_sum(scores, before, node)
     elif is_call(node, *_FILLS) and node.args[0] is before:
-        _read_choice(scores, node, operand(node, 1), Edit.DROP, node.args[2])
+        _read_choice(scores, node, operand(node, 1), MaskOp.DROP, node.args[2])
     elif is_call(node, *_WHERES):
-        edit, other = (Edit.KEEP, 2) if node.args[1] is before else (Edit.DROP, 1)
+        edit, other = (MaskOp.KEEP, 2) if node.args[1] is before else (MaskOp.DROP, 1)
         _read_choice(scores, node, operand(node), edit, node.args[other])
     else:
         raise _unsupported(node)
@@ -187,10 +187,10 @@ def _read_sum(scores: Scores, before: Node, node: Node) -> None:
             raise _unsupported(node)
         scores.multiply(weight)
         weight = 1.0
-    scores.add(other, Edit.ADD, weight)
+    scores.add(other, MaskOp.ADD, weight)
 
 
-def _read_choice(scores: Scores, node: Node, mask: Node, edit: Edit, fill: object) -> None:
+def _read_choice(scores: Scores, node: Node, mask: Node, edit: MaskOp, fill: object) -> None:
     if (number := reading.number_in(fill)) is not None:
         if math.isnan(number):
             raise NearMiss("its scores are filled with NaN")
@@ -201,7 +201,7 @@ def _read_choice(scores: Scores, node: Node, mask: Node, edit: Edit, fill: objec
     read_mask, read_fill = scores.inputs.read(mask), scores.inputs.read(fill)
 
     def filling(values: Values) -> Tensor:
-        kept = read_mask(values) if edit == Edit.KEEP else ~read_mask(values)
+        kept = read_mask(values) if edit == MaskOp.KEEP else ~read_mask(values)
         return torch.where(kept, 0, read_fill(values))
 
     scores.terms.append(Applied(filling, len(scores.reshapes)))

@@ -1,4 +1,4 @@
-"""Recording a launcher's calls, and replaying them on other tensors."""
+"""Recording a launcher's calls, and with_launch_cache them on other tensors."""
 
 import gc
 import weakref
@@ -17,7 +17,7 @@ CALLS = launch_cache._CALLS_BEFORE_RECORDING
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Takes the CPU for a GPU. Lists the arguments of each launch that is replayed."""
+    """Takes the CPU for a GPU. Lists the arguments of each launch that is repeated."""
     monkeypatch.setattr(launch_cache, "_gpu_of", lambda args: 0)
     monkeypatch.setattr(observing, "raw_stream", lambda device: "stream")
     monkeypatch.setattr(
@@ -32,13 +32,13 @@ def launch(launches, *arguments):
 
 
 def warmed(launcher, *args):
-    call = launch_cache.replaying(launcher)
+    call = launch_cache.with_launch_cache(launcher)
     for _ in range(CALLS):
         call(*args)
     return call
 
 
-def test_a_replay_launches_on_the_new_tensors_and_keeps_none_of_the_old(launches):
+def test_a_repeat_launches_on_the_new_tensors_and_keeps_none_of_the_old(launches):
     def launcher(x, number):
         out, sums = x.new_empty(4, 2), x.new_zeros(8)
         launch(launches, x[1:], (out, number), sums)
@@ -64,7 +64,7 @@ def test_a_replay_launches_on_the_new_tensors_and_keeps_none_of_the_old(launches
     ],
     ids=["shape", "stride", "alignment", "dtype", "number"],
 )
-def test_a_call_of_another_kind_is_not_replayed(launches, other):
+def test_a_call_of_another_kind_is_not_repeated(launches, other):
     def launcher(x, number):
         launch(launches, x, out := torch.empty_like(x), number)
         return out
@@ -76,7 +76,7 @@ def test_a_call_of_another_kind_is_not_replayed(launches, other):
 @pytest.mark.parametrize(
     "operand", [lambda x, y: x + 1, lambda x, y: x.T.reshape(-1), lambda x, y: y[1:]]
 )
-def test_computing_copying_or_a_view_of_either_of_two_arguments_is_not_replayed(launches, operand):
+def test_computing_copying_or_a_view_of_either_of_two_arguments_is_not_repeated(launches, operand):
     def launcher(x, y):
         launch(launches, operand(x, y), out := torch.empty_like(x))
         return out
@@ -100,10 +100,10 @@ def test_kinds_of_call_do_not_pile_up(launches, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda x: x.problem.__name__)
-def test_replays_give_the_launchers_own_bits_on_new_data(operation, monkeypatch):
-    device, replayed, raw_stream = torch.device("cuda"), [], observing.raw_stream
+def test_repeats_give_the_launchers_own_bits_on_new_data(operation, monkeypatch):
+    device, repeated, raw_stream = torch.device("cuda"), [], observing.raw_stream
     target = targets.of_device(device)
-    monkeypatch.setattr(observing, "raw_stream", lambda x: replayed.append(x) or raw_stream(x))
+    monkeypatch.setattr(observing, "raw_stream", lambda x: repeated.append(x) or raw_stream(x))
 
     def solved(kernel, problem):
         tile = kernel.tiles(problem, target)[0]
@@ -119,4 +119,4 @@ def test_replays_give_the_launchers_own_bits_on_new_data(operation, monkeypatch)
                 patch.setattr(launch_cache, "_gpu_of", lambda args: None)
                 expected = solved(kernel, second)
             torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
-    assert replayed
+    assert repeated

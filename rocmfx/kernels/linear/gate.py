@@ -1,0 +1,37 @@
+"""What the gate on AMD machine code needs to know of Linear."""
+
+import random
+from collections.abc import Hashable, Iterator
+from itertools import product
+from typing import Any
+
+from rocmfx.kernels.gate_rules import META, WIDE, GateRules, any_size, without_splits
+from rocmfx.kernels.linear.examples import random_linear
+from rocmfx.kernels.linear.tiles import GemmTile
+from rocmfx.problems.linear import Linear
+from rocmfx.targets import Target
+
+
+def _sweep() -> Iterator[tuple[Hashable, Linear]]:
+    depths = 8192, 1024, 512, 256, 128, 64, 32
+    for gated, depth, rows, width in product((1, 0), depths, (1, 16, 32, 64, 300), (1, 12, 32)):
+        widths = [width * 1024 >> gated] * (1 + gated)
+        gate: dict[str, Any] = {"activation": "silu", "gated": True} if gated else {}
+        yield (), random_linear(META, rows, widths, depth, True, **gate)
+
+
+def _why_narrow(function: str, problem: Linear, tile: GemmTile, target: Target) -> str | None:
+    if tile.outputs * tile.depth < WIDE * target.lanes * tile.warps:
+        return "K is so short that a tile has under 128 bits for each lane"
+    return None
+
+
+def _random_problem(rng: random.Random) -> Linear:
+    gate: dict[str, Any] = rng.choice([{}, {"gated": True, "activation": "silu"}])
+    widths = [any_size(rng, 2**16, 16)] * (1 + bool(gate))
+    return random_linear(META, any_size(rng, 256), widths, any_size(rng, 2**14, 32), **gate)
+
+
+GATE = GateRules(
+    sweep=_sweep, tile_class=without_splits, why_narrow=_why_narrow, random_problem=_random_problem
+)

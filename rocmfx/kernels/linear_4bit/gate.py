@@ -1,0 +1,25 @@
+"""What the gate on AMD machine code needs to know of Linear on 4-bit weights."""
+
+import random
+from collections.abc import Hashable, Iterator
+
+from rocmfx.kernels.gate_rules import META, GateRules, any_size, meta_tensor, without_splits
+from rocmfx.kernels.linear_4bit.examples import code_book_weight, mxfp4_weight
+from rocmfx.problems.linear_4bit import Linear4bit
+
+
+def _sweep() -> Iterator[tuple[Hashable, Linear4bit]]:
+    weights = code_book_weight(4096, 8192, META, nested=True), mxfp4_weight(4096, 8192, META)
+    for rows in (1, 16, 32, 64, 512):
+        x, bias = meta_tensor(rows, 8192), meta_tensor(4096)
+        yield from enumerate(Linear4bit(x, weight, bias) for weight in weights)
+        yield 1, Linear4bit(x, weights[1], bias, "even")
+
+
+def _random_problem(rng: random.Random) -> Linear4bit:
+    x = meta_tensor(any_size(rng, 512), any_size(rng, 2**14, 128))
+    weight = mxfp4_weight(any_size(rng, 2**14, 16), x.shape[1], META)
+    return Linear4bit(x, weight, input_scale_mode=rng.choice([None, "even"]))
+
+
+GATE = GateRules(sweep=_sweep, tile_class=without_splits, random_problem=_random_problem)
