@@ -238,3 +238,19 @@ def test_summary_keeps_tiles_that_a_mild_mask_only_dims():
 def test_refusals(name, target, size, reason):
     problem = random_problem(CPU, 1, (1, 1), (32, 32), size)
     assert reason in KERNELS[name].refusal(problem, targets.named(target))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 1e4), (torch.bfloat16, 1e4), (torch.bfloat16, 1e15)]
+)
+@pytest.mark.parametrize("form", ["plain", "causal", "all negative", "all equal", "decoding"])
+def test_huge_finite_scores_pick_the_largest(place, form, dtype, size):
+    lengths = 1 if form == "decoding" else 130, 256
+    problem = random_problem(place.device, 1, (2, 1), lengths, 32, dtype, causal=form == "causal")
+    q, k = problem.q * size, problem.k * size
+    if form == "all negative":
+        q, k = q.abs(), -k.abs()
+    if form == "all equal":  # with one feature, so that no order of summing breaks the tie
+        k = torch.zeros_like(k).index_fill(3, torch.tensor([0], device=k.device), size)
+    problem = dataclasses.replace(problem, q=q, k=k)
+    assert accuracy.error(place.solve(problem), truth_of(problem)[0]) < 0.01

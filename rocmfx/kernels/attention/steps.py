@@ -16,6 +16,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 """The first running maximum. Unlike minus infinity, it can be taken off a hidden score."""
 
+_HUGE = tl.constexpr(2.0**24)
 _ADD, _KEEP = tl.constexpr(int(MaskOp.ADD)), tl.constexpr(int(MaskOp.KEEP))
 _TANH = tl.constexpr("tanh.approx.f32 $0, $1;")
 ASSEMBLY[_TANH.value] = np.tanh
@@ -197,8 +198,18 @@ def edited(
 @triton.jit
 def plain_weights(products: tl.tensor, unit: float, peak: tl.tensor) -> tuple[tl.tensor, ...]:
     """The unnormalised weights of a tile that nothing edits, and the new running maximum."""
-    peak = tl.maximum(peak, tl.max(products, 1) * unit)
-    return tl.exp2(products * (unit * LOG2_E) - (peak * LOG2_E)[:, None]), peak
+    top = tl.max(products, 1)
+    own = top * unit
+    peak = tl.maximum(peak, own)
+    # One fused multiply-add scales a product and takes the maximum off. From _HUGE on, rounding
+    # that maximum could overflow the exponential, so the row gets a slope that rounds nothing.
+    # Scores there are 2 or more apart, and the softmax only picks the largest.
+    bits = tl.cast(2 * unit, tl.float32).to(tl.uint32, bitcast=True) & 0x7F800000
+    power_of_two, is_huge = bits.to(tl.float32, bitcast=True), tl.abs(own) > _HUGE
+    slope = tl.where(is_huge, power_of_two, unit * LOG2_E)
+    exact = tl.where(own < peak, float("inf"), top * power_of_two)
+    shift = tl.where(is_huge, exact, peak * LOG2_E)
+    return tl.exp2(products * slope[:, None] - shift[:, None]), peak
 
 
 @triton.jit
