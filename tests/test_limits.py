@@ -86,10 +86,9 @@ def test_both_ends_of_tensors_past_2_to_the_31_elements(name):
     for operation, kernel in verify.all_kernels():
         is_ours = kernel.provider in ("gluon", "triton") and operation.problem is type(problem)
         if is_ours and kernel.refusal(problem, target) is None:
-            plain, precise = map(operation.reference, (small, small.map(accuracy.widened)))
-            results = list(map(ends, solve(kernel, problem, target)))
-            for got, (truth, allowed) in zip(results, map(accuracy.tolerance, plain, precise)):
-                assert accuracy.error(got, truth) <= allowed, kernel.name
+            results = map(ends, solve(kernel, problem, target))
+            for got, wanted in zip(results, operation.expected(small)):
+                assert wanted.miss(got) is None, kernel.name
             ran += 1
     del problem
     torch.cuda.empty_cache()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from rocmfx import accuracy
 from rocmfx.kernels.base import Kernel, Operation
 from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems import Problem, summary
@@ -38,14 +37,12 @@ def verify(name: str, target: Target, device: torch.device, quick: bool) -> list
     problems.sort(key=lambda x: sum(tensor.numel() for tensor in x.tensors()))
     errors = []
     for problem in problems[: 1 if quick else None]:
-        results = operation.reference(problem), operation.reference(problem.map(accuracy.widened))
-        expected = [accuracy.tolerance(*pair) for pair in zip(*results)]
+        expected = operation.expected(problem)
         packs = kernel.pack(problem, target)
         for tile in kernel.tiles(problem, target)[: 1 if quick else None]:
             got = kernel.apply(problem, packs, target, tile)
-            for result, (truth, allowed) in zip(got, expected, strict=True):
-                errors.append(error := accuracy.error(result, truth))
-                if not error <= allowed:
-                    case = f"{summary(problem)} {tile or ''}".strip()
-                    raise WrongResult(f"error {error:.2g}, allowed {allowed:.2g}, on {case}")
+            for result, wanted in zip(got, expected, strict=True):
+                if miss := wanted.miss(result):
+                    raise WrongResult(f"{miss}, on {summary(problem)} {tile or ''}".strip())
+                errors.append(wanted.error(result))
     return errors

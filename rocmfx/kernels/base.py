@@ -9,7 +9,7 @@ from typing import ClassVar, Generic
 import torch
 from torch import Tensor
 
-from rocmfx import _triton
+from rocmfx import _triton, accuracy
 from rocmfx.kernels.gate_rules import GateRules
 from rocmfx.problems import HALVES, P
 from rocmfx.problems import dtype_name as dtype_name
@@ -54,6 +54,12 @@ class Kernel(ABC, Generic[P]):
 
     uses_matrix_unit: ClassVar[bool] = False
     """The tests then look for matrix instructions in its AMD machine code."""
+
+    stands_in_for_inductor: ClassVar[bool] = False
+    """It makes a change that saves memory, and that Inductor would make if rocmfx let it.
+
+    So it is also taken where there is no memory to measure, or where it loses only at small sizes.
+    """
 
     @property
     def provider(self) -> str:
@@ -122,6 +128,13 @@ class Operation(Generic[P]):
     examples: Callable[[torch.device], Iterable[P]]
     """Random problems that between them reach every kernel and each row of its tile table."""
     gate: GateRules[P] = field(default_factory=GateRules)
+    comparisons: Sequence[accuracy.Comparison] = ()
+    """How the first results are compared with the truth. The rest are compared by their dtypes."""
+
+    def expected(self, problem: P) -> list[accuracy.Expected]:
+        """What each result of a kernel has to be near, going by the reference."""
+        plain, precise = self.reference(problem), self.reference(problem.map(accuracy.widened))
+        return accuracy.expectations(plain, precise, self.comparisons)
 
 
 def why_not_half(dtype: torch.dtype) -> str | None:

@@ -39,6 +39,8 @@ class Match:
     """`finish(results, *inputs)`: a kernel's results in the shapes of `outputs`."""
     anchors: tuple[Node, ...] = ()
     """The nodes to report a decision for, where the region holds several of this pass's anchors."""
+    results: tuple[int, ...] = ()
+    """For each output, which of a kernel's results it holds, if they are not simply in order."""
     required: bool = False
     """The user asked for different arithmetic, so the original is not an alternative."""
     channels_last: bool = False

@@ -191,9 +191,9 @@ class _Bench:
         operands = [[*x, *kernel.pack(site.describe(x), target)] for x in self.copies]
         traced = self._traced(trial, operands[0])
         calls = [functools.partial(traced, *x) for x in operands]
-        for got, (truth, allowed) in zip(calls[0](), self.expected, strict=True):
-            if not (error := accuracy.error(got, truth)) <= allowed:
-                return f"it failed its check on this GPU: error {error:.2g}, allowed {allowed:.2g}"
+        for got, wanted in zip(calls[0](), self.expected, strict=True):
+            if miss := wanted.miss(got):
+                return f"it failed its check on this GPU: {miss}"
         return timing.time_calls(calls)
 
     def _traced(self, trial: Trial, operands: Sequence[Any]) -> Callable[..., Tensors]:
@@ -216,7 +216,7 @@ class _Bench:
         return module.forward
 
     @functools.cached_property
-    def expected(self) -> list[tuple[Tensor, float]]:
+    def expected(self) -> list[accuracy.Expected]:
         """For each output, the truth and the error allowed: twice the original's own."""
         site, values = self.site, self.copies[0]
         if site.match.required:
@@ -224,7 +224,9 @@ class _Bench:
             plain, precise = site.finish(operation_of(problem).reference(problem), values), None
         else:
             plain, precise = self.original(*values), self._in_fp32(values)
-        return list(map(accuracy.tolerance, plain, precise or [None] * len(plain)))
+        own = dict(enumerate(operation_of(site.problem).comparisons))
+        held = site.match.results or range(len(plain))
+        return accuracy.expectations(plain, precise, [own.get(i, accuracy.by_dtype) for i in held])
 
     def _in_fp32(self, values: Sequence[Any]) -> Tensors | None:
         """None for nodes that mean something else in fp32, such as those that reinterpret bits."""

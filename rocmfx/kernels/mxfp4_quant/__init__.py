@@ -1,5 +1,6 @@
 """MXFP4 quantisation, alone or fused with what produces its input."""
 
+from rocmfx import accuracy
 from rocmfx.kernels.base import Operation
 from rocmfx.kernels.mxfp4_quant import graph_ops as graph_ops
 from rocmfx.kernels.mxfp4_quant import reference
@@ -16,4 +17,5 @@ OPERATION = Operation(
     [AiterFusedQuantizer(), AiterPlainQuantizer(), GluonQuantizer(), TritonQuantizer()],
     examples,
     GATE,
+    comparisons=(accuracy.fp4_codes, accuracy.rounded_steps),
 )

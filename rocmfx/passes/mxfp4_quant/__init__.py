@@ -57,7 +57,8 @@ def _match(call: Call, producer: producers.Producer) -> Match:
         picked = [y if y.dtype == dtype else y.view(dtype) for y, dtype in zip(picked, dtypes)]
         return *picked, *(extra.view(shape(x)) for extra, shape in zip(extras, shapes[1:]))
 
-    return Match(tuple(operands.values()), (*call.results, *kept), describe, finish)
+    outputs, results = (*call.results, *kept), (*call.results.values(), *range(2, 2 + len(kept)))
+    return Match(tuple(operands.values()), outputs, describe, finish, results=results)
 
 
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:
