@@ -11,6 +11,7 @@ import torch
 
 from rocmfx import bench
 from rocmfx.backend import Backend
+from rocmfx.bench import replays
 from rocmfx.bench.suite import (
     attention,
     gpu,
@@ -36,7 +37,7 @@ def no_gpu_needed(monkeypatch):
         return [(call(), timing.Timing(10.0, 0.0, 1.0))[1] for call in calls]
 
     monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
-    monkeypatch.setattr(timing, "time_calls", lambda calls: time_in_turns(calls[:1])[0])
+    monkeypatch.setattr(replays, "time_replayed", lambda calls: time_in_turns(calls[:1])[0])
     monkeypatch.setattr(timing, "cold_copies", lambda nbytes, device: 2)
     for name in (
         "synchronize",

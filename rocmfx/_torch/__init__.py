@@ -33,6 +33,9 @@ surely = symbolic_shapes.statically_known_true
 
 without_autocast = torch._C._DisableAutocast
 
+spin = torch.cuda._sleep
+"""Queue a kernel that only waits, for this many cycles of the GPU's clock."""
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZE_OPS = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _LIKE_SELF = (
@@ -99,10 +102,16 @@ def is_pure(node: Node) -> bool:
         )
     if op.namespace not in ("aten", "rocmfx") or not op._schema.returns or operands_written(node):
         return False
-    if torch.Tag.nondeterministic_seeded in op.tags or "dropout" in op.name():
-        given = bind_arguments(node)
-        return given.get("train") is False or given.get("dropout_p", given.get("p")) == 0
-    return True
+    return not is_random(node)
+
+
+def is_random(node: Node) -> bool:
+    """Whether this call of an op draws random numbers."""
+    op = op_of(node)
+    if op is None or not (torch.Tag.nondeterministic_seeded in op.tags or "dropout" in op.name()):
+        return False
+    given = bind_arguments(node)
+    return not (given.get("train") is False or given.get("dropout_p", given.get("p")) == 0)
 
 
 def is_aten(node: Node) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rocmfx import _torch, _triton, accuracy, messages, strided
 from rocmfx.backend import backend
+from rocmfx.bench import replays
 from rocmfx.checks import timing
 from rocmfx.reporting import decisions
 from rocmfx.runtime import packs
@@ -199,7 +200,9 @@ def _replayed(
     rounds, names = collections.defaultdict(list), [name for name in calls if name != "eager"]
 
     def time_once(name: str) -> None:
-        rounds[name].append(timing.time_calls([functools.partial(calls[name], *x) for x in copies]))
+        rounds[name].append(
+            replays.time_replayed([functools.partial(calls[name], *x) for x in copies])
+        )
         rounds[name].sort(key=lambda took: took.device)
 
     time_once("eager")

@@ -1,6 +1,7 @@
 """Timing short calls on a GPU as they run in a model: back to back, with nothing in the cache."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 import time
@@ -10,9 +11,13 @@ from dataclasses import dataclass
 
 import torch
 
+from rocmfx import _torch
+
 _MOST_COPIES = 64
-_GRAPH_US = 400  # enough work in one replay to hide the cost of starting it
-_REPLAYS = 9
+_BATCH_US = 200  # enough work between two events to hide what they cost
+_MOST_QUEUED = 32
+_LEAST_WAIT_US, _MOST_WAITS = 100, 3
+SAMPLES = 9
 _WARM_UPS = 5  # the first call may compile, and a later one record its launches
 _LONG_US = 50_000
 _ATTEMPTS, _STEADY = 6, 0.03
@@ -26,7 +31,7 @@ class Timing:
 
     device: float
     spread: float
-    """The interquartile range of `device` over the replays."""
+    """The interquartile range of `device` over the samples."""
     host: float
     """To issue the call from Python, which a CUDA graph saves."""
 
@@ -61,52 +66,67 @@ def cold_copies(nbytes: int, device: torch.device) -> int:
 
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
-    """Time calls that do the same work on different inputs, on the current device."""
-    with in_a_turn(calls):
-        return _time_calls(calls)
+    """Time calls that do the same work on different inputs, on the current device.
+
+    They are queued on a stream of our own, behind a kernel that only waits, so the GPU runs them
+    back to back however slow the host is. A CUDA graph would do that too, but capturing one
+    breaks other threads that draw random numbers or synchronise.
+    """
+    with in_a_turn(calls), on_side_stream():
+        host, cycle = host_us(calls), itertools.cycle(calls)
+        first = _queued(cycle, 1, host)
+        count = max(1, min(round(_BATCH_US / first), _MOST_QUEUED))
+        return steadiest(lambda: [_queued(cycle, count, host) for _ in range(SAMPLES)], host)
 
 
-def _time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
+def host_us(calls: Sequence[Callable[[], object]]) -> float:
+    """The time that the host takes to issue one of these calls, once they are warm."""
     for _ in range(_WARM_UPS):
         calls[0]()
-    torch.cuda.synchronize()
-    issued, began = [], time.perf_counter()
-    for index in range(max(len(calls), _REPLAYS)):
-        start = time.perf_counter()
-        calls[index % len(calls)]()
-        issued.append((time.perf_counter() - start) * 1e6)
-    torch.cuda.synchronize()
-    rough = (time.perf_counter() - began) * 1e6 / len(issued)
-    count = len(calls) * max(1, round(_GRAPH_US / min(rough / 4, _GRAPH_US) / len(calls)))
+    issued = [_burst(call, 1)[1] for call in itertools.islice(itertools.cycle(calls), SAMPLES)]
+    return statistics.median(issued)
 
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        calls[0]()  # libraries allocate a workspace on their first call in a stream
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            for index in range(count):
-                calls[index % len(calls)]()
-        finally:
-            graph.capture_end()
-        # Another process on the GPU only ever adds time, so noisy replays are made up for with
-        # more, and the fastest count. Otherwise the noise would turn away a clear winner.
-        samples: list[float] = []
-        for _ in range(_ATTEMPTS):
-            samples = sorted(samples + [us / count for us in _replayed(graph)])[:_REPLAYS]
-            took = _summary(samples, issued)
-            if took.spread <= _STEADY * took.device:
-                break
+
+def steadiest(sample: Callable[[], list[float]], host: float) -> Timing:
+    """From rounds of `sample()`, which gives `SAMPLES` times, until the fastest of them agree.
+
+    Other work on the GPU only ever adds time, and its noise would turn away a clear winner.
+    """
+    samples: list[float] = []
+    for _ in range(_ATTEMPTS):
+        samples = sorted(samples + sample())[:SAMPLES]
+        if (took := _summary(samples, [host])).spread <= _STEADY * took.device:
+            break
     return took
 
 
-def _replayed(graph: torch.cuda.CUDAGraph) -> list[float]:
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+def _queued(calls: Iterator[Callable[[], object]], count: int, host: float) -> float:
+    """The GPU's microseconds for each of `count` calls."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    wait = _LEAST_WAIT_US + 1.5 * (count + 1) * host
+    for _ in range(_MOST_WAITS):  # a call that synchronises outlasts any wait
+        _torch.spin(round(wait * _cycles_per_us(torch.cuda.current_device())))
+        next(calls)()  # so that the first to be timed follows its like, as the others do
+        start.record()
+        for _ in range(count):
+            next(calls)()
+        end.record()
+        was_ahead = not start.query()
+        end.synchronize()
+        if was_ahead:
+            break
+        wait *= 2
+    return start.elapsed_time(end) * 1e3 / count
+
+
+@functools.cache
+def _cycles_per_us(device: int) -> float:
+    marks, cycles = [torch.cuda.Event(enable_timing=True) for _ in range(5)], 2**19
     for mark in marks:
-        graph.replay()
+        _torch.spin(cycles)
         mark.record()
     marks[-1].synchronize()
-    return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks)]
+    return cycles / min(start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks))
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -> list[Timing]:
@@ -127,11 +147,11 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -
 
     with in_a_turn(calls):
         alone = [time_alone(call).device for call in calls]
-        times = turns(seconds, _REPLAYS)
+        times = turns(seconds, SAMPLES)
         fastest = min(times, key=lambda took: took.device)
         if fastest.waits_for_host and fastest.spread > _STEADY * fastest.device:
             length = max(seconds / 10, 3e-6 * max(alone))
-            times = turns(length, max(_REPLAYS, round(_PATIENCE * seconds / length)))
+            times = turns(length, max(SAMPLES, round(_PATIENCE * seconds / length)))
     return times
 
 
@@ -147,12 +167,12 @@ def time_alone(call: Callable[[], object]) -> Timing:
 
 def _burst(call: Callable[[], object], count: int) -> tuple[float, float]:
     """The microseconds a call until all have finished, and until all have been issued."""
-    torch.cuda.synchronize()
+    torch.cuda.current_stream().synchronize()
     began = time.perf_counter()
     for _ in range(count):
         call()
     issued = time.perf_counter()
-    torch.cuda.synchronize()
+    torch.cuda.current_stream().synchronize()
     return (time.perf_counter() - began) * 1e6 / count, (issued - began) * 1e6 / count
 
 
@@ -161,12 +181,19 @@ def _summary(device: Sequence[float], host: Sequence[float]) -> Timing:
     return Timing(median, high - low, statistics.median(host))
 
 
-_STREAMS: dict[int, torch.cuda.Stream] = {}
+@contextlib.contextmanager
+def on_side_stream() -> Iterator[None]:
+    """Run after what the current stream holds, without holding up what it is given next."""
+    stream = _side_stream(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()
 
 
-def _side_stream() -> torch.cuda.Stream:
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
     """One for each device: BLAS keeps a workspace for every stream that it has seen."""
-    device = torch.cuda.current_device()
-    if device not in _STREAMS:
-        _STREAMS[device] = torch.cuda.Stream()
-    return _STREAMS[device]
+    return torch.cuda.Stream(device)

@@ -12,13 +12,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rocmfx.problems.values import Fill
+
 P = TypeVar("P", bound="Problem")
 
 HALVES = (torch.float16, torch.bfloat16)
 
 
+Fills = list[tuple[Tensor, Fill]]
+"""Some of a problem's tensors, each with a way to give it random values."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
+    """Subclasses add fields. The methods after `tensors` guide measuring, and are optional."""
+
     def map(self: P, change: Callable[[Tensor], Any]) -> P:
         """The same problem with `change` applied to each of its tensors."""
 
@@ -49,6 +57,24 @@ class Problem:
     def masks(self) -> list[Tensor]:
         """Those of its tensors whose values decide how much work a kernel has."""
         return []
+
+    def samples(self) -> Fills:
+        """Valid values for those of its tensors for which not just any will do."""
+        return []
+
+    def hard_cases(self) -> dict[str, Fills]:
+        """Values that a later call may bring, on which a winner is checked and timed again.
+
+        Each is named as a refusal would name it, such as "a mask that saves no work".
+        """
+        return {}
+
+    def corner(self: P, parts: int, last: bool) -> P:
+        """A problem about `parts` times smaller, for checking a kernel in little memory.
+
+        Each of its results is the first or the `last` stretch, along every axis, of this one's.
+        """
+        return self
 
 
 def summary(problem: Problem) -> str:

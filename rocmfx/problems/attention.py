@@ -1,12 +1,15 @@
 """Attention, however it was spelt."""
 
 import enum
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from rocmfx.problems import Problem
+from rocmfx.problems import Fills, Problem, values
+from rocmfx.problems.corners import cut, kept
 
 
 class MaskOp(enum.IntEnum):
@@ -71,3 +74,38 @@ class Attention(Problem):
 
     def masks(self) -> list[Tensor]:
         return [term.tensor for term in self.terms]
+
+    def samples(self) -> Fills:
+        return [] if self.table is None else [(self.table, values.indices(self.k.shape[0]))]
+
+    def hard_cases(self) -> dict[str, Fills]:
+        fills: Fills = [(mask, values.anything) for mask in self.masks()]
+        return {"a mask that saves no work": fills} if fills else {}
+
+    def corner(self, parts: int, last: bool) -> "Attention":
+        n_queries = self.q.shape[2]
+        batch, kv_heads, rows = kept((self.q.shape[0], self.k.shape[1], n_queries), parts)
+
+        def by_query(tensor: Tensor | None) -> Tensor:
+            return cut(tensor, (batch, kv_heads * self.group, rows), last)
+
+        def by_key(cache: Tensor) -> Tensor:
+            if self.table is None:
+                return cut(cache, (batch, kv_heads), last)
+            pages = cut(cache, (len(cache), kv_heads), last)[cut(self.table, (batch,), last)]
+            return pages.transpose(1, 2).flatten(2, 3)
+
+        terms = tuple(replace(term, tensor=by_query(term.tensor)) for term in self.terms)
+        if self.causal:  # as a mask, since the corner's first query need not be query 0
+            seen = torch.ones(1, 1, rows, self.n_keys, dtype=torch.bool, device=self.q.device)
+            terms += (Term(MaskOp.KEEP, seen.tril_(n_queries - rows if last else 0), -math.inf),)
+        return replace(
+            self,
+            q=by_query(self.q),
+            k=by_key(self.k),
+            v=by_key(self.v),
+            factor=by_query(self.factor),
+            terms=terms,
+            causal=False,
+            table=None,
+        )

@@ -1,10 +1,11 @@
 """A convolution in groups, with what usually follows it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from rocmfx.problems import Problem
+from rocmfx.problems import Fills, Problem, values
+from rocmfx.problems.corners import cut, kept
 
 Pair = tuple[int, int]
 
@@ -54,3 +55,14 @@ class GroupedConv(Problem):
             for size, padding, taps, stride, dilation in axes
         ]
         return self.x.shape[0], self.weight.shape[0], *sizes
+
+    def samples(self) -> Fills:
+        return [] if self.variance is None else [(self.variance, values.positive)]
+
+    def corner(self, parts: int, last: bool) -> "GroupedConv":
+        batch, groups = kept((len(self.x), self.groups), parts)
+        by_output = {
+            name: cut(getattr(self, name), [groups * self.group_out], last)
+            for name in ("weight", "bias", "mean", "variance", "gamma", "beta")
+        }
+        return replace(self, x=cut(self.x, (batch, groups * self.group_in), last), **by_output)

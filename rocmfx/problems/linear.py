@@ -1,10 +1,11 @@
 """One input times one or more weights, with the activation or gate that follows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from rocmfx.problems import Problem
+from rocmfx.problems.corners import cut, kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,3 +29,14 @@ class Linear(Problem):
     @property
     def widths(self) -> list[int]:
         return [weight.shape[0] for weight in self.weights]
+
+    def corner(self, parts: int, last: bool) -> "Linear":
+        sizes = len(self.x), max(self.widths)
+        is_tall = sizes[0] > sum(self.widths)
+        rows, width = kept(sizes, parts) if is_tall else reversed(kept(sizes[::-1], parts))
+        return replace(
+            self,
+            x=cut(self.x, [rows], last),
+            weights=tuple(cut(weight, [width], last) for weight in self.weights),
+            biases=tuple(cut(bias, [width], last) for bias in self.biases),
+        )

@@ -1,10 +1,11 @@
 """Linear on a weight of 4-bit codes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from rocmfx.problems import Problem
+from rocmfx.problems import Fills, Problem, values
+from rocmfx.problems.corners import cut, kept
 
 ABSMAX_GROUP = 256
 """How many double-quantised maxima share a scale of their own."""
@@ -71,3 +72,18 @@ class Linear4bit(Problem):
         """M, N and K."""
         rows = self.weight.values if isinstance(self.weight, DenseWeight) else self.weight.codes
         return self.x.shape[0], rows.shape[0], self.x.shape[1]
+
+    def samples(self) -> Fills:
+        weight = self.weight
+        return [(weight.scales, values.scale_bytes)] if isinstance(weight, Mxfp4Weight) else []
+
+    def corner(self, parts: int, last: bool) -> "Linear4bit":
+        (m, n, _), weight = self.sizes, self.weight
+        if m > n or isinstance(weight, CodeBookWeight):  # whose maxima cannot be cut by row
+            return replace(self, x=cut(self.x, kept([m], parts), last))
+        n, m = kept((n, m), parts)
+        if isinstance(weight, Mxfp4Weight):
+            weight = Mxfp4Weight(weight.codes, weight.plain_scales())
+        weight = weight.map(lambda tensor: cut(tensor, [n], last))
+        x, bias = cut(self.x, [m], last), cut(self.bias, [n], last)
+        return replace(self, x=x, weight=weight, bias=bias)

@@ -1,11 +1,13 @@
 """MXFP4 quantisation, with the elementwise work or RMSNorm that produces its input."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rocmfx.problems import Problem
+from rocmfx.problems.corners import cut, kept
 
 BLOCK = 32
 """Consecutive elements that share a scale."""
@@ -62,6 +64,13 @@ class Mxfp4Quant(Problem):
     def is_fused(self) -> bool:
         steps = self.residual, self.eps, self.factor
         return self.activation != "none" or any(step is not None for step in steps)
+
+    def corner(self, parts: int, last: bool) -> "Mxfp4Quant":
+        shape = self.x.shape
+        if self.shuffle or len(shape) == 1 or math.prod(shape[1:]) % self.width:
+            return self  # a row of its results spans the first axis
+        counts = kept(shape[:1], parts)
+        return self.map(lambda x: cut(x, counts, last) if x.dim() == len(shape) else x)
 
 
 def why_not_blocks(k: int) -> str | None:

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from rocmfx import _torch
+from rocmfx import _torch, strided
 from rocmfx._torch.symbols import Symbols, symbols_in
 from rocmfx.graph.sites import Site
+from rocmfx.selection import memory
 
 Sizes = dict[Any, int]
 """Values for `_torch.assuming`. Empty for the call being compiled."""
@@ -20,12 +21,14 @@ def buckets(site: Site) -> list[Sizes]:
     """The first call's sizes, then up to three others, each well apart from the rest."""
     symbols, likely = Symbols(site.problem.tensors()), symbols_in(site.problem.lengths())
     found: list[Sizes] = [{}]
+    most = max(min(_MOST_BYTES, memory.free_bytes(site.device) / 4), _bytes(site, {}))
     for length in _LENGTHS if symbols.values else ():
         sizes = _with_longest(symbols, likely, length)
-        while length > _LENGTHS[0] and _bytes(site, sizes) > max(_MOST_BYTES, _bytes(site, {})):
+        while length > _LENGTHS[0] and (_bytes(site, sizes) > most or _overlaps(site, sizes)):
             length //= 2
             sizes = _with_longest(symbols, likely, length)
-        if all(abs(math.log2(extent(site, sizes) / extent(site, x))) > 1 for x in found):
+        is_apart = all(abs(math.log2(extent(site, sizes) / extent(site, x))) > 1 for x in found)
+        if is_apart and not _overlaps(site, sizes):
             found.append(sizes)
     return found
 
@@ -50,17 +53,29 @@ def _with_longest(symbols: Symbols, likely: set[Any], length: int) -> Sizes:
     """
     sizes: Sizes = {}
     for symbol, value in sorted(symbols.values.items(), key=lambda x: (x[0] not in likely, -x[1])):
-        if sizes and (length > _LENGTHS[0] or value <= length):
+        if symbol in sizes or (sizes and (length > _LENGTHS[0] or value <= length)):
             continue
-        if symbols.allow(sizes | {symbol: length}):
-            sizes[symbol] = length
+        # Two sizes may have to be equal though no guard says so, as no op in the graph checked it.
+        equal = {other: length for other, same in symbols.values.items() if same == value}
+        if symbols.allow(sizes | equal):
+            sizes |= equal
     return sizes
 
 
+def _overlaps(site: Site, sizes: Sizes) -> bool:
+    """Whether an input has outgrown its strides, as a slice of a fixed buffer does."""
+
+    def overlapping(sizes: Sizes) -> list[bool]:
+        with _torch.assuming(sizes):
+            metas = [strided.on_meta(x) for x in site.values if isinstance(x, Tensor)]
+        return [x.nbytes > strided.footprint(x) for x in metas]
+
+    return any(now and not before for now, before in zip(overlapping(sizes), overlapping({})))
+
+
 def _bytes(site: Site, sizes: Sizes) -> int:
-    values = [node.meta.get("val") for node in (*site.inputs, *site.region.nodes)]
     with _torch.assuming(sizes):
-        return sum(_elements(x) * x.element_size() for x in values if isinstance(x, Tensor))
+        return sum(memory.sizes_of((*site.inputs, *site.region.nodes)))
 
 
 def _elements(tensor: Tensor) -> int:

@@ -14,7 +14,7 @@ from rocmfx.kernels.base import DynamicSizes, Kernel
 from rocmfx.messages import listing
 from rocmfx.problems import summary
 from rocmfx.selection import buckets
-from rocmfx.selection.time_site import BASELINE, Measurer, Trial
+from rocmfx.selection.time_site import BASELINE, DOES_NOT_FIT, NO_MEMORY, Measurer, Trial, Unsampled
 from rocmfx.targets import Target
 
 # A candidate has to win by this share of the original's time, however steady the timings are.
@@ -30,7 +30,7 @@ class _Round:
 
     timed: dict[Trial, Timing]
     original: Timing | None
-    """None where a kernel is required."""
+    """None where it is no alternative: a kernel is required, or Inductor's code does not fit."""
     trouble: str = ""
     """Why nothing was timed."""
     failures: Mapping[Kernel, str] = field(default_factory=dict)
@@ -52,6 +52,7 @@ class Contest:
     ) -> None:
         self.measurer, self.site, self.target = measurer, site, target
         self.candidates = candidates
+        self._stand_ins = [x for x in candidates if x.stands_in_for_inductor]
 
     def run(self) -> Choice | None:
         """None only where some kernel is required, and none could be timed."""
@@ -62,7 +63,8 @@ class Contest:
             if not first.timed and self.site.match.required:
                 return None
             choice = self._verdict(first)
-        return self._unless_masks_undo_it(choice)
+        choice = self._unless_a_hard_case_undoes_it(choice)
+        return choice if choice.kernel else self._stand_in() or choice
 
     def _round(self, kernels: Iterable[Kernel]) -> _Round:
         site, target = self.site, self.target
@@ -73,11 +75,12 @@ class Contest:
                 [()] if site.is_symbolic else kernel.tiles_to_time(site.sized, target, site.device)
             )
         ]
-        return self._round_of(trials, worst_masks=False)
+        return self._round_of(trials)
 
-    def _round_of(self, trials: Sequence[Trial], worst_masks: bool) -> _Round:
-        outcomes = self.measurer.measure(self.site, self.target, trials, worst_masks)
-        if isinstance(original := outcomes.get(BASELINE), str):
+    def _round_of(self, trials: Sequence[Trial], hard_case: str | None = None) -> _Round:
+        outcomes = self.measurer.measure(self.site, self.target, trials, hard_case)
+        original = None if outcomes.get(BASELINE) is DOES_NOT_FIT else outcomes.get(BASELINE)
+        if isinstance(original, str):
             return _Round({}, None, original)
         timed = {x: took for x in trials if isinstance(took := outcomes[x.label], Timing)}
         failures = {x.kernel: str(outcomes[x.label]) for x in trials if x not in timed}
@@ -107,28 +110,49 @@ class Contest:
             self.target, "asked for", best.kernel, best.tile, self.candidates[best.kernel], times
         )
         if theirs is None:
-            return kept
+            return kept if self.site.match.required else replace(kept, reason=str(DOES_NOT_FIT))
         times[BASELINE], reason = round(theirs.device, 2), self._comparison(ours, theirs)
         if not self._wins(ours, theirs):
             return Choice(self.target, f"{best.kernel.name} {reason}", times_us=times)
-        return replace(kept, reason=reason, launch_us=(ours.host, theirs.host))
+        # Undoing it for a quicker launch would leave a later, larger call without the memory.
+        may_be_undone = not (self.site.is_symbolic and self._stand_ins)
+        launch_us = (ours.host, theirs.host) if may_be_undone else None
+        return replace(kept, reason=reason, launch_us=launch_us)
 
-    def _unless_masks_undo_it(self, choice: Choice) -> Choice:
-        """A later call may bring a mask that saves no work."""
+    def _unless_a_hard_case_undoes_it(self, choice: Choice) -> Choice:
+        """A later call may bring values on which the winner is slow, or wrong."""
         kernel = choice.kernel.main if isinstance(choice.kernel, by_size.BySize) else choice.kernel
-        if kernel is None or self.site.match.required or not self.site.problem.masks():
+        if kernel is None or self.site.match.required:
             return choice
-        if loss := self._loss(self._round_of([Trial(kernel, choice.tile)], worst_masks=True)):
-            reason = f"with a mask that saves no work, {loss}"
-            return Choice(self.target, reason, times_us=choice.times_us)
+        for name in self.site.sized.hard_cases():
+            if loss := self._loss(self._round_of([Trial(kernel, choice.tile)], name)):
+                return Choice(self.target, f"with {name}, {loss}", times_us=choice.times_us)
         return choice
+
+    def _stand_in(self) -> Choice | None:
+        """What Inductor would have done itself, where doing nothing could run out of memory."""
+        site = self.site
+        for kernel in self._stand_ins:
+            rounds = []
+            for sizes in sorted(buckets.buckets(site), key=lambda x: buckets.extent(site, x)):
+                with _torch.assuming(sizes):
+                    rounds.append(self._round([kernel]))
+            if any(why != NO_MEMORY for each in rounds for why in each.failures.values()):
+                continue
+            if (loss := self._loss(rounds[-1])) == NO_MEMORY:
+                return Choice(self.target, f"{loss}, and it saves memory", kernel)
+            if site.is_symbolic and not loss:
+                return Choice(self.target, "the sizes vary, and large ones need it", kernel)
+        return None
 
     def _over_sizes(self) -> Choice:
         """Kept only if it wins in some bucket of sizes, and neither loses nor fails in any."""
         rounds: list[tuple[buckets.Sizes, _Round]] = []
         for sizes in buckets.buckets(self.site):
             with _torch.assuming(sizes):
-                rounds.append((sizes, case := self._round(self._field())))
+                case = self._round(self._field())
+            if not (sizes and isinstance(case.trouble, Unsampled)):
+                rounds.append((sizes, case))
             if not sizes and self._loss(case):
                 return self._verdict(case)
         # Nobody knows where, between two buckets, a kernel starts to go wrong.

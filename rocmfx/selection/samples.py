@@ -1,5 +1,11 @@
-"""Real tensors to measure on, without running the model."""
+"""Tensors to measure a site on, without running the model. They are valid, and they are varied.
 
+A value is the real one if that is cheap to get and would show up a wrong kernel. So weights and
+masks, on which speed may depend, are real, and activations are random. Integers are computed by
+the graph's own ops, from random activations where need be, so they mean what real ones do.
+"""
+
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,86 +15,210 @@ from torch.fx import Node
 from rocmfx import _torch, strided
 from rocmfx.graph import regions
 from rocmfx.graph.capture import Captured
-from rocmfx.strided import on_meta
+from rocmfx.graph.sites import Site
+from rocmfx.passes import nodes
+from rocmfx.problems import Fills, Problem, values
+from rocmfx.problems.values import Fill
+from rocmfx.selection import indices, memory
 
 _MOST_STEPS = 200
 _HIDING = -1e3
 _COSTLY = ("linear", "matmul", "mm", "conv", "einsum", "attention")
 
 
-def sample(node: Node, captured: Captured) -> Any:
-    """The node's value in the call being compiled if that is cheap to get, else a random one.
+class NoSample(Exception):
+    """There are no values that are known to be valid. The message is the reason."""
 
-    So weights and masks, on which a kernel's speed may depend, are real, and activations are not.
-    """
-    value = node.meta["val"]
-    if not isinstance(value, Tensor):
-        return _torch.hint(value)
-    real = _real(node, captured)
-    return real if real is not None and _is_informative(real) else random_like(value)
+
+def samples(site: Site, arguments: Sequence[Node], case: str | None = None) -> list[Any]:
+    """A value for each of the region's arguments, in one of the problem's hard cases or none."""
+    for keeps_indices in (True, False):  # real ones may be out of range at another size
+        found = list(map(_Sampler(site, case, keeps_indices).value, arguments))
+        given = dict(zip(arguments, found))
+        if indices.are_in_range(site.captured.module, site.region.nodes, given):
+            return found
+    raise NoSample("no indices that are in range could be found to check it on")
+
+
+def masks_of(site: Site) -> list[Node]:
+    """The inputs that the problem's masks may be made from."""
+    return _inputs_behind(site, site.problem.masks())
 
 
 def hidden_share(mask: Node, captured: Captured) -> float | None:
     """Roughly how much of a mask is set or very negative, which tells sparse ones from dense."""
-    if (real := _real(mask, captured)) is None or not real.numel():
+    try:
+        if (real := _real(mask, captured)) is None or not real.numel():
+            return None
+        marked = real < _HIDING if real.is_floating_point() else real != 0
+        return round(4 * float(marked.sum(dtype=torch.float32)) / real.numel()) / 4
+    except torch.OutOfMemoryError:
         return None
-    marked = real < _HIDING if real.is_floating_point() else real
-    return round(4 * int(marked.count_nonzero()) / real.numel()) / 4
+
+
+def _inputs_behind(site: Site, tensors: Collection[Tensor]) -> list[Node]:
+    """The inputs that these tensors of the problem are views of, or else may be computed from."""
+
+    def viewed(by: Collection[Tensor]) -> list[Node]:
+        return [x for x in inputs if _torch.storages(nodes.value(x)) & _torch.storages(list(by))]
+
+    inputs = [x for x in site.inputs if isinstance(nodes.value(x), Tensor)]
+    if all(viewed([tensor]) for tensor in tensors):
+        return viewed(tensors)
+    others = viewed([x for x in site.problem.tensors() if not any(x is y for y in tensors)])
+    return [x for x in inputs if x not in others]
+
+
+class _Sampler:
+    def __init__(self, site: Site, case: str | None, keeps_indices: bool) -> None:
+        self.site, self.captured, self.keeps_indices = site, site.captured, keeps_indices
+        self.masks, self.bounds = masks_of(site), indices.bounds(site.region.nodes)
+        self.valid = self._by_input(lambda problem: problem.samples())
+        self.forced = self._by_input(lambda problem: problem.hard_cases()[case]) if case else {}
+        self._made: dict[Node, Tensor] = {}
+
+    def _by_input(self, ask: Callable[[Problem], Fills]) -> dict[Node, Fill]:
+        sized = self.site.sized  # so that the problem's answer holds no symbolic size
+        fakes = dict(zip(map(id, sized.tensors()), self.site.problem.tensors()))
+        pairs = ((fakes[id(tensor)], fill) for tensor, fill in ask(sized))
+        return {node: fill for fake, fill in pairs for node in _inputs_behind(self.site, [fake])}
+
+    def value(self, node: Node) -> Any:
+        if not isinstance(nodes.value(node), Tensor):
+            return _torch.hint(nodes.value(node))
+        if node not in self._made:
+            self._made[node] = self._make(node)
+        return self._made[node]
+
+    def _make(self, node: Node) -> Tensor:
+        if fill := self.forced.get(node):
+            return self._random(node, fill)
+        is_index = indices.is_index(nodes.value(node)) and node not in self.masks
+        if self.keeps_indices or not (is_index and (node in self.bounds or node in self.valid)):
+            for make in (self._real, self._computed) if is_index else (self._real,):
+                if (tensor := make(node)) is not None and self._is_telling(node, tensor):
+                    return tensor
+        if fill := self.valid.get(node):
+            return self._random(node, fill)
+        if not is_index:
+            return self._random(node, values.anything)
+        if self.bounds.get(node):
+            return self._random(node, values.indices(self.bounds[node]))
+        raise NoSample(
+            "one of its integer operands has no values that are both valid and varied, "
+            "so it cannot be checked: warm up with typical inputs"
+        )
+
+    def _real(self, node: Node) -> Tensor | None:
+        return _real(node, self.captured)
+
+    def _computed(self, node: Node) -> Tensor | None:
+        """By the cheap steps that lead to it, from samples of whatever those read."""
+        steps = _cheap_steps(node, self.captured)
+        if node not in steps or not _fits(steps, node):
+            return None
+        module, sources = regions.extract(self.captured.module, [], steps, [node])
+        if not all(isinstance(nodes.value(x), Tensor) for x in sources):
+            return None
+        try:
+            given = _writable({x: self._source(x) for x in sources}, self.captured)
+        except NoSample:
+            return None
+        is_safe = indices.are_in_range(self.captured.module, steps, given)
+        return module(*given.values())[0] if is_safe else None
+
+    def _source(self, node: Node) -> Tensor:
+        """A constant integer is of no use by itself, but what is computed from it may be."""
+        real = self._real(node) if indices.is_index(nodes.value(node)) else None
+        return self.value(node) if real is None else real
+
+    def _is_telling(self, node: Node, tensor: Tensor) -> bool:
+        """False for values on which a wrong kernel could look right, as those of a warm-up."""
+        if not _torch.is_plain(tensor) or tensor.is_complex() or tensor.dtype == torch.bool:
+            return True
+        if not tensor.numel() or (node in self.masks and not tensor.is_floating_point()):
+            return True
+        is_byte = tensor.element_size() == 1
+        numbers = tensor.view(torch.int8) if is_byte else tensor
+        low, high = numbers.amin().item(), numbers.amax().item()
+        if is_byte and tensor.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+            return low < 0 < high
+        is_constant = tensor.numel() == 1 or nodes.is_weight(node)
+        return low < high or (
+            is_constant and low == high and (low != 0 or indices.is_index(tensor))
+        )
+
+    def _random(self, node: Node, fill: Fill) -> Tensor:
+        fake = nodes.value(node)
+        if not _torch.is_plain(fake):
+            raise NoSample(f"a {type(fake).__name__} cannot be made up to check it on")
+        like = strided.on_meta(fake)
+        start = like.storage_offset() % 256  # which keeps its alignment
+        length = int(start + strided.footprint(like) // like.element_size())
+        flat = torch.empty(length, dtype=like.dtype, device=fake.device)
+        distinct = [size if step else min(size, 1) for size, step in zip(like.shape, like.stride())]
+        generator = torch.Generator(fake.device).manual_seed(length + len(self._made))
+        fill(flat.as_strided(distinct, like.stride(), start), generator)
+        return flat.as_strided(like.shape, like.stride(), start)
 
 
 def _real(node: Node, captured: Captured) -> Tensor | None:
-    value = node.meta["val"]
-    shape = on_meta(value).shape
+    """Its value in the call being compiled, if that is cheap and has the shape now assumed."""
+    shape = nodes.shape(node)
     with _torch.assuming({}):
-        return _evaluate(node, captured) if on_meta(value).shape == shape else None
+        if nodes.shape(node) != shape:
+            return None
+        steps = _cheap_steps(node, captured)
+        module, sources = regions.extract(
+            captured.module, [] if node in steps else [node], steps, [node]
+        )
+        is_whole = all(
+            x in steps for each in (node, *steps) for x in _writers(each, node, captured)
+        )
+        if not (is_whole and all(x in captured.inputs for x in sources) and _fits(steps, node)):
+            return None
+        given = {x: captured.inputs[x] for x in sources}
+        return module(*_writable(given, captured).values())[0]
 
 
-def _evaluate(node: Node, captured: Captured) -> Tensor | None:
+def _cheap_steps(node: Node, captured: Captured) -> list[Node]:
+    """The calls that lead to the node's value, back to those that are costly or too far off."""
+
     def needs(step: Node) -> list[Node]:
         tensors = [x for x in step.all_input_nodes if not _torch.is_symbolic(x.meta.get("val"))]
-        return tensors + [x for x in captured.writers_of(step) if not node < x]
+        return tensors + _writers(step, node, captured)
 
-    def cheap(step: Node) -> bool:
-        steps.append(step)
-        return len(steps) <= _MOST_STEPS and (step in captured.inputs or _is_cheap(step))
+    found, pending = set[Node](), [node]
+    for step in pending:  # the nearest first
+        if step not in found and len(found) < _MOST_STEPS:
+            if step in captured.inputs:
+                pending += _writers(step, node, captured)
+            elif _is_cheap(step):
+                found.add(step)
+                pending += needs(step)
+    return sorted(found)
 
-    steps: list[Node] = []
-    found = regions.ancestors([node], cheap, needs)
-    if not set(steps) <= set(found):
-        return None
-    sources = [step for step in found if step in captured.inputs]
-    calls = [step for step in found if step not in captured.inputs]
-    module, _ = regions.extract(captured.module, sources, calls, [node])
-    given = [(captured.inputs[source].detach(), captured.writers_of(source)) for source in sources]
-    return module(*(strided.copy_of(x) if is_written else x for x, is_written in given))[0]
+
+def _writers(step: Node, until: Node, captured: Captured) -> list[Node]:
+    return [writer for writer in captured.writers_of(step) if not until < writer]
 
 
 def _is_cheap(node: Node) -> bool:
     if (op := _torch.op_of(node)) is None:
         return _torch.is_pure(node)
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    return op.namespace == "aten" and not is_random and not any(x in op.name() for x in _COSTLY)
+    is_costly = any(word in op.name() for word in _COSTLY)
+    return op.namespace == "aten" and not is_costly and not _torch.is_random(node)
 
 
-def _is_informative(tensor: Tensor) -> bool:
-    """Zeros and NaN, as in a warm-up batch or an empty cache, would make any kernel look right."""
-    if not (_torch.is_plain(tensor) and tensor.is_floating_point()) or tensor.element_size() == 1:
-        return True
-    return bool(tensor.any() & ~tensor.isnan().any())
+def _fits(steps: Sequence[Node], node: Node) -> bool:
+    """Inductor may never store what eager steps do, such as the integers behind a mask."""
+    largest = max(memory.sizes_of(x for x in steps if not _torch.is_view(x)), default=0)
+    return not largest or 3 * largest <= memory.scratch_bytes(nodes.value(node).device)
 
 
-def random_like(value: Tensor) -> Tensor:
-    """As a mask it saves no work: no tile of it is all hidden, or all clear."""
-    like = on_meta(value)
-    length = like.untyped_storage().nbytes() // like.element_size()
-    generator = torch.Generator(value.device).manual_seed(length)
-    flat = torch.empty(length, dtype=like.dtype, device=value.device)
-    if like.dtype == torch.bool:
-        flat.bernoulli_(0.5, generator=generator)
-    elif like.element_size() == 1:  # codes and scales: finite whatever the format
-        flat.view(torch.uint8).random_(100, 127, generator=generator)
-    elif like.is_floating_point():
-        flat.normal_(generator=generator)
-    else:
-        flat.zero_()  # the one index that is always in range
-    return flat.as_strided(like.shape, like.stride(), like.storage_offset())
+def _writable(given: dict[Node, Any], captured: Captured) -> dict[Node, Any]:
+    """The same values, with a copy in place of each that the graph writes to."""
+    return {
+        node: strided.copy_of(x) if captured.writers_of(node) else x.detach()
+        for node, x in given.items()
+    }

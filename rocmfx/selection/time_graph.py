@@ -74,12 +74,17 @@ def _may_launch_slower(choices: Sequence[Choice]) -> bool:
 
 
 def _can_rehearse(captured: Captured) -> bool:
-    """Whether a call leaves no mark: no write to an input, no collective, nobody else's op."""
+    """Whether a call leaves no mark: no write to an input, no collective, nobody else's op.
+
+    Nor may it draw random numbers. Putting the generator back would repeat another thread's draws.
+    """
 
     def is_harmless(node: Node) -> bool:
         if not node.op.startswith("call") or _torch.is_pure(node):
             return True
-        return _torch.is_aten(node) and "print" not in str(node.target)
+        return (
+            _torch.is_aten(node) and not _torch.is_random(node) and "print" not in str(node.target)
+        )
 
     is_written = any(map(captured.writers_of, captured.inputs))
     if is_written or captured.communicates or captured.boundary.unwraps:
@@ -87,7 +92,7 @@ def _can_rehearse(captured: Captured) -> bool:
     nodes = captured.module.graph.nodes
     values = _torch.tree_leaves([node.meta.get("val") for node in nodes])
     gpus = {x.device for x in values if isinstance(x, Tensor) and x.is_cuda}
-    # Only one GPU is waited for, and has its random state put back.
+    # Only one GPU is waited for.
     return len(gpus) <= 1 and all(map(is_harmless, nodes))
 
 
@@ -102,8 +107,7 @@ def _rehearse(
 
     def timed(method: Callable[[Sequence[Compiled]], list[Timing]]) -> dict[str, Timing]:
         calls = [functools.partial(run, *values) for run in compiled.values()]
-        gpus = [device] if device.type == "cuda" else []
-        with inductor.outside_the_compile(), _torch.on_device(device), torch.random.fork_rng(gpus):
+        with inductor.outside_the_compile(), _torch.on_device(device):
             return dict(zip(compiled, method(calls)))
 
     try:

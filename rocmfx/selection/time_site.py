@@ -10,24 +10,34 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rocmfx import _torch, accuracy, messages, strided
+from rocmfx import _torch, messages, strided
 from rocmfx._torch import inductor
 from rocmfx.checks import timing
 from rocmfx.checks.timing import Timing
 from rocmfx.graph import regions
 from rocmfx.graph.sites import Site
 from rocmfx.kernels.base import Kernel, Tensors, Tile
-from rocmfx.kernels.registry import operation_of
 from rocmfx.options import Options
-from rocmfx.problems import HALVES, summary
-from rocmfx.selection import samples
+from rocmfx.problems import summary
+from rocmfx.selection import memory, samples
 from rocmfx.selection.cache import MeasurementCache, Outcome, fingerprint
+from rocmfx.selection.truth import Truth
 from rocmfx.strided import on_meta
 from rocmfx.targets import Target
 
 BASELINE = "inductor"
 
-_NO_MEMORY = "there was not enough free memory to measure it"
+
+class _Transient(str):
+    """A reason that may not hold in the next process, and so is not written to disk."""
+
+
+class Unsampled(_Transient):
+    """Why there were no valid inputs to measure on."""
+
+
+NO_MEMORY = _Transient("there was not enough free memory to measure it")
+DOES_NOT_FIT = _Transient("Inductor's code for it does not fit in the free memory")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +74,16 @@ class Measurer:
         return took.device if self.under_graphs else max(took.device, took.host)
 
     def measure(
-        self, site: Site, target: Target, trials: Sequence[Trial], worst_masks: bool = False
+        self, site: Site, target: Target, trials: Sequence[Trial], case: str | None = None
     ) -> dict[str, Outcome]:
-        """A time or a reason for each trial's label, and `BASELINE` if the original may stay."""
-        bench = _Bench(site, target, self.settings, worst_masks)
+        """A time or a reason for each trial's label, and `BASELINE` if the original may stay.
+
+        `case` names one of the problem's hard cases.
+        """
+        bench = _Bench(site, target, self.settings, case)
         with inductor.outside_the_compile():
-            masks = [worst_masks or self._hidden_share(x, site.captured) for x in bench.masks]
-        key = fingerprint(site.device, [*bench.facts(), masks, self.lasting_settings])
+            values = case or [self._hidden_share(x, site.captured) for x in samples.masks_of(site)]
+        key = fingerprint(site.device, [*bench.facts(), values, self.lasting_settings])
         outcomes = self.cache.load(key)
         jobs: dict[str, Callable[[], Outcome]] = (
             {} if site.match.required else {BASELINE: bench.time_original}
@@ -85,16 +98,14 @@ class Measurer:
         return outcomes
 
 
-class _Transient(str):
-    """A reason that may not hold in the next process, and so is not written to disk."""
-
-
 def _attempt(job: Callable[[], Outcome]) -> Outcome:
     try:
         return job()
-    except torch.OutOfMemoryError:
-        return _Transient(_NO_MEMORY)
+    except samples.NoSample as reason:
+        return Unsampled(reason)
     except Exception as error:
+        if memory.ran_out(error):
+            return NO_MEMORY
         messages.log.debug("a measurement failed", exc_info=error)
         return _Transient(f"it failed when tried, with {messages.one_line(error)}")
 
@@ -116,10 +127,10 @@ class _Bench:
     """One site's original nodes, and sample values for them, made when first needed."""
 
     def __init__(
-        self, site: Site, target: Target, settings: inductor.Settings, worst_masks: bool
+        self, site: Site, target: Target, settings: inductor.Settings, case: str | None
     ) -> None:
         self.site, self.target, self.settings = site, target, settings
-        self.worst_masks = worst_masks
+        self.case = case
         self.original, self.arguments = self._extract(site.match.outputs)
         self.unfused, _ = self._extract([self._before_fused_tail(x) for x in site.match.outputs])
 
@@ -139,15 +150,6 @@ class _Bench:
             node = operands[0]
         return node
 
-    @functools.cached_property
-    def masks(self) -> list[Node]:
-        """The arguments that the problem's masks may be made from."""
-        if not (masks := {id(mask) for mask in self.site.problem.masks()}):
-            return []
-        others = _torch.storages([x for x in self.site.problem.tensors() if id(x) not in masks])
-        tensors = [x for x in self.site.inputs if isinstance(x.meta["val"], Tensor)]
-        return [x for x in tensors if not _torch.storages(x.meta["val"]) & others]
-
     def facts(self) -> list[object]:
         """What the outcomes depend on, besides the machine, Inductor's settings and the masks."""
         values = [node.meta["val"] for node in self.arguments]
@@ -162,39 +164,39 @@ class _Bench:
 
     @functools.cached_property
     def copies(self) -> list[list[Any]]:
-        values = [
-            samples.random_like(node.meta["val"])
-            if self.worst_masks and node in self.masks
-            else samples.sample(node, self.site.captured)
-            for node in self.arguments
-        ]
+        values = samples.samples(self.site, self.arguments, self.case)
         if self.site.match.channels_last:
             values[0] = strided.relayout(values[0], strided.CHANNELS_LAST)
         tensors = [
             part for x in values if isinstance(x, Tensor) for part in _torch.inner_tensors(x)
         ]
-        count = timing.cold_copies(sum(map(strided.footprint, tensors)), self.site.device)
-        return [
-            values,
-            *(_torch.tree_map_only(Tensor, strided.copy_of, values) for _ in range(count - 1)),
-        ]
+        nbytes, device = sum(map(strided.footprint, tensors)), self.site.device
+        room = int(memory.scratch_bytes(device) // max(2 * nbytes, 1))  # packs may double each
+        spares = range(min(timing.cold_copies(nbytes, device) - 1, room))
+        return [values, *(_torch.tree_map_only(Tensor, strided.copy_of, values) for _ in spares)]
 
     def time_original(self) -> Outcome:
-        settings = inductor.without_attention_fusion(self.settings)
-        compiled = inductor.compile_aside(self.unfused, self.copies[0], settings)
-        took = timing.time_calls([functools.partial(compiled, *values) for values in self.copies])
+        copies, settings = self.copies, inductor.without_attention_fusion(self.settings)
+        try:
+            compiled = inductor.compile_aside(self.unfused, copies[0], settings)
+            took = timing.time_calls([functools.partial(compiled, *values) for values in copies])
+        except Exception as error:
+            if memory.ran_out(error):
+                return DOES_NOT_FIT
+            raise
         # A model pays for entering a compiled graph once, and not at each of its sites.
         return dataclasses.replace(took, host=max(took.host - _entry_cost(), 0))
 
     def check_and_time(self, trial: Trial) -> Outcome:
-        site, kernel, target = self.site, trial.kernel, self.target
-        operands = [[*x, *kernel.pack(site.describe(x), target)] for x in self.copies]
+        kernel, target, truth = trial.kernel, self.target, self.truth
+        problems = list(map(self.site.describe, self.copies))
+        packs = [kernel.pack(problem, target) for problem in problems]
+        if miss := truth.miss(kernel.apply(problems[0], packs[0], target, trial.tile)):
+            return f"it failed its check on this GPU: {miss}"
+        del problems  # which may hold casts or copies of the samples
+        operands = [[*values, *packed] for values, packed in zip(self.copies, packs)]
         traced = self._traced(trial, operands[0])
-        calls = [functools.partial(traced, *x) for x in operands]
-        for got, wanted in zip(calls[0](), self.expected, strict=True):
-            if miss := wanted.miss(got):
-                return f"it failed its check on this GPU: {miss}"
-        return timing.time_calls(calls)
+        return timing.time_calls([functools.partial(traced, *x) for x in operands])
 
     def _traced(self, trial: Trial, operands: Sequence[Any]) -> Callable[..., Tensors]:
         """The trial as a graph: the Python that only leads to its ops is no part of its time."""
@@ -216,29 +218,5 @@ class _Bench:
         return module.forward
 
     @functools.cached_property
-    def expected(self) -> list[accuracy.Expected]:
-        """For each output, the truth and the error allowed: twice the original's own."""
-        site, values = self.site, self.copies[0]
-        if site.match.required:
-            problem = site.describe(values)
-            plain, precise = site.finish(operation_of(problem).reference(problem), values), None
-        else:
-            plain, precise = self.original(*values), self._in_fp32(values)
-        own = dict(enumerate(operation_of(site.problem).comparisons))
-        held = site.match.results or range(len(plain))
-        return accuracy.expectations(plain, precise, [own.get(i, accuracy.by_dtype) for i in held])
-
-    def _in_fp32(self, values: Sequence[Any]) -> Tensors | None:
-        """None for nodes that mean something else in fp32, such as those that reinterpret bits."""
-        module, _ = self._extract(self.site.match.outputs)
-        for node in module.graph.nodes:
-            node.args, node.kwargs = _torch.tree_map_only(
-                torch.dtype,
-                lambda x: torch.float32 if x in HALVES else x,
-                (node.args, dict(node.kwargs)),
-            )
-        module.recompile()
-        try:
-            return module(*_torch.tree_map_only(Tensor, accuracy.widened, values))
-        except Exception:
-            return None
+    def truth(self) -> Truth:
+        return Truth(self.site, self.copies[0])

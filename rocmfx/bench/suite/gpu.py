@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocmfx.bench import replays
 from rocmfx.bench.suite import workers
 from rocmfx.checks import timing
 
@@ -17,7 +18,7 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def least_us(calls: list[Callable[[], Any]]) -> float:
-    return min(timing.time_calls(calls).device for _ in range(3))
+    return min(replays.time_replayed(calls).device for _ in range(3))
 
 
 def moving_us(nbytes: int) -> float:

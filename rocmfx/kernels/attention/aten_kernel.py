@@ -21,6 +21,7 @@ _LIFT = 2.0**-29  # brings the lowest float above the floor, and rounds nothing
 
 class Sdpa(Kernel[Attention]):
     name = "aten.sdpa"
+    stands_in_for_inductor = True
 
     def is_relevant(self, problem: Attention, target: Target) -> bool:
         return target.vendor != "cpu" and not problem.is_fused_already and not _why_not(problem)

@@ -46,6 +46,8 @@ def _sdpa(node: Node) -> Found:
     q_lead, k_lead = (x.lead_sizes(value(x.node)) for x in (q, k))
     if not same([b if reading.is_one(a) else a for a, b in zip(q_lead, k_lead)], shape[:-2]):
         raise NearMiss("its scores are shared by several batches or heads of V")
+    if not same(*(value(x.node).shape[-2:-1] for x in (k, v))):  # SDPA itself adds no guard on it
+        raise NearMiss("K and V have different lengths")
     scale = None if given["scale"] is None else float(nodes.constant(given["scale"], "scale"))
     read = scores.Scores(Inputs(), scale)
     if (mask := given["attn_mask"]) is not None:

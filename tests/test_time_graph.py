@@ -90,4 +90,4 @@ def test_a_rehearsal_uses_up_no_random_numbers(whole, layer):
     state = torch.get_rng_state()
     got = compiled(noisy, select="measure")(x)[1]
     torch.set_rng_state(state)
-    assert whole.timed and torch.equal(got, noisy(x)[1])
+    assert not whole.timed and torch.equal(got, noisy(x)[1])
