@@ -126,7 +126,11 @@ class Backend:
         )
         may_repeat = not (options.strict or any(map(captured.writers_of, captured.inputs)))
         may_repeat &= not captured.communicates  # the other ranks would not repeat it
-        return fallback.guarded(compiled, graph, settings, self.record, may_repeat), report
+        has_packs = any(each.recipe.nbytes for each in captured.packs)
+        guarded = fallback.guarded(
+            compiled, graph, settings, self.record, may_repeat=may_repeat, has_packs=has_packs
+        )
+        return guarded, report
 
 
 def _holds(captured: Captured, *ops: Any) -> bool:

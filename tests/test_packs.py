@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import rocmfx
-from rocmfx._torch import foreach, writes
+from rocmfx._torch import silent_writes, writes
 from rocmfx.runtime import packs
 from tests.support import applied, assert_as_accurate, check, compiled, normal, refused
 
@@ -91,7 +91,7 @@ def test_the_next_call_is_right_after_each_kind_of_write(setup):
 
 
 def test_foreach_ops_give_the_same_results_once_their_writes_are_exposed():
-    foreach.expose_writes()
+    silent_writes.expose(torch.device("cuda"))
     weight = nn.Parameter(torch.ones(4))
     assert writes.watch(weight)
     torch._foreach_add_([weight], [torch.ones(4)], alpha=2)

@@ -114,6 +114,8 @@ class Site:
         sources = [node for node in upstream if node.op == "placeholder"]
         if not sources:
             raise NearMiss("its weight is a constant made in the graph, so is not packed")
+        if not self.match.required and any(map(_is_widened, weights)):
+            raise NearMiss("the graph widens its weight, so a packed copy would undo the saving")
         steps = [node for node in upstream if node.op != "placeholder"]
         first, _ = regions.extract(self.captured.module, sources, steps, weights)
         key = hashlib.sha256((first.code + last.code).encode()).hexdigest()
@@ -146,6 +148,19 @@ class Site:
             # Any kernel that reads a weight clears the flag by which its pack watches it.
             raise NearMiss("its weight has other uses in this graph, so is not packed")
         return upstream
+
+
+def _is_widened(weight: Node) -> bool:
+    """Whether it takes more memory than all that it is computed from, as a decoded weight does."""
+
+    def nbytes(node: Node) -> int:
+        values = _torch.tree_leaves(node.meta["val"])
+        parts = [part for x in values if isinstance(x, Tensor) for part in _torch.inner_tensors(x)]
+        return sum(on_meta(part).nbytes for part in parts)
+
+    upstream = regions.ancestors([weight], lambda node: True, regions.all_operands)
+    sources = [node for node in upstream if node.op == "placeholder"]
+    return bool(sources) and nbytes(weight) > sum(map(nbytes, sources))
 
 
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:

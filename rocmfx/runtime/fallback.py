@@ -15,6 +15,7 @@ from rocmfx.reporting.decisions import Report, handed_on
 from rocmfx.runtime import packs
 
 _OVER_BUDGET = "the packs of some blocks that share this graph do not fit: raise max_packed_bytes"
+_OUT_OF_MEMORY = "a call ran out of memory beside its packs: lower max_packed_bytes"
 _PACKAGE = Path(__file__).parents[1]
 _KERNELS = str(_PACKAGE / "kernels"), str(_PACKAGE / "runtime" / "launch_cache.py")
 
@@ -24,11 +25,14 @@ def guarded(
     original: GraphModule,
     settings: inductor.Settings,
     record: Callable[[Report], None],
+    *,
     may_repeat: bool,
+    has_packs: bool,
 ) -> Callable[..., Any]:
     """`compiled`, but Inductor's `original` for weights that there is no room to pack.
 
-    If a call `may_repeat`, `original` also takes over for good once a kernel or a pack raises.
+    If a call `may_repeat`, `original` also takes over for good once a kernel or a pack raises, or
+    once a graph that `has_packs` runs out of memory.
     """
     current = compiled
 
@@ -51,6 +55,11 @@ def guarded(
             if not may_repeat:
                 raise failure.error from None
             instead = current = hand_on(messages.failed(failure.error, strict=False))
+        except torch.OutOfMemoryError:  # without packs, it would not fit under Inductor either
+            if not (may_repeat and has_packs and current is compiled):
+                raise
+            packs.free_memory()
+            instead = current = hand_on(_OUT_OF_MEMORY)
         except Exception as error:
             if not (may_repeat and _is_ours(error)):
                 raise
@@ -61,7 +70,5 @@ def guarded(
 
 
 def _is_ours(error: Exception) -> bool:
-    if isinstance(error, torch.OutOfMemoryError):  # a kernel's output would not fit Inductor either
-        return False
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code.co_filename.startswith(_KERNELS) for frame, _ in frames)

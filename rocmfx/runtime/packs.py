@@ -1,7 +1,7 @@
 """Packs: copies derived from weights, which follow them.
 
-A weight's storage carries torch's copy-on-write flag, which any write clears. Each call checks
-the flags of the weights that it was really given, and repacks in place where one is gone.
+Each call checks the weights that it was really given, and repacks in place where one may have
+been written to. `watching.py` sees the writes.
 """
 
 import functools
@@ -9,7 +9,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,16 @@ import torch
 from torch import Tensor
 
 from rocmfx import _torch, messages, strided
-from rocmfx._torch import foreach, writes
+from rocmfx._torch import writes
+from rocmfx.runtime import watching
+from rocmfx.runtime.watching import Watch
 
 Tensors = tuple[Tensor, ...]
 
+_CAPTURED_STALE = (
+    "a CUDA graph was captured before the packed weights were up to date, so every replay packs "
+    "them. Results are right but slow: call the model once before capturing it."
+)
 _CALLS_BEFORE_WARNING = 16
 _PADDING = 512  # bytes of a storage that may lie unused
 
@@ -35,22 +41,17 @@ class Recipe:
 
 
 @dataclass
-class _Watched:
-    write_count: int = 0
-    """How often the flag was found cleared. One flag serves many packs, so it is counted."""
-    packs: set[tuple[Any, ...]] = field(default_factory=set)
-
-
-@dataclass
 class _Pack:
     tensors: Tensors
-    stamp: object
     recipe: Recipe
-    sources: list[Callable[[], Tensor | None]]
+    stamp: object = None
+    """Its weights' counts of writes and version counters, when it was made."""
+    sources: list[Callable[[], Tensor | None]] = field(default_factory=list)
+    is_captured: bool = False
 
 
 _lock = threading.RLock()
-_watched: dict[int, _Watched] = {}  # by the id of a storage, for as long as it lives
+_watches: dict[int, Watch] = {}  # by the id of a storage, for as long as it lives
 _packs: dict[tuple[Any, ...], _Pack] = {}
 _ruled_out = weakref.WeakKeyDictionary[torch.UntypedStorage, str]()
 _lookups: weakref.WeakSet["Lookup"] = weakref.WeakSet()
@@ -81,8 +82,7 @@ def why_unwatchable(weight: Tensor) -> str | None:
         if part.untyped_storage().nbytes() > strided.footprint(part) + _PADDING:
             # The flag is the storage's, so reading a neighbour would look like a write.
             return "its weight is a slice of a larger buffer, so is not packed: clone it"
-        is_known = id(part.untyped_storage()) in _watched
-        if not (_watch(part) if is_known else writes.can_watch(part)):
+        if not (writes.is_unwritten(part) or writes.can_watch(part)):
             return (
                 "its weight is memory-mapped, shared or owned by NumPy, "
                 "so a packed copy could go stale: clone it"
@@ -102,25 +102,23 @@ def exists(recipe: Recipe, weights: Sequence[Tensor]) -> bool:
 def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
     """`recipe.make(*weights)`, computed again only if a weight may have changed."""
     parts = _parts(weights)
+    device, key = parts[0].device, _key(recipe, parts)
     with _lock:
-        watching = [_watch(part) for part in parts]
-        records = [_watched[id(part.untyped_storage())] for part in parts]
-        stamp = [record.write_count for record in records], writes.versions(parts)
-        key = _key(recipe, parts)
-        if (pack := _packs.get(key)) is None:
-            if parts[0].is_cuda:
-                foreach.expose_writes()
-            pack = _packs[key] = _Pack(_make(recipe, weights), stamp, recipe, [])
-            for record in records:
-                record.packs.add(key)
-        elif pack.stamp != stamp or not all(watching):
-            _repack(pack, weights)
-        else:
+        stamp = [_look(part).write_count for part in parts], writes.versions(parts)
+        if (pack := _packs.get(key)) is not None and pack.stamp == stamp:
+            pack.is_captured |= watching.is_capturing(device)
             return pack.tensors
-        pack.sources = list(map(_reference, weights))
-        # A recipe that launches a kernel clears the flag just by reading.
-        watching = [_watch(part) for part in parts]
-        pack.stamp = [record.write_count for record in records], writes.versions(parts)
+        if watching.is_capturing(device):  # the work will not be done until that graph is replayed
+            messages.warn_once("capture", _CAPTURED_STALE)
+            return _make(recipe, weights)
+        if pack is None:
+            pack = _Pack(_make(recipe, weights), recipe)
+        else:
+            watching.wait_for(device)  # for the write, and for calls that still read the pack
+            _repack(pack, weights)
+        if device.type == "cuda":  # the next call may come on another stream
+            torch.cuda.current_stream(device).synchronize()
+        pack.stamp, pack.sources, _packs[key] = stamp, list(map(_reference, weights)), pack
         return pack.tensors
 
 
@@ -145,13 +143,26 @@ def checkpoint() -> Callable[[], None]:
     with _lock:
         before = set(_packs)
 
-    def discard() -> None:
-        with _lock:
-            for key in _packs.keys() - before:
-                del _packs[key]
-            _forget_lookups()
+    return lambda: _discard(_packs.keys() - before)
 
-    return discard
+
+def free_memory() -> None:
+    """Free every pack that only buys speed, unless a user's CUDA graph may hold its address."""
+    with _lock:
+        spare = {key: x for key, x in list(_packs.items()) if x.recipe.nbytes and not x.is_captured}
+        for device in {pack.tensors[0].device for pack in spare.values()}:
+            watching.wait_for(device)
+        _discard(spare)
+
+
+@dataclass(frozen=True)
+class _Found:
+    """One call's packs, which serve the next if its weights are at the same addresses."""
+
+    tensors: Tensors
+    versions: list[int]
+    unsettled: list[Watch]
+    """Those with possible writers. There are seldom any."""
 
 
 class Lookup:
@@ -168,7 +179,7 @@ class Lookup:
         positions = sorted({position for _, sources in wanted for position in sources})
         self._weights = picker(positions)
         self._has_wrappers = not all(map(_torch.is_plain, self._weights(example)))
-        self._known: dict[tuple[object, ...], tuple[list[int], Tensors]] = {}
+        self._known: dict[tuple[object, ...], _Found] = {}
         self._misses = 0
         _lookups.add(self)
 
@@ -176,22 +187,27 @@ class Lookup:
         # This runs for every weight on every call, so the loops stay inside `map`.
         parts = _parts(self._weights(args)) if self._has_wrappers else self._weights(args)
         addresses = writes.addresses(parts)
-        known = self._known.get(addresses)
-        if known and all(map(writes.is_unwritten, parts)) and known[0] == writes.versions(parts):
+        is_capturing = watching.is_capturing(parts[0].device)
+        is_unwritten, versions = all(map(writes.is_unwritten, parts)), writes.versions(parts)
+        known = self._known.get(addresses) if is_unwritten and not is_capturing else None
+        is_current = known and known.versions == versions
+        if known and is_current and not any(map(Watch.has_lost_a_writer, known.unsettled)):
             self._misses = 0
-            return known[1]
+            return known.tensors
         with _lock:
             calls = [(recipe, [args[i] for i in sources]) for recipe, sources in self._wanted]
             needed = sum(recipe.nbytes for recipe, weights in calls if not exists(recipe, weights))
             if needed and total_bytes() + needed > self._limit:  # as when many blocks share a graph
                 raise OverBudget
-            stale = not all(map(writes.is_unwritten, parts))
             try:
                 tensors = tuple(tensor for call in calls for tensor in packed(*call))
             except Exception as error:
                 raise Failed(error) from error
-            self._known[addresses] = writes.versions(parts), tensors
-        self._misses += stale
+            unsettled = [_watches[id(part.untyped_storage())] for part in parts]
+            unsettled = [watch for watch in unsettled if watch.possible_writers]
+            if not is_capturing:
+                self._known[addresses] = _Found(tensors, versions, unsettled)
+        self._misses += not is_unwritten
         if self._misses == _CALLS_BEFORE_WARNING:
             messages.warn_once(
                 "repacking",
@@ -232,10 +248,8 @@ def _reference(weight: Tensor) -> Callable[[], Tensor | None]:
 
 def _make(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
     with torch.inference_mode(False), torch.no_grad(), _torch.without_autocast():
-        sources = _torch.storages(weights)
-        made = recipe.make(*(weight.detach() for weight in weights))
-        # A view of its weight would keep that alive for ever.
-        return tuple(x.clone() if _torch.storages(x) & sources else x for x in made)
+        # From copies, since a kernel that reads a weight clears its flag just as a write does.
+        return tuple(recipe.make(*map(strided.copy_of, weights)))
 
 
 def _repack(pack: _Pack, weights: Sequence[Tensor]) -> None:
@@ -244,44 +258,29 @@ def _repack(pack: _Pack, weights: Sequence[Tensor]) -> None:
         kept.copy_(fresh)
 
 
-def _watch(tensor: Tensor) -> bool:
-    """Count a write if there may have been one, and be ready to see the next."""
+def _look(tensor: Tensor) -> Watch:
+    """Bring the count of a tensor's writes up to date."""
     storage = tensor.untyped_storage()
-    with _lock:
-        if (record := _watched.get(id(storage))) is None:
-            record = _watched[id(storage)] = _Watched()
-            weakref.finalize(storage, _release, id(storage), tensor.device).atexit = False
-            storage.resize_ = functools.partial(_resize, weakref.ref(storage))  # type: ignore[method-assign]
-        elif writes.is_unwritten(tensor):
-            return True
-        record.write_count += 1
-        if record.packs:
-            _forget_lookups()
-        return writes.watch(tensor)
+    if (watch := _watches.get(id(storage))) is None:
+        watch = _watches[id(storage)] = Watch(storage, functools.partial(_release, id(storage)))
+    elif watch.is_stale(tensor):
+        _forget_lookups()  # first, since other threads read them and the flag without the lock
+    watch.look(tensor)
+    return watch
 
 
-def _release(storage_id: int, device: torch.device) -> None:
-    """Runs just before a watched storage is freed."""
-    _finish_reads(device)
+def _release(storage_id: int) -> None:
+    """Free the packs of a storage that is going."""
     with _lock:
-        for key in _watched.pop(storage_id).packs:
+        del _watches[storage_id]
+        _discard(key for key in list(_packs) if any(x[0] == storage_id for x in key[1:]))
+
+
+def _discard(keys: Iterable[tuple[Any, ...]]) -> None:
+    with _lock:
+        for key in list(keys):
             _packs.pop(key, None)
         _forget_lookups()
-
-
-def _resize(reference: Callable[[], Any], nbytes: int) -> Any:
-    """Offloading frees a weight by resizing its storage, which torch 2.14 botches if flagged."""
-    storage = reference()
-    _finish_reads(storage.device)
-    storage.data_ptr()  # clears the flag
-    return type(storage).resize_(storage, nbytes)
-
-
-def _finish_reads(device: torch.device) -> None:
-    # The allocator ignores `record_stream` for flagged memory, and would hand it out while
-    # another stream still reads it.
-    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.synchronize(device)
 
 
 def _forget_lookups() -> None:

@@ -1,0 +1,82 @@
+"""Counting the writes to a weight. Any write clears the copy-on-write flag of its storage.
+
+Nothing here takes a lock: `packs.py` holds its own around every call.
+"""
+
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocmfx._torch import silent_writes, writes
+
+# torch does not expect two threads to clear one flag at the same moment. So while there are other
+# threads, a weight that is written over and over has its flag set only now and then.
+_BURST, _SECONDS_BETWEEN = 8, 0.5
+
+
+class Watch:
+    """One storage's record. `on_free` is called just before the storage is freed."""
+
+    def __init__(self, storage: torch.UntypedStorage, on_free: Callable[[], None]) -> None:
+        self.write_count = 0
+        """One flag serves many packs, so the times that it was found clear are counted."""
+        self.possible_writers = 0
+        """The tensors on this storage when the flag was set, if another thread may have been
+        writing through one. That write cleared the flag before it was set, and ends unseen."""
+        self._storage, self._rested = weakref.ref(storage), 0.0
+        silent_writes.expose(storage.device)
+        weakref.finalize(storage, _free, storage.device, on_free).atexit = False
+        storage.resize_ = functools.partial(_resize, self._storage)  # type: ignore[method-assign]
+
+    def look(self, tensor: Tensor) -> None:
+        """Count a write if there may have been one, and get ready to see the next."""
+        if not self.is_stale(tensor):
+            return
+        self.write_count += 1
+        is_alone, now = threading.active_count() == 1, time.monotonic()
+        if not writes.is_unwritten(tensor) and (is_alone or now >= self._rested):
+            self._rested = max(self._rested, now - _BURST * _SECONDS_BETWEEN) + _SECONDS_BETWEEN
+            self._rested = min(self._rested, now + _SECONDS_BETWEEN)
+            writes.watch(tensor)
+        holders = writes.holders(tensor.untyped_storage())
+        self.possible_writers = 0 if is_alone or holders == 1 else holders
+
+    def is_stale(self, tensor: Tensor) -> bool:
+        return not (self.write_count and writes.is_unwritten(tensor)) or self.has_lost_a_writer()
+
+    def has_lost_a_writer(self) -> bool:
+        """Whether one of the `possible_writers` has gone, as `weight.data` does after a write."""
+        storage = self._storage() if self.possible_writers else None
+        return storage is not None and writes.holders(storage) < self.possible_writers
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on this device is being recorded in a CUDA graph, and not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def wait_for(device: torch.device) -> None:
+    """Let every stream finish what it has been given."""
+    if device.type == "cuda" and not is_capturing(device):
+        torch.cuda.synchronize(device)
+
+
+def _free(device: torch.device, on_free: Callable[[], None]) -> None:
+    # The allocator ignores `record_stream` for flagged memory, and would hand it out while
+    # another stream still reads it.
+    wait_for(device)
+    on_free()
+
+
+def _resize(reference: Callable[[], Any], nbytes: int) -> Any:
+    """Offloading frees a weight by resizing its storage, which does not pass the dispatcher."""
+    storage = reference()
+    wait_for(storage.device)
+    storage.data_ptr()  # clears the flag
+    return type(storage).resize_(storage, nbytes)
