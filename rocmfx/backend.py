@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -10,7 +11,9 @@ from torch.fx import GraphModule
 from rocmfx import _torch, messages
 from rocmfx._torch import dynamo, inductor, retrace, shards
 from rocmfx.graph.capture import Captured, capture
-from rocmfx.options import Options, read_options
+from rocmfx.options import Options, Variables, current_variables, read_options
+from rocmfx.passes import nodes
+from rocmfx.passes.attention import SOFTMAXES
 from rocmfx.reporting import decisions
 from rocmfx.reporting.decisions import Report, handed_on
 from rocmfx.reporting.dumps import Dump
@@ -33,21 +36,36 @@ def collecting_seldom() -> Iterator[None]:
         gc.set_threshold(youngest, *older)
 
 
+@dataclass(frozen=True, eq=False)
 class Backend:
-    """`compiler` takes each graph after rocmfx, and `record` takes what was decided for it.
-
-    With `dry_run`, decisions are made for that target and nothing is rewritten for real.
-    """
+    """Dynamo lets models share compiled code where their backends are equal."""
 
     __name__ = "rocmfx"
 
-    def __init__(
-        self,
-        compiler: Compiler = inductor.compile_graph,
-        record: Callable[[Report], None] = decisions.record,
-        dry_run: Target | None = None,
-    ) -> None:
-        self.compiler, self.record, self.dry_run = compiler, record, dry_run
+    compiler: Compiler = inductor.compile_graph
+    """Takes each graph after rocmfx."""
+    record: Callable[[Report], None] = decisions.record
+    """Takes what was decided for each graph."""
+    dry_run: Target | None = None
+    """If given, decisions are made for this target, and nothing is rewritten for real."""
+    variables: Variables | None = None
+    """The environment at its model's first call. None until then."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and vars(self._settled()) == vars(other._settled())
+
+    def __hash__(self) -> int:
+        return hash(self.dry_run)
+
+    def _settled(self) -> "Backend":
+        """This backend with its variables read, which its model keeps from then on."""
+        if self.variables is not None:
+            return self
+        settled = replace(self, variables=current_variables())
+        with contextlib.suppress(ValueError):  # a mistake can be put right before the next call
+            read_options(environment=settled.variables)
+            dynamo.replace_backend(self, settled)
+        return settled
 
     @collecting_seldom()
     def __call__(
@@ -58,7 +76,8 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Compiled:
-        chosen = read_options({**({"mode": mode} if mode else {}), **(options or {})})
+        given = {**({"mode": mode} if mode else {}), **(options or {})}
+        chosen = read_options(given, self._settled().variables)
         settings, dump = inductor.settings_for(chosen.mode, chosen.inductor), Dump(chosen.dump_dir)
         dump.graph("0_dynamo", graph)
         try:
@@ -88,7 +107,6 @@ class Backend:
     ) -> tuple[Compiled, Report]:
         # These import Triton. Without it, that is a failure to fall back from like any other.
         from rocmfx.graph import rewrite
-        from rocmfx.passes.attention import SOFTMAXES
         from rocmfx.pipeline import Pipeline
         from rocmfx.runtime import fallback
         from rocmfx.selection import time_graph
@@ -99,12 +117,17 @@ class Backend:
             raise _torch.Uncapturable(
                 "Inductor's freezing makes constants of the weights: turn it off"
             )
+        if inductor.saves_graphs():
+            raise _torch.Uncapturable(
+                "it is compiled ahead of time, and only Inductor's own graphs can be saved: "
+                "call the compiled model instead"
+            )
         captured = capture(graph, inputs)
         if captured.communicates and (reason := shards.why_ranks_must_agree(settings)):
             raise _torch.Uncapturable(reason)
         measurer = Measurer(options, settings)
         pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
-        holds_softmax = _holds(captured, *SOFTMAXES)  # the original may yet be wanted
+        holds_softmax = _holds(captured, options, SOFTMAXES)  # the original may yet be wanted
         report = pipeline.run()
         if not report.decisions:
             report.decisions.append(handed_on("it holds nothing that an enabled pass looks for"))
@@ -133,8 +156,10 @@ class Backend:
         return guarded, report
 
 
-def _holds(captured: Captured, *ops: Any) -> bool:
-    return any(captured.module.graph.find_nodes(op="call_function", target=op) for op in ops)
+def _holds(captured: Captured, options: Options, ops: Sequence[Any]) -> bool:
+    """Whether one of these ops is called outside the modules that are excluded."""
+    calls = (captured.module.graph.find_nodes(op="call_function", target=op) for op in ops)
+    return any(nodes.excluding(node, options) is None for found in calls for node in found)
 
 
 def _reason_for(error: Exception, options: Options) -> str:

@@ -31,6 +31,11 @@ Reader = Callable[[Any, str], Any]
 """From what was typed, and the name under which it was typed, to the option's value."""
 
 
+def _unquoted(text: str) -> str:
+    """Without the quotes around it, which an env file or a second shell leaves in."""
+    return re.sub(r"""\A(['"])((?:(?!\1).)*)\1\Z""", r"\2", text.strip()).strip()
+
+
 def _word(given: Any) -> str:
     return str(given).strip().strip("'\"").lower()
 
@@ -72,7 +77,7 @@ def _texts(given: Any, name: str, separators: str = ",") -> tuple[str, ...]:
         given = re.split(f"[{separators}]", given)
     if not isinstance(given, list | tuple | set) or not all(isinstance(x, str) for x in given):
         raise ValueError(f"rocmfx: {name} must be a list of strings, not {given!r}")
-    return tuple(filter(None, (text.strip() for text in given)))
+    return tuple(filter(None, map(_unquoted, given)))
 
 
 def _as_list(text: str) -> list[Any] | str:
@@ -107,8 +112,8 @@ def _folder(given: Any, name: str) -> Path:
 def _inductor(given: Any, name: str) -> dict[str, Any]:
     from rocmfx._torch.inductor import list_options
 
-    if isinstance(given, str) and re.match(r"\s*[\w.]+\s*=", given):
-        pairs = (pair.partition("=") for pair in _texts(given, name))
+    if isinstance(given, str) and re.match(r"\s*[\w.-]+\s*=", given):
+        pairs = (x.partition("=") for x in re.split(r",\s*(?=[\w.-]+\s*=)", given.rstrip(", ")))
         given = {key: _literal(text) for key, _, text in pairs}
     elif isinstance(given, str):
         given = _literal(given)
@@ -118,7 +123,26 @@ def _inductor(given: Any, name: str) -> dict[str, Any]:
     settings = {str(key).strip().replace("-", "_"): setting for key, setting in given.items()}
     for key in settings.keys() - list_options():
         raise unknown("Inductor option", key, list_options())
-    return settings
+    return {key: _inductor_setting(setting, key) for key, setting in settings.items()}
+
+
+def _inductor_setting(given: Any, key: str) -> Any:
+    """A word as the flag or number that the option takes. Inductor would take "off" for true."""
+    from rocmfx._torch.inductor import types_of
+
+    types, name = types_of(key), f"the Inductor option {key}"
+    if not isinstance(given, str):
+        return given
+    if bool in types and _word(given) in _FLAGS:
+        return _flag(given, name)
+    if str in types or not types:
+        return _unquoted(given)
+    setting = None if _word(given) == "none" else _literal(_unquoted(given))
+    if isinstance(setting, types) or (type(setting) is int and float in types):
+        return setting
+    if bool in types:
+        return _flag(given, name)  # which raises, and names the nearest word
+    raise ValueError(f"rocmfx: {name} takes a value of type {types[0].__name__}, not {given!r}")
 
 
 def _option(default: Any, read: Reader) -> Any:
@@ -156,20 +180,30 @@ def covers(glob: str, module: str) -> bool:
     return glob in paths or any(fnmatch.fnmatchcase(path, glob) for path in (*paths, module + "."))
 
 
-def read_options(given: Mapping[str, Any] | None = None) -> Options:
-    """The options in force: `given` wins over the environment. Bad ones raise ValueError."""
+Variables = tuple[tuple[str, str], ...]
+
+
+def current_variables() -> Variables:
+    """The `ROCMFX_*` variables that are set now, with their values."""
+    return tuple(sorted(pair for pair in os.environ.items() if pair[0].startswith(PREFIX)))
+
+
+def read_options(
+    given: Mapping[str, Any] | None = None, environment: Variables | None = None
+) -> Options:
+    """The options in force: `given` wins over the variables. Bad ones raise ValueError."""
     readers = {option.name: option.metadata["read"] for option in fields(Options)}
     variables = {PREFIX + name.upper(): name for name in readers}
-    typed = {}
-    for variable, text in os.environ.items():
-        if variable.startswith(PREFIX) and variable not in variables:
+    typed: dict[str, tuple[Any, str]] = {}
+    for variable, text in current_variables() if environment is None else environment:
+        if variable not in variables:
             raise unknown("environment variable", variable, variables)
-        if variable in variables and text.strip():
+        if text := _unquoted(text):
             typed[variables[variable]] = text, variable
     for name, setting in (given or {}).items():
         if name not in readers:
             raise _unknown_option(name, readers)
-        typed[name] = setting, name
+        typed[name] = _unquoted(setting) if isinstance(setting, str) else setting, name
     return Options(**{name: readers[name](*pair) for name, pair in typed.items()})
 
 

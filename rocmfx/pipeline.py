@@ -68,7 +68,7 @@ class Pipeline:
                 report.note(f"the {each.name} pass is turned off.")
                 continue
             with self.dump.around(each.name, self.captured.module):
-                places = list(self._places(each))
+                places = [*self._places(each), *self._kept_whole(each)]
                 self._keep_to_budget(places)
                 for place in places:
                     report.decisions += (decisions := _decisions(each.name, place))
@@ -95,6 +95,14 @@ class Pipeline:
             if not (anchor in settled or is_our_glue) and (place := self._look_at(anchor, each)):
                 settled.update(place.covered)
                 yield place
+
+    def _kept_whole(self, each: Pass) -> Iterator[_Place]:
+        """The products of this pass's kind that the retrace could not see into."""
+        names = {op.__name__ for op in each.multiplications}
+        for node in self.captured.module.graph.nodes:
+            kind = node.meta.get(_torch.KEPT_WHOLE)
+            if kind and getattr(node.target, "__name__", node.target) in names:
+                yield _Place(node, f"an operand is a {kind}, not a plain dense tensor")
 
     def _look_at(self, anchor: Node, each: Pass) -> _Place | None:
         """The largest match that a kernel takes, else the refusal of the smallest."""

@@ -187,6 +187,73 @@ def test_marked_regions_are_inlined(layer, function):
     assert applied("linear") == ["triton.linear"]
 
 
+def flipping(flag, x, is_nested=False):
+    """Writes to `x` inside a branch, or inside a branch of a branch."""
+
+    def write(x):
+        return x[1:].logical_not_().sum() if x.dtype == torch.bool else x[1:].mul_(-3).sum()
+
+    branch = (lambda x: flipping(flag, x)) if is_nested else write
+    return torch.cond(flag, branch, lambda x: x.sum(), (x,))
+
+
+@pytest.mark.parametrize("how", ["writes", "writes in a nested branch", "only reads"])
+def test_products_are_not_merged_across_a_write_inside_cond(layer, how):
+    other = copy.deepcopy(layer)
+
+    def function(x, flag):
+        x = x + 1
+        first = layer(x)
+        if how == "only reads":
+            total = torch.cond(flag, lambda x: x.neg().mul_(2).sum(), lambda x: x.sum(), (x,))
+        else:
+            total = flipping(flag, x, is_nested="nested" in how)
+        return first, other(x), total
+
+    x = normal(4, 32)
+    after = x + 1
+    after[1:] *= 1 if how == "only reads" else -3
+    torch.testing.assert_close(compiled(function)(x, torch.tensor(True))[1], other(after))
+    assert bool(applied("merge_linears")) == (how == "only reads")
+
+
+def test_a_masks_summary_is_made_again_after_a_write_inside_cond():
+    def function(q, mask, flag):
+        mask = mask.clone()
+        before = F.scaled_dot_product_attention(q, q, q, mask)
+        total = flipping(flag, mask)
+        return before, F.scaled_dot_product_attention(q, q, q, mask), total
+
+    q, mask = normal(1, 1, 256, 16), (torch.arange(256) < 64).repeat(256, 1)
+    got = compiled(function)(q, mask, torch.tensor(True))[1]
+    mask[1:].logical_not_()
+    torch.testing.assert_close(
+        got, F.scaled_dot_product_attention(q, q, q, mask), atol=0.03, rtol=0
+    )
+    assert len(applied("attention")) == 2
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="no aot_compile")
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_a_graph_compiled_ahead_of_time_goes_to_inductor_and_can_be_saved(
+    needs_gradients, tmp_path
+):
+    x, weight = normal(8, 64), normal(32, 64).requires_grad_(needs_gradients)
+    with torch._dynamo.config.patch(enable_aot_compile=True), torch.enable_grad():
+        run = compiled(rectified, with_inductor=True, fullgraph=True).aot_compile(((x, weight), {}))
+        if not needs_gradients:
+            run.save_compiled_function(str(tmp_path / "saved"))
+            with (tmp_path / "saved").open("rb") as file:
+                run = torch.compiler.load_compiled_function(file)
+        got = run(x, weight)
+    torch.testing.assert_close(got, rectified(x, weight))
+    assert got.requires_grad == needs_gradients and "ahead of time" in refused("graph")[0]
+
+
+def rectified(x, weight):
+    return (x @ weight.T).relu()
+
+
 def test_a_graph_with_cond_keeps_its_other_rewrites(layer):
     def function(layer, x, flag):
         return torch.cond(flag, lambda y: y.abs(), lambda y: -y.abs(), (layer(x),))

@@ -51,3 +51,16 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, aiter, tmp_path, m
         exec(compile(code, str(page), "exec"), scope)
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_released_example_of_a_kernel_still_runs_and_its_operation_is_swept():
+    """`released/` holds it as a717251 had it. It must never be edited."""
+    code = """
+import own_kernel
+from rocmfx.cli import main
+raise SystemExit(main(["kernels", "--target", "gfx942", "--only", "my_tanh"]))
+"""
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "released")))
+    environment = os.environ | {"PYTHONPATH": paths, "ROCMFX_STRICT": "1"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert "Replaced 1 of 1" in output and "tanh_kernel" in output

@@ -1,11 +1,16 @@
+import copy
 import dataclasses
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
+from rocmfx import accuracy
+from rocmfx.backend import Backend
 from rocmfx.options import Options, read_options
 from rocmfx.targets import named
+from tests.support import applied, compiled, normal, refused
 
 
 @pytest.mark.parametrize(
@@ -43,7 +48,24 @@ from rocmfx.targets import named
                 ("1_000", 1000),
             ]
         ),
-        ("dump_dir", "/a b/é", Path("/a b/é")),
+        *(("dump_dir", x, Path("/a b/é")) for x in ("/a b/é", '"/a b/é"', "'/a b/é' ")),
+        ("dump_dir", "/it's", Path("/it's")),
+        *(("exclude", x, ("a", "b.*")) for x in ('"a, b.*"', "'a', 'b.*'", """'["a", "b.*"]'""")),
+        ("select", '""', None),
+        *(
+            ("inductor", x, {"max_autotune": False})
+            for x in (
+                "max_autotune=off",
+                "max-autotune='No'",
+                '"max_autotune=0"',
+                {"max_autotune": "off"},
+            )
+        ),
+        (
+            "inductor",
+            'max_autotune_gemm_backends="ATEN,TRITON", max_fusion_size="8"',
+            {"max_autotune_gemm_backends": "ATEN,TRITON", "max_fusion_size": 8},
+        ),
         *(
             ("inductor", x, {"max_autotune": True})
             for x in (
@@ -82,6 +104,8 @@ def test_options_win_over_the_environment(monkeypatch):
         ({"emulate": "gfx1205"}, "Did you mean 'gfx1250'"),
         ({"mode": "reduce-overhed"}, "Did you mean 'reduce-overhead'"),
         ({"inductor": {"max_autotun": True}}, "Did you mean 'max_autotune'"),
+        ({"inductor": "max_autotune=of"}, "Did you mean 'off'"),
+        ({"inductor": "max_fusion_size=lots"}, "max_fusion_size takes a value of type int"),
         ({"inductor": 3}, "must be a dict"),
         ({"max_autotune": True}, "is an option of Inductor's. Pass it as"),
         ({"max_packed_bytes": "-1"}, "must be a size such as"),
@@ -103,6 +127,40 @@ def test_a_misspelt_variable_names_the_nearest(monkeypatch):
 def test_a_bad_option_stops_torch_compile():
     with pytest.raises(Exception, match="Did you mean 'attention'"):
         torch.compile(torch.sin, backend="rocmfx", options={"atention": 0})(torch.ones(2))
+
+
+def is_quantised(run, layer):
+    x = normal(4, 64)
+    return accuracy.error(run(x), layer(x)) > 0.03
+
+
+@pytest.mark.parametrize("order", [("mxfp4_w4a16", ""), ("", "mxfp4_w4a16")])
+def test_each_model_keeps_the_variables_of_its_first_call(order, monkeypatch):
+    backend, models = Backend(lambda graph, inputs, settings: graph.forward), []
+    for value in order:
+        monkeypatch.setenv("ROCMFX_QUANTIZE", value)
+        for _ in range(2):  # the second shares the first's code
+            layer = nn.Linear(64, 64, dtype=torch.bfloat16)
+            models.append((torch.compile(layer, backend=backend), layer, bool(value)))
+            assert is_quantised(*models[-1][:2]) == bool(value)
+    assert all(is_quantised(run, layer) == expected for run, layer, expected in models)
+    assert len(applied("linear_4bit")) == len(refused("linear")) == 1
+
+
+def test_a_mistaken_variable_can_be_put_right(monkeypatch):
+    run = compiled(lambda x: x + 1)
+    monkeypatch.setenv("ROCMFX_LINEAR", "flase")
+    with pytest.raises(Exception, match="Did you mean 'false'"):
+        run(torch.ones(1))
+    monkeypatch.setenv("ROCMFX_LINEAR", "false")
+    assert run(torch.ones(1)) == 2
+
+
+def test_deep_copies_of_a_compiled_model_share_its_code():
+    run = compiled(nn.Linear(64, 64, dtype=torch.bfloat16), fullgraph=True)
+    for model in (copy.deepcopy(run), run, *(copy.deepcopy(run) for _ in range(10))):
+        model(normal(4, 64))
+    assert len(applied("linear")) == 1
 
 
 def test_every_option_is_in_the_manual():

@@ -85,7 +85,7 @@ def imports(folder):
     ("folder", "forbidden"),
     [
         ("passes", ("rocmfx.kernels", "rocmfx.targets", "rocmfx._triton", "triton")),
-        ("kernels", ("rocmfx.passes", "rocmfx.capture", "rocmfx.options", "torch.fx")),
+        ("kernels", ("rocmfx.passes", "rocmfx.graph", "rocmfx.options", "torch.fx")),
         ("problems", ("rocmfx.passes", "rocmfx.kernels", "rocmfx.targets", "torch.fx", "triton")),
     ],
 )
@@ -100,3 +100,12 @@ def test_private_modules_are_imported_in_one_place_each():
 
     found = [x for x in imports("") if is_private(x[1])]
     assert found and [x for x in found if x[0].parts[1] != "_" + x[1].split(".")[0]] == []
+
+
+def test_importing_the_passes_loads_no_kernel_and_few_files_lie_loose():
+    code = """
+import sys, rocmfx.passes.registry
+print([name for name in sys.modules if name.startswith(("rocmfx.kernels", "rocmfx._triton"))])
+"""
+    assert run(sys.executable, "-c", code).strip() == "[]"
+    assert sum(path.is_file() for path in (ROOT / "rocmfx").iterdir()) <= 14

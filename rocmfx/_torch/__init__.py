@@ -6,7 +6,7 @@ This file reads nodes and tensors. Each module beside it has one other job.
 import contextlib
 import contextvars
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -35,6 +35,9 @@ without_autocast = torch._C._DisableAutocast
 
 spin = torch.cuda._sleep
 """Queue a kernel that only waits, for this many cycles of the GPU's clock."""
+
+KEPT_WHOLE, MAY_WRITE = "rocmfx_kept_whole", "rocmfx_may_write"
+"""Keys in `Node.meta` of a call on a subclass: its name, and whether an operand is written to."""
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZE_OPS = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
@@ -78,9 +81,9 @@ def operands_read(node: Node) -> list[Node]:
 def operands_written(node: Node) -> list[Node]:
     """The tensors that this node may change in place."""
     if isinstance(node.target, HigherOrderOperator):
-        return node.all_input_nodes if "mutation" in node.target.name() else []
+        return _written_inside(node)
     if (op := op_of(node)) is None:
-        return []
+        return node.all_input_nodes if node.meta.get(MAY_WRITE) else []
     written = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
     if "_norm" in op.name() and not written:  # most schemas do not admit to updating statistics
         given = bind_arguments(node)
@@ -92,10 +95,29 @@ def operands_written(node: Node) -> list[Node]:
     return [x for x in tree_leaves([given[name] for name in written]) if isinstance(x, Node)]
 
 
+def _written_inside(node: Node) -> list[Node]:
+    """All the operands of a higher-order op, if it or a graph that it runs writes to an input."""
+
+    def writes_input(module: GraphModule) -> bool:
+        def memory(nodes: Iterable[Node]) -> set[StorageWeakRef]:
+            return storages([each.meta.get("val") for each in nodes])
+
+        written = memory(x for each in module.graph.nodes for x in operands_written(each))
+        return bool(written & memory(module.graph.find_nodes(op="placeholder")))
+
+    owner = node.graph.owning_module
+    held = (getattr(owner, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr")
+    branches = (each for each in held if isinstance(each, GraphModule))
+    does_write = "mutation" in node.target.name() or any(map(writes_input, branches))  # type: ignore[union-attr]
+    return [x for x in node.all_input_nodes if x.op != "get_attr"] if does_write else []
+
+
 def is_pure(node: Node) -> bool:
     """Whether the node only computes its value, and the same one each time."""
     if node.op != "call_function":
         return node.op == "get_attr"
+    if KEPT_WHOLE in node.meta or isinstance(node.target, HigherOrderOperator):
+        return False
     if (op := op_of(node)) is None:  # arithmetic on sizes, and getitem
         return node.target.__module__ in ("_operator", "operator", "math") or (
             is_symbolic(node.meta.get("val"))

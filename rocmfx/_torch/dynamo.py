@@ -86,6 +86,16 @@ def _modules_being_called() -> list[nn.Module]:
     return found
 
 
+def replace_backend(old: object, new: Callable[..., Any]) -> None:
+    """In the result of torch.compile that is calling or comparing `old`, put `new` in its place."""
+    wrapper, frame = torch._TorchCompileWrapper, inspect.currentframe()
+    while frame and frame.f_code not in (wrapper.__call__.__code__, wrapper.__eq__.__code__):
+        frame = frame.f_back
+    for each in frame.f_locals.values() if frame else ():
+        if type(each) is wrapper and each.compiler_fn is old:
+            each.compiler_fn = new
+
+
 def is_evaluating() -> bool:
     """Whether the frame being compiled belongs to a model in eval mode."""
     in_reach = [*_modules_being_called(), *InstructionTranslator.current_tx().f_locals.values()]

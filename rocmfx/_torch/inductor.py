@@ -4,6 +4,8 @@ import contextlib
 import functools
 import hashlib
 import sys
+import types
+import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,8 +29,29 @@ def settings_for(mode: str | None, overrides: Settings | None) -> dict[str, Any]
     return {**_inductor.list_mode_options(mode or "default"), **(overrides or {})}
 
 
+def types_of(option: str) -> tuple[type, ...]:
+    """Those that one of Inductor's options takes. None are given if it takes anything."""
+
+    def members(hint: Any) -> list[Any]:
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if origin is typing.Literal:
+            return list(map(type, arguments))
+        if origin in (typing.Union, types.UnionType):
+            return [member for each in arguments for member in members(each)]
+        return [origin or hint]
+
+    found = members(config.get_type(option))
+    is_known = all(isinstance(x, type) and x is not Any for x in found)
+    return tuple(found) if is_known and found != [type(None)] else ()
+
+
 def freezes(settings: Settings) -> bool:
     return bool(settings.get("freezing", config.freezing))
+
+
+def saves_graphs() -> bool:
+    """Whether this compile's result has to be Inductor's own, which torch knows how to save."""
+    return bool(torch._functorch.config.bundled_autograd_cache)
 
 
 def uses_cuda_graphs(settings: Settings) -> bool:

@@ -24,7 +24,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
-from rocmfx._torch import Uncapturable, name_literals, shards, surely
+from rocmfx._torch import Uncapturable, name_literals, shards, subclasses, surely
 
 aten = torch.ops.aten
 
@@ -65,14 +65,8 @@ def retrace(
         return mode.from_tensor(tensor, symbolic_context=context, source=source)
 
     fakes, boundary = [shards.stand_in(x, fake) for x in inputs], shards.Boundary(inputs)
-    notes = _Notes()
-
-    def run(*_: Any) -> Any:  # the tracer knows its arguments again inside `fakes`
-        return boundary.flatten(_Retracer(captured, notes).run(*fakes))
-
-    restoring = torch.set_grad_enabled(torch.is_grad_enabled())  # the graph may leave it changed
-    with restoring, mode, enable_python_dispatcher(), preserve_node_meta():
-        module = proxy_tensor.make_fx(run, pre_dispatch=True)(*boundary.inputs(fakes))
+    with mode, enable_python_dispatcher(), preserve_node_meta():
+        module, notes = _traced(captured, fakes, boundary)
     is_trainable = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
     if notes.lowered and notes.records_gradients and is_trainable:
         raise Uncapturable(  # below the dispatcher, `detach` and `no_grad` leave no trace
@@ -92,6 +86,28 @@ def retrace(
         new._dynamo_source = shards.source_of(old, given)
         new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
     return module, mode, boundary
+
+
+def _traced(
+    captured: GraphModule, fakes: Sequence[Any], boundary: shards.Boundary
+) -> tuple[GraphModule, "_Notes"]:
+    """It starts again for each subclass that turns out to need its calls kept whole."""
+    values = [node.meta.get("example_value") for node in captured.graph.nodes]
+    nested = [x for x in tree_leaves(values) if isinstance(x, Tensor) and x.is_nested]
+    # The tracer does not see a subclass being made, nor can we count a nested tensor's sizes.
+    made = subclasses.types_in(values) - subclasses.types_in(fakes)
+    kept_whole = subclasses.types_in(nested) | made
+
+    def run(*_: Any) -> Any:  # the tracer knows its arguments again inside `fakes`
+        return boundary.flatten(_Retracer(captured, notes).run(*fakes))
+
+    while True:
+        notes = _Notes(kept_whole)
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):  # the graph may change it
+                return proxy_tensor.make_fx(run, pre_dispatch=True)(*boundary.inputs(fakes)), notes
+        except subclasses.Untraceable as found:
+            kept_whole = kept_whole | found.types
 
 
 def is_static(placeholder: Node) -> bool:
@@ -173,6 +189,8 @@ def _drop_idle_views(module: GraphModule, lowered: set[Node]) -> None:
 
 @dataclass
 class _Notes:
+    kept_whole: set[type]
+    """The subclasses whose calls are not traced into."""
     lowered: set[Node] = field(default_factory=set)
     """The nodes that were traced below the dispatcher."""
     records_gradients: bool = False
@@ -216,12 +234,17 @@ class _Retracer(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         results = tree_leaves(node.meta.get("example_value"))
-        self.makes_dtensor = any(map(shards.is_sharded, results))
+        self.node, self.makes_dtensor = node, any(map(shards.is_sharded, results))
         if node.op.startswith("call") and any(isinstance(x, Tensor) for x in results):
             self.notes.records_gradients |= torch.is_grad_enabled()
         return super().run_node(node)
 
     def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        types = subclasses.types_in((args, kwargs, self.node.meta.get("example_value")))
+        if kind := min(types & self.notes.kept_whole, key=str, default=None):
+            return subclasses.kept_whole(self.node, kind, function, args, kwargs)
+        if types:
+            return subclasses.traced(types, lambda: function(*args, **kwargs))
         if not (self.makes_dtensor or any(map(shards.is_sharded, tree_leaves((args, kwargs))))):
             return function(*args, **kwargs)
         whole = shards.on_shards(function, args, kwargs) if name in _WORTH_KEEPING_WHOLE else None

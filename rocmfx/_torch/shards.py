@@ -48,6 +48,10 @@ def _is_in_flight(value: object) -> bool:
     return _is_instance(value, "_functional_collectives", "AsyncCollectiveTensor")
 
 
+def is_distributed(value: object) -> bool:
+    return is_sharded(value) or _is_in_flight(value)
+
+
 def _names_ranks(value: object) -> bool:
     is_mesh = _is_instance(value, "device_mesh", "DeviceMesh")
     return is_mesh or _is_instance(value, "distributed_c10d", "ProcessGroup")
@@ -137,7 +141,7 @@ class Boundary:
     def __init__(self, inputs: Sequence[Any]) -> None:
         # Meshes and groups are left out: the traced collectives name their groups.
         self.kept = [i for i, x in enumerate(inputs) if not _names_ranks(x)]
-        self._wrapped = [i for i, x in enumerate(inputs) if is_sharded(x) or _is_in_flight(x)]
+        self._wrapped = [i for i, x in enumerate(inputs) if is_distributed(x)]
         self.unwraps = bool(self._wrapped) or len(self.kept) < len(inputs)
         """Whether the two graphs' inputs differ."""
         self._outputs: dict[int, _Wrapping] = {}
