@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,7 @@ from rocmfx.targets import Target
 Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any], inductor.Settings], Compiled]
 
+_fields = operator.attrgetter("compiler", "record", "dry_run", "variables")
 _ALLOCATIONS = 200_000  # between two runs of the garbage collector
 
 
@@ -36,7 +38,7 @@ def collecting_seldom() -> Iterator[None]:
         gc.set_threshold(youngest, *older)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # not frozen: torch sets attributes on it
 class Backend:
     """Dynamo lets models share compiled code where their backends are equal."""
 
@@ -52,7 +54,7 @@ class Backend:
     """The environment at its model's first call. None until then."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Backend) and vars(self._settled()) == vars(other._settled())
+        return isinstance(other, Backend) and _fields(self._settled()) == _fields(other._settled())
 
     def __hash__(self) -> int:
         return hash(self.dry_run)

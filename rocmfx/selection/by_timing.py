@@ -19,6 +19,8 @@ from rocmfx.targets import Target
 
 # A candidate has to win by this share of the original's time, however steady the timings are.
 _MARGIN = 0.03
+# Launches lie up to this much further apart as we time them than they do in a CUDA graph.
+_LAUNCH_GAP_US = 1.0
 _HOST_NOISE = 0.25
 _NEGLIGIBLE_US = 2.0
 _NEAR_THE_BEST = 1.1  # one kernel for all sizes is worth this, as it can share work among layers
@@ -259,5 +261,6 @@ class Contest:
 
 
 def _noise(ours: Timing, theirs: Timing) -> float:
-    # On a shared GPU a few stalled replays can make the spread exceed the time itself.
-    return max(_MARGIN * theirs.device, min(ours.spread + theirs.spread, theirs.device / 2))
+    # On a shared GPU a few stalled samples can make the spread exceed the time itself.
+    spread = min(ours.spread + theirs.spread, theirs.device / 2)
+    return max(_MARGIN * theirs.device, _LAUNCH_GAP_US, spread)
