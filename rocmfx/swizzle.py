@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rocmfx import _torch, messages, targets
 from rocmfx.kernels import aiter_library
+from rocmfx.kernels.aiter_base import AiterKernel
 from rocmfx.kernels.base import Kernel
 from rocmfx.kernels.linear import OPERATION, layout
 from rocmfx.options import read_options
@@ -19,7 +20,7 @@ from rocmfx.targets import Target
 
 M = TypeVar("M", bound=nn.Module)
 
-_KERNELS = [kernel for kernel in OPERATION.kernels if kernel.provider == "aiter"]
+_KERNELS = [kernel for kernel in OPERATION.kernels if isinstance(kernel, AiterKernel)]
 _SHUFFLE = packs.Recipe("shuffle_weight", lambda weight: (layout.shuffle_weight(weight),))
 
 
@@ -66,8 +67,7 @@ def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if not all(_torch.is_plain(t) and (t.dtype, t.device) == (x.dtype, x.device) for t in tensors):
         return False
-    # A CPU run is an emulation, which a real aiter on a machine with a GPU could not take.
-    if not x.is_cuda and (torch.version.hip or x.device.type != "cpu"):
+    if x.device.type not in ("cuda", "cpu") or aiter_library.why_not_on(x.device):
         return False
     kind = x.device.type
     is_recast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype
@@ -82,7 +82,11 @@ def _kernel_for(
     target = targets.of_device(device) if problem.x.is_cuda else emulate or targets.named("gfx942")
     for kernel in _KERNELS:
         if kernel.refusal(problem, target) is None:
-            if (reason := aiter_probe.why_unusable(kernel, target, device, cache_dir)) is None:
+            trouble = aiter_probe.why_unusable(
+                kernel, problem, target, device=device, cache_dir=cache_dir, is_tuned=False
+            )
+            if trouble is None:
                 return kernel, target
-            messages.warn_once(kernel.name, f"apply_swizzle cannot use {kernel.name}: {reason}.")
+            warning = f"apply_swizzle cannot use {kernel.name}: {trouble.reason}."
+            messages.warn_once(warning, warning)
     return None

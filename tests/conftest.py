@@ -1,19 +1,22 @@
 import dataclasses
+import gc
 import os
+import shutil
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
 
 import rocmfx
 from rocmfx._torch import inductor
-from rocmfx.checks import timing
+from rocmfx.checks import subprocesses, timing
 from rocmfx.kernels import aiter_library, registry
 from rocmfx.problems.linear import Linear
 from rocmfx.selection import aiter_probe
 from rocmfx.selection.time_site import Measurer
+from tests import stand_ins
+from tests.rocm import pretend
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -37,32 +40,75 @@ def _fresh_start(monkeypatch, tmp_path):
         yield
 
 
-def _forget_aiter():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
-        del sys.modules[name]
-    aiter_library.forget()
-
-
 @pytest.fixture
 def install_aiter(monkeypatch):
     """A function that makes the `aiter` package inside a folder the installed one."""
 
-    def install(folder):
+    def install(folder=stand_ins.FOLDER):
         monkeypatch.syspath_prepend(folder)
-        _forget_aiter()
+        stand_ins.forget_aiter()
 
+    if torch.version.hip:  # unlike the real library, a stand-in takes CPU tensors
+        monkeypatch.setattr(aiter_library, "why_not_on", lambda device: None)
     yield install
-    _forget_aiter()
+    stand_ins.forget_aiter()
 
 
 @pytest.fixture
 def aiter(install_aiter, monkeypatch):
     """The strict stand-in for aiter, newly imported, and taken to have passed its probes."""
-    monkeypatch.setattr(aiter_probe, "_run", lambda *args: "passed")
-    install_aiter(Path(__file__).parent / "stand_in")
-    import aiter
+    monkeypatch.setattr(aiter_probe, "_run", lambda probe: (True, "passed"))
+    install_aiter()
+    assert aiter_library.why_not_importable() is None
+    return sys.modules["aiter"]
 
-    return aiter
+
+@pytest.fixture
+def aiter_with(tmp_path, install_aiter, monkeypatch):
+    """A function that installs the stand-in, with more code at the end of its `__init__.py`.
+
+    It imports nothing, and returns the log of what each process goes on to do with aiter.
+    """
+
+    def install(code=""):
+        shutil.copytree(stand_ins.FOLDER, tmp_path / "site")
+        with (tmp_path / "site" / "aiter" / "__init__.py").open("a") as file:
+            file.write(f"\n{code}\n")
+        install_aiter(tmp_path / "site")
+        monkeypatch.setenv("AITER_STAND_IN_LOG", str(tmp_path / "aiter.log"))
+        return stand_ins.Log(tmp_path / "aiter.log")
+
+    return install
+
+
+@pytest.fixture
+def forked_probes(monkeypatch):
+    """Probes run in a fork, which spares seconds of imports. Lists the variant of each."""
+    variants = []
+
+    def run(probe):
+        def afresh():
+            torch.set_num_threads(1)
+            stand_ins.forget_aiter()
+            return aiter_probe._verdict(probe)
+
+        variants.append(str(probe.variant))
+        ((_, verdict),) = subprocesses.run_each([afresh], seconds=300)
+        return True, getattr(verdict, "reason", verdict)
+
+    if torch.cuda.is_available():
+        pytest.skip("a fork cannot use this machine's GPU, which the stand-in would open")
+    monkeypatch.setattr(aiter_probe, "_run", run)
+    return variants
+
+
+@pytest.fixture
+def rocm(monkeypatch):
+    """Makes torch say that it is a ROCm build with one GPU, and returns that GPU."""
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a real GPU")
+    yield pretend.install(monkeypatch.setattr)
+    gc.collect()  # a pack waits for its GPU as it is freed
 
 
 @pytest.fixture

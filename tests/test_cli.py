@@ -148,7 +148,7 @@ def test_doctor_says_what_is_missing_and_the_mend():
     done = command("doctor")
     facts = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert done.returncode == 0 and facts["torch"].startswith(torch.__version__)
-    assert facts["aiter"].startswith("found") or "install it from source" in facts["aiter"]
+    assert facts["aiter"].startswith("found") or "AITER_USE_SYSTEM_TRITON=1" in facts["aiter"]
 
 
 def test_check_passes_on_this_gpu_or_with_none():
@@ -168,6 +168,14 @@ def test_check_survives_a_kernel_that_crashes(monkeypatch, capsys):
     text = capsys.readouterr().out
     assert "`triton.linear` | **FAILED**: the process exited with status 9" in text
     assert "`triton.attention` | passed" in text
+
+
+@no_gpu
+def test_check_leaves_aiter_to_its_forks(aiter_with, monkeypatch, capsys):
+    log, kernels = aiter_with(), [x for x in verify.all_kernels() if x[1].provider == "aiter"]
+    monkeypatch.setattr(verify, "all_kernels", lambda: iter(kernels))
+    assert main(["check", "--target", "gfx950"]) == 0
+    assert capsys.readouterr().out.count("| passed") == 5 and log.here() == []
 
 
 def test_each_passs_share_of_the_gain_and_the_plot(tmp_path):

@@ -1,12 +1,15 @@
-"""Checking one kernel against its operation's reference, on that operation's examples."""
+"""Checking one kernel against its operation's reference."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from rocmfx.kernels.base import Kernel, Operation
-from rocmfx.kernels.registry import OPERATIONS
+from rocmfx.accuracy import Expected
+from rocmfx.kernels.aiter_base import Variant
+from rocmfx.kernels.base import Kernel, Operation, Tensors
+from rocmfx.kernels.registry import OPERATIONS, operation_of
 from rocmfx.problems import Problem, summary
 from rocmfx.targets import Target
 
@@ -27,7 +30,7 @@ def legal_examples(
 
 @torch.no_grad()
 def verify(name: str, target: Target, device: torch.device, quick: bool) -> list[float]:
-    """The named kernel's error in each case. Raises `WrongResult` if one is too large.
+    """The named kernel's error on each example. Raises `WrongResult` if one is too large.
 
     With `quick`, the one case is its smallest example with its default tile.
     """
@@ -37,12 +40,45 @@ def verify(name: str, target: Target, device: torch.device, quick: bool) -> list
     problems.sort(key=lambda x: sum(tensor.numel() for tensor in x.tensors()))
     errors = []
     for problem in problems[: 1 if quick else None]:
+        packs, tiles = kernel.pack(problem, target), kernel.tiles(problem, target)
+        # The reference comes last, and no result is freed before. Else an output that a kernel
+        # fails to write could be given memory that still holds the right answer.
+        solved = {x: kernel.apply(problem, packs, target, x) for x in tiles[: 1 if quick else None]}
         expected = operation.expected(problem)
-        packs = kernel.pack(problem, target)
-        for tile in kernel.tiles(problem, target)[: 1 if quick else None]:
-            got = kernel.apply(problem, packs, target, tile)
-            for result, wanted in zip(got, expected, strict=True):
-                if miss := wanted.miss(result):
-                    raise WrongResult(f"{miss}, on {summary(problem)} {tile or ''}".strip())
-                errors.append(wanted.error(result))
+        for tile, results in solved.items():
+            errors += _errors(results, expected, f"{summary(problem)} {tile or ''}")
     return errors
+
+
+@torch.no_grad()
+def verify_variant(
+    kernel: Kernel[Any], variant: Variant[Any], target: Target, device: torch.device
+) -> None:
+    """Raises `WrongResult` unless each case is right, and on a GPU also in a replayed graph."""
+    torch.manual_seed(0)
+    for problem, tile in variant.cases(device):
+        solve = functools.partial(kernel.apply, problem, kernel.pack(problem, target), target, tile)
+        results, case = solve(), f"{summary(problem)} {tile or ''}".strip()
+        expected = operation_of(problem).expected(problem)
+        _errors(results, expected, case)
+        if device.type == "cuda":
+            for results in _replays(solve):
+                _errors(results, expected, f"{case} in a replayed CUDA graph")
+
+
+def _replays(solve: Callable[[], Tensors]) -> Iterator[Tensors]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = solve()
+    for _ in range(2):  # the second meets whatever state the first has left
+        for result in results:
+            result.zero_()
+        graph.replay()
+        yield results
+
+
+def _errors(results: Tensors, expected: Sequence[Expected], case: str) -> list[float]:
+    for result, wanted in zip(results, expected, strict=True):
+        if miss := wanted.miss(result):
+            raise WrongResult(f"{miss}, on {case}".strip())
+    return [wanted.error(result) for result, wanted in zip(results, expected)]

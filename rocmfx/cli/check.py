@@ -1,4 +1,8 @@
-"""`rocmfx check`: each kernel against its reference, in a process of its own, as Markdown."""
+"""`rocmfx check`: each kernel against its reference, in a process of its own, as Markdown.
+
+A forked process can use the GPU only if its parent has not. So this one asks nothing of the GPU,
+not even whether there is one, and never imports aiter, which would open it.
+"""
 
 import argparse
 import functools
@@ -11,6 +15,7 @@ from rocmfx import messages, targets
 from rocmfx.checks import subprocesses, verify
 from rocmfx.cli import doctor
 from rocmfx.kernels import aiter_library
+from rocmfx.kernels.aiter_base import AiterKernel
 from rocmfx.kernels.base import Kernel
 from rocmfx.messages import UsageError
 from rocmfx.selection import aiter_probe
@@ -22,9 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     ((_, gpu),) = subprocesses.run_each([_present_gpu], aiter_probe.TIMEOUT_S)
     if isinstance(gpu, subprocesses.Crash):
         raise UsageError(f"the GPU cannot be opened ({gpu.reason}): `rocmfx doctor` may say why")
-    if gpu and arguments.target and emulated != gpu:
+    if gpu and arguments.target and emulated.name != gpu.name:
         raise UsageError(f"this GPU is {gpu.name}: leave out --target, or hide the GPU to emulate")
-    target, device = (gpu, torch.device("cuda")) if gpu else (emulated, torch.device("cpu"))
+    target, device = (gpu, torch.device("cuda", 0)) if gpu else (emulated, torch.device("cpu"))
     print("```", *messages.aligned(doctor.facts()), "```", "", sep="\n")
     if not gpu:
         print(f"No GPU: each kernel's source runs one example on the CPU, as for {target.name}.\n")
@@ -52,8 +57,13 @@ def _present_gpu() -> Target | None:
 
 
 def _check(kernel: Kernel[Any], target: Target, device: torch.device) -> str:
-    if reason := aiter_library.why_missing(*kernel.aiter_functions):
-        return f"skipped: {reason}"
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    if isinstance(kernel, AiterKernel) and (
+        reason := aiter_library.why_absent()
+        or aiter_library.why_not_on(device)
+        or aiter_library.why_missing(*kernel.aiter_functions)
+        or kernel.why_not_ready(device)
+    ):
+        return f"skipped: {reason}"
     errors = verify.verify(kernel.name, target, device, quick=device.type == "cpu")
     return f"passed, largest error {max(errors):.1e} in {len(errors)} results"

@@ -34,10 +34,7 @@ def facts() -> list[tuple[str, str]]:
     rows = [
         ("rocmfx", rocmfx.__version__),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
-        (
-            "torch",
-            f"{torch.__version__} ({build} build)",
-        ),
+        ("torch", f"{torch.__version__} ({build} build)"),
     ]
     found = dict(subprocesses.run_each(list(probes.values()), _SECONDS, len(probes)))
     return rows + [(name, _text(found[index])) for index, name in enumerate(probes)]
@@ -65,8 +62,17 @@ def _gpus() -> str:
 def _triton() -> str:
     from rocmfx import _triton
 
-    mend = "; too old: rocmfx needs 3.6, which comes with torch 2.11"
-    return _triton.triton.__version__ + (mend if _triton.VERSION < (3, 6) else "")
+    found = [_triton.triton.__version__]
+    if _triton.VERSION < (3, 6):
+        found.append("some kernels need 3.6 or later, and say so when they decline")
+    if torch.cuda.is_available():
+        try:  # this builds Triton's launcher, and loads the GPU's driver
+            gpu = _triton.triton.runtime.driver.active.get_current_target()
+            found.append(f"compiles for {gpu.backend} {gpu.arch}")
+        except Exception as error:
+            mend = "it needs a C compiler, Python's headers and the GPU's runtime library"
+            found.append(f"cannot launch kernels ({messages.one_line(error)}): {mend}")
+    return "; ".join(found)
 
 
 def _gluon() -> str:
@@ -77,10 +83,11 @@ def _gluon() -> str:
 def _aiter() -> str:
     from rocmfx.checks import verify
     from rocmfx.kernels import aiter_library
+    from rocmfx.kernels.aiter_base import AiterKernel
 
     if reason := aiter_library.why_not_importable():
         return f"{reason}. Without it, rocmfx uses its own kernels"
-    kernels = [kernel for _, kernel in verify.all_kernels() if kernel.aiter_functions]
+    kernels = [kernel for _, kernel in verify.all_kernels() if isinstance(kernel, AiterKernel)]
     missing = filter(None, (aiter_library.why_missing(*x.aiter_functions) for x in kernels))
     return "; ".join([f"found, {aiter_library.version()}", *missing])
 

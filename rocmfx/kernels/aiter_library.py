@@ -1,15 +1,38 @@
-"""Finding AMD's aiter, which is optional, and its functions."""
+"""Finding AMD's aiter, which is optional, and its functions.
+
+Importing aiter opens the GPU and may compile C++. Only `function`, `why_missing` and
+`why_not_importable` do that, so in the user's process they wait until a probe has passed.
+"""
 
 import functools
 import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-INSTALL = "install it from source, as https://github.com/ROCm/aiter describes"
+import torch
+
+from rocmfx._torch import settings
+
+INSTALL = (
+    "install it from source, in a recursive clone of https://github.com/ROCm/aiter, "
+    "with `AITER_USE_SYSTEM_TRITON=1 python3 setup.py develop`"
+)
+
+# The environment variables that decide which of its code aiter builds and runs.
+_SWITCHES = (
+    "AITER_DISABLE_FMHA_OPUS",
+    "AITER_ENABLE_FMHA_OPUS",
+    "AITER_JIT_DIR",
+    "AITER_TRITON_ONLY",
+    "ENABLE_CK",
+    "GPU_ARCHS",
+)
 
 
 def function(path: str) -> Callable[..., Any]:
@@ -36,6 +59,30 @@ def why_absent() -> str | None:
     return found if isinstance(found := _folder(), str) else None
 
 
+def why_not_on(device: torch.device) -> str | None:
+    """Why aiter may not be given tensors on this device.
+
+    Its kernels would take a CPU address for a GPU's. Without ROCm there are no such kernels:
+    whatever imports there is a stand-in written in PyTorch.
+    """
+    if device.type != "cuda" and torch.version.hip:
+        return "aiter's kernels need tensors on the GPU, and cannot be emulated"
+    return None
+
+
+def switches() -> dict[str, str]:
+    """Those of aiter's environment variables that are set, and that can change a verdict."""
+    return {name: os.environ[name] for name in _SWITCHES if name in os.environ}
+
+
+def has_ck() -> bool:
+    """False if the user has turned off Composable Kernel, AMD's library of C++ kernels."""
+    try:
+        return int(os.environ.get("ENABLE_CK", "1")) != 0
+    except ValueError:  # aiter then fails to import, and its probe says so
+        return True
+
+
 @functools.cache
 def version() -> str | None:
     """aiter has no `__version__`, and most people run a checkout, so its files count too."""
@@ -57,10 +104,15 @@ def why_not_importable() -> str | None:
     if reason := why_absent():
         return reason
     try:
-        importlib.import_module("aiter")
+        _import("aiter")
     except Exception as error:  # without ROCm it raises RuntimeError
         return f"aiter failed to import ({type(error).__name__}: {error})"
     return None
+
+
+def _import(module: str) -> ModuleType:
+    with settings.keeping_ignored_loggers():  # aiter would overwrite the user's
+        return importlib.import_module(module)
 
 
 @functools.cache
@@ -71,7 +123,9 @@ def _folder() -> Path | str:
         spec = None
     if spec is None:
         return f"aiter is not installed: {INSTALL}"
-    folders = map(Path, spec.submodule_search_locations or [])
+    folders = list(map(Path, spec.submodule_search_locations or []))
+    if folders and spec.origin is None:  # a plain folder of that name, such as the clone itself
+        return f"Python finds only the folder {folders[0]}: run from elsewhere, or {INSTALL}"
     namesake = f"the installed package named aiter is not AMD's: uninstall it, then {INSTALL}"
     return next((x for x in folders if (x / "ops" / "shuffle.py").is_file()), namesake)
 
@@ -82,6 +136,6 @@ def _look_up(path: str) -> Callable[..., Any] | str:
         return reason
     module, _, name = f"aiter.{path}".rpartition(".")
     try:
-        return getattr(importlib.import_module(module), name)
+        return getattr(_import(module), name)
     except Exception:
         return f"this build of aiter has no {path}: update it, and leave AITER_TRITON_ONLY unset"

@@ -1,97 +1,133 @@
-"""Trying an aiter kernel in another process before this one calls it, or even imports aiter.
+"""Trying aiter's code in another process before this one calls it, or even imports aiter.
 
-aiter may call `exit(1)`, abort, or compile for minutes. The verdict is kept with the
-measurements, for this aiter on this GPU.
+aiter may call `exit(1)`, abort, hang, or compile for minutes. Each variant of a kernel has a probe
+and a verdict of its own. Verdicts are kept with the measurements, for this aiter on this GPU.
 """
 
-import contextlib
-import os
-import signal
-import subprocess
-import sys
+import functools
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from rocmfx import messages, targets
+from rocmfx import messages
 from rocmfx.checks import subprocesses, verify
 from rocmfx.kernels import aiter_library
-from rocmfx.kernels.base import Kernel
+from rocmfx.kernels.aiter_base import AiterKernel, Variant
+from rocmfx.problems import Problem
 from rocmfx.selection.cache import MeasurementCache, fingerprint
 from rocmfx.targets import Target
 
 TIMEOUT_S = 1200  # its C++ modules are compiled on first use
-_PASSED, _VERDICT = "passed", "rocmfx probe: "
 
-_usable: set[object] = set()
+_PASSED, _IMPORTED, _PREFIX = "passed", "imported", "rocmfx probe: "
+# A busy machine, a full GPU or a signal from outside says nothing about aiter.
+_TRANSIENT = re.compile(r"did not finish|memory|alloc|SIG(KILL|TERM|INT|HUP)", re.IGNORECASE)
+
+_passed: set[object] = set()  # apply_swizzle asks on every call
+
+
+class Trouble(NamedTuple):
+    reason: str
+    is_general: bool
+    """It rules the kernel out at every site, and not just at those that reach one variant."""
+
+
+class _Probe(NamedTuple):
+    kernel: AiterKernel[Any]
+    variant: Variant[Any]
+    target: Target
+    device: torch.device
 
 
 def why_unusable(
-    kernel: Kernel[Any], target: Target, device: torch.device, cache_dir: Path | None
-) -> str | None:
-    """None for a kernel that needs no aiter, or whose probe passed."""
-    if not kernel.aiter_functions:
-        return None
-    if reason := aiter_library.why_absent():
-        return reason
-    memo = aiter_library.version(), kernel.name, target.name, device
-    if memo in _usable:  # apply_swizzle asks on every call
-        return None
-    cache = MeasurementCache(cache_dir)
-    key = fingerprint(device, ["probe", kernel.name, target.name])
-    if (verdict := cache.load(key).get("probe")) is None:
+    kernel: AiterKernel[Any],
+    problem: Problem,
+    target: Target,
+    *,
+    device: torch.device,
+    cache_dir: Path | None,
+    is_tuned: bool,
+) -> Trouble | None:
+    """None once every variant that `problem` can reach has passed, and aiter is ready to call."""
+    if reason := aiter_library.why_absent() or aiter_library.why_not_on(device):
+        return Trouble(reason, is_general=True)
+    for variant in kernel.variants(problem, target, is_tuned):
+        probe = _Probe(kernel, variant, target, device)
+        if (memo := (aiter_library.version(), probe)) not in _passed:
+            if trouble := _why_failed(probe, MeasurementCache(cache_dir)):
+                return trouble
+            _passed.add(memo)
+    if reason := aiter_library.why_missing(*kernel.aiter_functions) or kernel.why_not_ready(device):
+        return Trouble(reason, is_general=True)
+    return None
+
+
+def _why_failed(probe: _Probe, cache: MeasurementCache) -> Trouble | None:
+    """By the stored verdict, else by a new one. An aiter that cannot be imported is tried once."""
+    kernel, variant, target, device = probe
+    facts = "probe", target.name, aiter_library.switches()
+    import_key = fingerprint(device, facts)
+    variant_key = fingerprint(device, [*facts, kernel.name, variant])
+    if not cache.load(import_key) and not cache.load(variant_key):
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return "aiter cannot be probed while a CUDA graph is captured: warm the model up first"
-        messages.progress(f"trying {kernel.name} in a subprocess; aiter may compile for minutes")
-        verdict = _run(kernel, target, device)
-        cache.store(key, {"probe": verdict}, lambda outcome: "memory" not in str(outcome).lower())
-    if verdict != _PASSED:
-        return f"{verdict} (to try again, delete {cache.folder})"
-    if (reason := aiter_library.why_missing(*kernel.aiter_functions)) is None:
-        _usable.add(memo)
-    return reason
+            reason = (
+                "aiter cannot be probed while a CUDA graph is captured: warm the model up first"
+            )
+            return Trouble(reason, is_general=False)
+        messages.progress(f"trying {kernel.name} ({variant}); aiter may compile for minutes")
+        was_imported, found = _run(probe)
+        cache.store(variant_key if was_imported else import_key, {"probe": found}, _lasts)
+    own = cache.load(variant_key).get("probe")
+    if (verdict := own or cache.load(import_key).get("probe")) == _PASSED:
+        return None
+    again = f"delete {cache.folder}" if _lasts(verdict) else "start a new process"
+    reason = f"{verdict} (to try again, {again})"
+    return Trouble(f"for {variant}: {reason}" if own else reason, is_general=not own)
 
 
-def _run(kernel: Kernel[Any], target: Target, device: torch.device) -> str:
-    process = subprocess.Popen(
-        [sys.executable, "-m", __name__, kernel.name, target.name, str(device)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        start_new_session=True,  # so that its compilers can be ended with it
-    )
+def _lasts(verdict: object) -> bool:
+    return not _TRANSIENT.search(str(verdict))
+
+
+def _run(probe: _Probe) -> tuple[bool, str]:
+    """Whether the subprocess got as far as importing aiter, and its verdict."""
+    lines, exit_code = subprocesses.run_afresh(functools.partial(_try, probe), TIMEOUT_S)
+    said = [line.removeprefix(_PREFIX) for line in lines if line.startswith(_PREFIX)]
+    if verdicts := [text for text in said if text != _IMPORTED]:
+        verdict = verdicts[-1]
+    elif exit_code is None:
+        verdict = f"its probe did not finish in {TIMEOUT_S:g} s"
+    else:
+        others = [line for line in lines if line.strip() and not line.startswith(_PREFIX)]
+        last_words = f" after {others[-1][:200]!r}" if others else ""
+        verdict = f"in its probe, {subprocesses.ending(exit_code)}{last_words}"
+    return _IMPORTED in said, verdict
+
+
+def _try(probe: _Probe) -> None:
+    """The subprocess's side."""
+
+    def say(text: str) -> None:
+        print(f"\n{_PREFIX}{' '.join(text.split())}", flush=True)
+
+    if probe.device.type == "cuda":
+        torch.cuda.set_device(probe.device)
+    if reason := aiter_library.why_not_importable():
+        say(reason)
+    else:
+        say(_IMPORTED)
+        say(_verdict(probe))
+
+
+def _verdict(probe: _Probe) -> str:
+    kernel, variant, target, device = probe
     try:
-        lines = process.communicate(timeout=TIMEOUT_S)[0].splitlines()
-    except subprocess.TimeoutExpired:
-        return f"its probe did not finish in {TIMEOUT_S:g} s"
-    finally:
-        if process.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
-    verdicts = [line.removeprefix(_VERDICT) for line in lines if line.startswith(_VERDICT)]
-    if verdicts:
-        return verdicts[-1]
-    last_words = f" after {lines[-1][:200]!r}" if lines else ""
-    return f"in its probe, {subprocesses.ending(process.returncode)}{last_words}"
-
-
-def _verdict(name: str, target: str, device: str) -> str:
-    kernel = next(kernel for _, kernel in verify.all_kernels() if kernel.name == name)
-    if reason := aiter_library.why_missing(*kernel.aiter_functions):
-        return reason
-    try:
-        errors = verify.verify(
-            name, targets.of_architecture(target), torch.device(device), quick=True
-        )
+        reason = aiter_library.why_missing(*kernel.aiter_functions) or kernel.why_not_ready(device)
+        if reason:
+            return reason
+        verify.verify_variant(kernel, variant, target, device)
     except Exception as error:
         return f"its probe failed with {messages.one_line(error)}"
-    return _PASSED if errors else "there is no example to probe it with"
-
-
-if __name__ == "__main__":
-    print(f"\n{_VERDICT}{_verdict(*sys.argv[1:])}", flush=True)
+    return _PASSED

@@ -6,6 +6,7 @@ from rocmfx import _torch, targets
 from rocmfx._torch.symbols import Symbols
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Packing, Site
+from rocmfx.kernels.aiter_base import AiterKernel
 from rocmfx.kernels.base import DynamicSizes, Kernel
 from rocmfx.kernels.registry import operation_of
 from rocmfx.messages import listing
@@ -110,11 +111,22 @@ class Chooser:
                 reason = "the sizes vary, and it wins only at some: compile with dynamic=False"
         if reason:
             raise NearMiss(reason)
-        if self.dry_run:
-            return
-        if reason := aiter_probe.why_unusable(kernel, target, site.device, self.options.cache_dir):
-            self.unusable[kernel.name] = reason
-            raise NearMiss(reason)
+        if isinstance(kernel, AiterKernel) and not self.dry_run:
+            self._probe(kernel, site, target, is_tuned=select == "measure" and not site.is_symbolic)
+
+    def _probe(self, kernel: AiterKernel, site: Site, target: Target, is_tuned: bool) -> None:
+        trouble = aiter_probe.why_unusable(
+            kernel,
+            site.problem,
+            target,
+            device=site.device,
+            cache_dir=self.options.cache_dir,
+            is_tuned=is_tuned,
+        )
+        if trouble:
+            if trouble.is_general:
+                self.unusable[kernel.name] = trouble.reason
+            raise NearMiss(trouble.reason)
 
     def _packing(
         self, kernel: Kernel, site: Site, target: Target, no_packs: str | None

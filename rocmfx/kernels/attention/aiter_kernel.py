@@ -6,20 +6,37 @@ CK truncates to bf16 where PyTorch rounds.
 """
 
 import math
-import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rocmfx import _torch
-from rocmfx.kernels import aiter_library
-from rocmfx.kernels.attention import rules
-from rocmfx.kernels.base import Kernel, Tensors, Tile, dtype_name
+from rocmfx.kernels import aiter_base, aiter_library
+from rocmfx.kernels.attention import aiter_variants, rules
+from rocmfx.kernels.base import Tensors, Tile, dtype_name
 from rocmfx.kernels.ops import opaque
 from rocmfx.problems.attention import Attention, MaskOp
 from rocmfx.targets import Target
 
-_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1250")
+
+class _Support(NamedTuple):
+    """What aiter has for one target. The head sizes are for bf16 with no bias."""
+
+    is_ck_confirmed: bool
+    never_ck: int | None = None
+    """A head size that goes to assembly at every length."""
+    splits_keys: int | None = None
+    """A head size at which it may split the keys among workgroups."""
+
+
+_SUPPORT = {
+    "gfx90a": _Support(is_ck_confirmed=False),
+    "gfx942": _Support(is_ck_confirmed=True, splits_keys=64),
+    "gfx950": _Support(is_ck_confirmed=True),
+    "gfx1250": _Support(is_ck_confirmed=False, never_ck=128),
+}
 _ABSORBING = -1e30  # adding this to a score is the same as replacing the score
 
 
@@ -34,6 +51,7 @@ def _attend(
     """In aiter's layout, [B, S, H, D]."""
     if not q.numel() or not k.numel():
         return _allocate(q, k, v).zero_()
+    aiter_base.check_size(q, k, v, bias)
     attend = aiter_library.function("flash_attn_func")
     with torch.no_grad():  # else it insists on also returning what a backward pass needs
         out = attend(
@@ -77,14 +95,29 @@ def _why_not_bias(problem: Attention) -> str | None:
     return None
 
 
-def _lacks_ck() -> bool:
-    if aiter_library.why_missing("flash_attn_func"):
-        return False  # which has a reason of its own
-    module = sys.modules.get(aiter_library.function("flash_attn_func").__module__)
-    return not getattr(module, "ENABLE_CK", True)
+def _why_not_one_query(problem: Attention) -> str | None:
+    """aiter turns the heads of a lone query's group into queries, and gives them Q's size."""
+    q, k, v = problem.q, problem.k, problem.v
+    # The number of queries comes first: a symbolic one is known not to be 1 without a guard.
+    is_regrouped = not problem.terms and q.shape[2] == 1 and q.shape[1] != k.shape[1]
+    if is_regrouped and _padded(q.shape[3]) != _padded(v.shape[3]):
+        sizes = _torch.hint(q.shape[3]), _torch.hint(v.shape[3])
+        return "with one query and GQA, aiter needs one head size, not {} and {}".format(*sizes)
+    return None
 
 
-class AiterAttention(Kernel[Attention]):
+def _is_plain_bf16(problem: Attention, head_size: int | None) -> bool:
+    if head_size is None or problem.q.dtype != torch.bfloat16 or problem.terms:
+        return False
+    return all(_padded(x.shape[3]) == head_size for x in (problem.q, problem.v))
+
+
+def _padded(head_size: int) -> int:
+    """As aiter's kernels get it."""
+    return (head_size + 7) // 8 * 8
+
+
+class AiterAttention(aiter_base.AiterKernel[Attention]):
     name = "aiter.flash_attn_func"
     aiter_functions = ("flash_attn_func",)
 
@@ -92,7 +125,7 @@ class AiterAttention(Kernel[Attention]):
         return target.vendor == "amd"
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
-        if target.name not in _TARGETS:
+        if target.name not in _SUPPORT:
             return f"aiter has no attention for {target.name}"
         if reason := rules.why_illegal(problem) or _why_not_bias(problem):
             return reason
@@ -107,19 +140,21 @@ class AiterAttention(Kernel[Attention]):
             return "with {} queries and {} keys, aiter's causal mask is not PyTorch's".format(
                 *sizes
             )
-        if _lacks_ck():
+        if not aiter_library.has_ck():
             return "this aiter runs without CK (ENABLE_CK=0), so it has no kernel to add to ours"
-        return None
+        return _why_not_one_query(problem) or aiter_base.why_too_large(*problem.tensors())
 
     def why_unverified(self, problem: Attention, target: Target) -> str | None:
-        sizes = problem.q.shape[3], problem.v.shape[3]
-        if target.name == "gfx1250":
-            is_plain = problem.q.dtype == torch.bfloat16 and not problem.terms
-            if is_plain and sizes == (128, 128):
-                return None
-        elif target.name != "gfx90a":
+        support = _SUPPORT.get(target.name)
+        if not support or support.is_ck_confirmed or _is_plain_bf16(problem, support.never_ck):
             return None
         return f"CK's attention is unconfirmed on {target.name}"
+
+    def variants(
+        self, problem: Attention, target: Target, is_tuned: bool
+    ) -> Sequence[aiter_base.Variant[Attention]]:
+        can_split_keys = _is_plain_bf16(problem, _SUPPORT[target.name].splits_keys)
+        return aiter_variants.reachable(problem, can_split_keys)
 
     def why_not_by_default(self, problem: Attention, target: Target) -> str | None:
         if problem.terms:
@@ -135,4 +170,5 @@ class AiterAttention(Kernel[Attention]):
             k, v = (x.narrow(2, 0, q.shape[2]) for x in (k, v))
             bias = None if bias is None else bias.narrow(1, 0, q.shape[2])
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return (_attend(q, k, v, bias, problem.scale, problem.causal).transpose(1, 2),)
+        out = _attend(q, k, v, bias=bias, scale=problem.scale, causal=problem.causal)
+        return (out.transpose(1, 2),)

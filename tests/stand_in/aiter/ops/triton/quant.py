@@ -2,7 +2,7 @@
 
 import torch
 
-import aiter
+from aiter import jit
 
 _SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 _EVENS_FIRST = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
@@ -21,13 +21,15 @@ def _quantize(x):
 
 
 def dynamic_mxfp4_quant(*, x, scaling_mode="even"):
-    aiter.calls.append("dynamic_mxfp4_quant")
+    jit.enter("dynamic_mxfp4_quant", f"quant_{x.dtype}_{x.shape[1]}")
     codes, scales = _quantize(x)
     return codes, scales.t().contiguous().t()
 
 
 def fused_rms_mxfp4_quant(*, x1, x1_weight, x1_epsilon, res1=None, output_unquantized_inp1=False):
-    aiter.calls.append("fused_rms_mxfp4_quant")
+    options = "_residual" * (res1 is not None) + "_value" * output_unquantized_inp1
+    jit.enter("fused_rms_mxfp4_quant", f"rms_quant_{x1.dtype}_{x1.shape[1]}{options}")
+    assert len(x1) * x1.stride(0) <= 2**31, "32-bit offsets would wrap"
     assert all(x is None or x.stride(-1) == 1 for x in (x1, x1_weight, res1)), "assumed unchecked"
     assert x1_weight.shape == x1.shape[1:] and (res1 is None or res1.shape == x1.shape)
     total = x1.float() if res1 is None else x1.float() + res1.float()

@@ -1,6 +1,6 @@
 import torch
 
-import aiter
+from aiter import jit
 
 _SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
@@ -16,6 +16,7 @@ def _values(codes, scales):
 
 def gemm_afp4wfp4(*, x, w, x_scales, w_scales, dtype=torch.bfloat16):
     """`x @ w.T` with plain scales. It takes no bias."""
-    aiter.calls.append("gemm_afp4wfp4")
+    jit.enter("gemm_afp4wfp4", f"gemm_afp4wfp4_{dtype}")
+    assert max(x.numel(), w.numel()) < 2**31, "32-bit offsets would wrap"
     assert x.numel() and w.numel(), "would launch an empty grid"
     return (_values(x, x_scales) @ _values(w, w_scales).T).to(dtype)
