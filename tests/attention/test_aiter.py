@@ -165,7 +165,7 @@ def test_a_variant_that_fails_costs_only_the_sites_that_can_reach_it(aiter_with,
         check(lambda q, k, v: sdpa(q, k, v), *operands(n_queries, size=128), **options)
         return applied("attention")[0]
 
-    aiter_with("import os\njit.build = lambda module: module == 'mha_assembly' and os.abort()")
+    aiter_with("import os\njit.build = lambda module: module == 'mha_assembly' and os._exit(1)")
     assert kernel(24, dynamic=True) == "gluon.attention"
     assert "for bf16, heads of 128, over 128 queries: " in rocmfx.report().decisions[0].reason
     assert not rocmfx.report().notes

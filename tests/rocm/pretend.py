@@ -70,6 +70,19 @@ class Gpu:
 gpu = Gpu()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Stream:
+    """Work on a CPU is done when its call returns, so there is never any to wait for."""
+
+    cuda_stream: int
+
+    def synchronize(self):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
 class _Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -144,7 +157,7 @@ def install(patch):
             "mem_get_info": lambda device=None: (gpu.free_bytes, gpu.properties().total_memory),
             "synchronize": lambda device=None: None,
             "empty_cache": gpu.empty_cache,
-            "current_stream": lambda device=None: types.SimpleNamespace(cuda_stream=gpu.stream),
+            "current_stream": lambda device=None: _Stream(gpu.stream),
             "is_current_stream_capturing": lambda: gpu.is_capturing,
             "CUDAGraph": _Graph,
             "graph": _capture,
