@@ -56,6 +56,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="the rows that hold one of these texts")
     parser.add_argument("--gib", type=float, default=3, help="the memory left free (3)")
+    # Asking CUDA whether there is a GPU would keep the forked processes from using it.
+    os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     given, (groups, _) = parser.parse_args(), runner.suite()
     rows = runner.chosen(groups, given.only or WHOLE_MODELS)
     jobs = [

@@ -197,6 +197,10 @@ def flipping(flag, x, is_nested=False):
     return torch.cond(flag, branch, lambda x: x.sum(), (x,))
 
 
+writes_in_cond = pytest.mark.skipif(torch.__version__ < "2.14", reason="torch forbids such writes")
+
+
+@writes_in_cond
 @pytest.mark.parametrize("how", ["writes", "writes in a nested branch", "only reads"])
 def test_products_are_not_merged_across_a_write_inside_cond(layer, how):
     other = copy.deepcopy(layer)
@@ -217,6 +221,7 @@ def test_products_are_not_merged_across_a_write_inside_cond(layer, how):
     assert bool(applied("merge_linears")) == (how == "only reads")
 
 
+@writes_in_cond
 def test_a_masks_summary_is_made_again_after_a_write_inside_cond():
     def function(q, mask, flag):
         mask = mask.clone()
@@ -233,7 +238,7 @@ def test_a_masks_summary_is_made_again_after_a_write_inside_cond():
     assert len(applied("attention")) == 2
 
 
-@pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="no aot_compile")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch saves only Inductor's graphs")
 @pytest.mark.parametrize("needs_gradients", [False, True])
 def test_a_graph_compiled_ahead_of_time_goes_to_inductor_and_can_be_saved(
     needs_gradients, tmp_path

@@ -135,11 +135,11 @@ def test_generate_gives_eagers_tokens_with_no_more_graphs_than_a_plain_compile(c
 
 def test_rounds_of_load_compile_and_delete_leave_no_packs():
     gc.collect()
-    held = packs.total_bytes(), len(packs._watched)
+    held = packs.total_bytes(), len(packs._watches)
     for _ in range(5):
         check(mlp(), normal(3, 64))
     gc.collect()
-    assert (packs.total_bytes(), len(packs._watched)) == held
+    assert (packs.total_bytes(), len(packs._watches)) == held
 
 
 @triton.jit

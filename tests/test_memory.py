@@ -102,6 +102,14 @@ def test_a_tie_leaves_attention_unfused_only_if_it_cannot_grow(offer, stopwatch,
     assert applied("attention") == ["aten.sdpa"] * dynamic
 
 
+@pytest.mark.parametrize(("length", "is_fused"), [(512, False), (8192, True)])
+@pytest.mark.parametrize("target", ["gfx942", "cpu"])
+def test_the_fixed_rules_leave_no_large_scores_stored(target, length, is_fused):
+    args = qkv(1, 4, length, 64, dtype=torch.float32, device="meta")
+    report = rocmfx.explain(attention, *args, target=target)
+    assert applied("attention", report) == ["aten.sdpa"] * is_fused
+
+
 def test_attention_that_is_excluded_keeps_inductors_own_fusion():
     class Attend(nn.Module):
         def forward(self, x):

@@ -1,6 +1,7 @@
 """The package as users get it."""
 
 import ast
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -71,6 +72,29 @@ from rocmfx import *
 assert settings() == before and "aiter" not in sys.modules and not torch.cuda.is_initialized()
 """
     run(sys.executable, "-c", code)
+
+
+def test_a_torch_that_is_too_old_gets_one_warning_and_inductor():
+    code = """
+import warnings, torch, torch._inductor.compile_fx, rocmfx
+torch.__version__ = type(torch.__version__)("2.8.0a0+git")
+with warnings.catch_warnings(record=True) as caught:
+    for function in (lambda x: x + 1, lambda x: x * 2):
+        assert torch.compile(function, backend="rocmfx")(torch.ones(1)) == 2
+print(*(x.message for x in caught if "rocmfx" in str(x.message)), sep="\\n")
+assert len(rocmfx.report().decisions) == 2
+try:
+    rocmfx.explain
+except ImportError as error:
+    print(error)
+"""
+    lines = run(sys.executable, "-c", code).splitlines()
+    assert len(lines) == 2 and all("install torch 2.9 or later" in line for line in lines)
+
+
+def test_no_requirement_names_a_version_of_torch_or_asks_for_triton():
+    needs = [x for x in importlib.metadata.requires("rocmfx") if "extra" not in x]
+    assert [x for x in needs if x.startswith(("torch", "triton"))] == ["torch"]
 
 
 def imports(folder):

@@ -198,8 +198,9 @@ def test_a_watched_weight_can_be_swapped_and_its_storage_resized():
     storage.resize_(layer.weight.nbytes)
     layer.weight.data.copy_(normal(32, 64))
     check(layer, x, run=run)
-    torch.utils.swap_tensors(layer.weight, nn.Parameter(normal(32, 64)))
-    check(layer, x, run=run)
+    if torch.__version__ >= "2.11":  # before that, no compiled weight can be swapped
+        torch.utils.swap_tensors(layer.weight, nn.Parameter(normal(32, 64)))
+        check(layer, x, run=run)
 
 
 def test_a_weight_made_in_the_graph_is_read_in_place():

@@ -26,6 +26,7 @@ from tests.support import GLUON_TARGETS, compiled
 
 sdpa = F.scaled_dot_product_attention
 PAGE = 16
+COND_MAY_WRITE = torch.__version__ >= "2.14"
 
 
 class Scale(NamedTuple):
@@ -79,7 +80,7 @@ def paged(m, x, call, flip):
 
 def around_cond(m, x, call, flip):
     def branch(x):
-        return (x.mul_(-0.5) if flip else x * 2).mean()
+        return (x.mul_(-0.5) if flip and COND_MAY_WRITE else x * 2).mean()
 
     x = x + 1
     first = m.layers[0](x)
@@ -185,7 +186,8 @@ def campaign(seeds, mode):
 
 
 if __name__ == "__main__":
-    os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    # Asking CUDA whether there is a GPU would keep the forked processes from using it.
+    os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     torch.set_num_threads(1)
     first, last, *mode = sys.argv[1:]
     sys.exit(campaign(range(int(first), int(last) + 1), mode[0] if mode else None) > 0)

@@ -9,6 +9,11 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
+from rocmfx import versions
+
+if reason := versions.why_too_old():  # before the imports that it would break
+    raise ImportError(f"rocmfx: {reason}.")
+
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
@@ -214,6 +219,11 @@ def assuming(values: Mapping[Any, int]) -> Iterator[None]:
         _assumed.reset(token)
 
 
+def first_values(shapes: symbolic_shapes.ShapeEnv) -> dict[Any, Any]:
+    """Each symbol's value in the call being compiled."""
+    return shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+
+
 def hint(number: Any) -> Any:
     """A symbolic number's value in the call being compiled. It adds no guard."""
     if not isinstance(number, _SYMBOLIC):
@@ -222,7 +232,7 @@ def hint(number: Any) -> Any:
         return guarded(number)
     if (assumed := _assumed.get()) and isinstance(number, torch.SymInt):
         assert number.node.shape_env is not None
-        expression, values = number.node.expr, number.node.shape_env.backed_var_to_val
+        expression, values = number.node.expr, first_values(number.node.shape_env)
         return int(expression.subs({x: assumed.get(x, values[x]) for x in expression.free_symbols}))
     return number.node.hint
 

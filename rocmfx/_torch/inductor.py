@@ -89,7 +89,10 @@ def compile_graph(
     # Cache keys hold an op's name and arguments, but not the strides that its fake returns.
     tag = torch.compiler.config.cache_key_tag + (f"rocmfx-{source_digest()}" if calls_us else "")
     with torch.compiler.config.patch(cache_key_tag=tag):
-        return compile_fx(module, inputs, config_patches=dict(settings))  # type: ignore[return-value]
+        compiled: Any = compile_fx(module, inputs, config_patches=dict(settings))
+    # torch 2.10 and 2.11 wrap a result for saving only if the backend is Inductor itself.
+    saving = sys.modules.get("torch._dynamo.aot_compile_types") if saves_graphs() else None
+    return saving.BundledAOTAutogradSerializableCallable(compiled) if saving else compiled
 
 
 def compile_aside(

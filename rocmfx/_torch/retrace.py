@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
@@ -35,6 +35,7 @@ _SURVIVE_TRACING = {
     *("_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode"),
     *("_set_grad_enabled", "_log_api_usage_once", "_assert_async", "_check", "_assert", "setitem"),
     *("_vmap_increment_nesting", "_vmap_decrement_nesting", "lazy_load_decompositions"),
+    "_check_is_size",
     *_KEPT,
 }
 # What passes look for and DTensor would take apart. None of these is given sizes.
@@ -55,7 +56,7 @@ def retrace(
 ) -> tuple[GraphModule, FakeTensorMode, shards.Boundary]:
     """A new graph, the mode that its fake values belong to, and the way in and out of it."""
     _check(captured)
-    mode, contexts = detect_fake_mode(inputs), TracingContext.get().tensor_to_context
+    mode, contexts = TracingContext.get().fake_mode, TracingContext.get().tensor_to_context
 
     assert mode is not None
 
@@ -122,7 +123,8 @@ def is_parameter(placeholder: Node) -> bool:
 def is_gathered(placeholder: Node) -> bool:
     """Whether this input belongs to FSDP, which frees it after a call and gathers it again."""
     source = getattr(placeholder, "_dynamo_source", None)
-    return source is not None and source.guard_source.is_fsdp_module()
+    kind: Any = source and source.guard_source  # a method in torch 2.9
+    return source is not None and (kind() if callable(kind) else kind).is_fsdp_module()
 
 
 def mark_static(placeholder: Node) -> None:

@@ -19,7 +19,7 @@ class Symbols:
         sizes = [n for tensor in tensors for n in tensor.shape if _torch.is_symbolic(n)]
         self._env: Any = sizes[0].node.shape_env if sizes else None
         found = sorted(symbols_in(sizes), key=str)
-        known = self._env.backed_var_to_val if self._env else {}
+        known = _torch.first_values(self._env) if self._env else {}
         self.values: dict[Any, int] = {x: int(known[x]) for x in found if x in known}
         """In the call being compiled."""
 
@@ -27,7 +27,7 @@ class Symbols:
         """Whether the graph being compiled would also serve a call with these values."""
         if not all(value in self._env.var_to_range[x] for x, value in changed.items()):
             return False
-        values = self._env.backed_var_to_val | changed
+        values = _torch.first_values(self._env) | changed
         # A symbol that was found equal to another is no longer free, and follows that one.
         values |= {x: same.xreplace(values) for x, same in self._env.replacements.items()}
         guards = (guard.expr for guard in self._env.guards)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import rocmfx
-from rocmfx import messages, targets
+from rocmfx import messages, targets, versions
 from rocmfx.checks import subprocesses
 from rocmfx.options import Options, read_options
 
@@ -31,10 +31,11 @@ def facts() -> list[tuple[str, str]]:
         "aiter": _aiter,
         "Options": _options,
     }
+    too_old = versions.why_too_old()
     rows = [
         ("rocmfx", rocmfx.__version__),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
-        ("torch", f"{torch.__version__} ({build} build)"),
+        ("torch", "; ".join(filter(None, (f"{torch.__version__} ({build} build)", too_old)))),
     ]
     found = dict(subprocesses.run_each(list(probes.values()), _SECONDS, len(probes)))
     return rows + [(name, _text(found[index])) for index, name in enumerate(probes)]

@@ -13,11 +13,12 @@ from rocmfx.messages import listing
 from rocmfx.options import Options
 from rocmfx.passes.base import NearMiss
 from rocmfx.runtime import packs
-from rocmfx.selection import aiter_probe
+from rocmfx.selection import aiter_probe, memory
 from rocmfx.selection.by_timing import Contest
 from rocmfx.selection.time_site import Measurer
 from rocmfx.targets import Target
 
+_LARGE_BYTES = 2**28
 _SMALL = 4  # a batch or a length at which tokens are generated
 
 
@@ -43,7 +44,19 @@ class Chooser:
                 small = self._choose(site, target, flexible, no_packs)
             if small.kernel:
                 return replace(small, reason=f"{small.reason} when the sizes are small")
+        if choice.kernel is None and self._select(site) != "measure":
+            return self._stand_in(site, target) or choice
         return choice
+
+    def _stand_in(self, site: Site, target: Target) -> Choice | None:
+        """What Inductor would have done itself, where doing nothing could run out of memory."""
+        if not site.is_symbolic and max(memory.sizes_of(site.region.nodes)) < _LARGE_BYTES:
+            return None
+        for kernel in operation_of(site.problem).kernels:
+            is_wanted = kernel.stands_in_for_inductor and kernel.provider in self.options.providers
+            if is_wanted and not kernel.refusal(site.problem, target):
+                return Choice(target, "it saves memory where the sizes are large", kernel)
+        return None
 
     def _choose(
         self, site: Site, target: Target, kernels: list[Kernel], no_packs: str | None
@@ -95,11 +108,8 @@ class Chooser:
     def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
         with _torch.faking(site.captured.fake_mode):
             reason = kernel.refusal(site.problem, target)
-        if (
-            not reason
-            and select != "measure"
-            and (doubt := kernel.why_unverified(site.sized, target))
-        ):
+        needs_check = not reason and select != "measure"
+        if needs_check and (doubt := kernel.why_unverified(site.sized, target)):
             reason = f'{doubt}: select="measure" checks it on the GPU, and may then use it'
         if not reason and not site.match.required and select != "force":
             copes = _copes(kernel, site)

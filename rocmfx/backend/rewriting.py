@@ -1,4 +1,4 @@
-"""The torch.compile backend: capture, the passes, then Inductor."""
+"""The backend itself: capture, the passes, then Inductor."""
 
 import contextlib
 import gc
@@ -170,6 +170,3 @@ def _reason_for(error: Exception, options: Options) -> str:
     if str(error) == retrace.NEEDS_GRADIENTS and dynamo.is_evaluating():
         messages.warn_once("gradients", f"a model in eval mode is left to Inductor: {error}.")
     return str(error)
-
-
-backend = Backend()
