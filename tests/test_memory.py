@@ -148,6 +148,14 @@ def test_a_graph_that_runs_out_of_memory_gives_up_its_packs():
     assert not any(pack.recipe.nbytes and not pack.is_captured for pack in packs._packs.values())
 
 
+def test_a_graph_that_cannot_be_repeated_falls_back_if_its_packs_do_not_fit(monkeypatch):
+    layer, x = nn.Linear(64, 32, dtype=torch.bfloat16), torch.zeros(3, 64, dtype=torch.bfloat16)
+    monkeypatch.setattr(packs, "_make", out_of_memory)
+    got = compiled(lambda x: layer(x.add_(1)))(x)
+    assert (x == 1).all() and accuracy.error(got, layer(x)) < 0.01
+    assert "ran out of memory" in refused("graph")[0]
+
+
 @pytest.fixture
 def leave_free():
     """A function that lets this process allocate only so many more bytes on the GPU."""

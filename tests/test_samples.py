@@ -184,6 +184,17 @@ def test_a_page_table_stays_inside_a_pool_that_shrinks(attended):
     assert 4 in {len(x.k) for x in attended} and len(applied("attention")) == 2
 
 
+def test_no_made_up_mask_hides_a_whole_row(attended):
+    def attend(q, mask):
+        return F.scaled_dot_product_attention(q, q, q, mask)
+
+    compiled(attend, select="measure", dynamic=True)(
+        normal(30, 1, 9, 16), torch.ones(30, 1, 9, 9) > 0
+    )
+    assert all(x.terms[0].tensor.any(-1).all() for x in attended)
+    assert 4 in {x.n_keys for x in attended}
+
+
 def test_a_slice_of_a_fixed_buffer_is_not_lengthened_beyond_it(attended):
     buffer, q = normal(2, 2, 100, 16), normal(2, 2, 1, 16)
     run = compiled(

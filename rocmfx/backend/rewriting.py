@@ -142,12 +142,12 @@ class Backend:
         if self.dry_run or not pipeline.applied:
             return compile_with(graph, inputs), report
         compiled = time_graph.faster_of(
-            lambda: rewrite.link(captured, compile_with, pipeline.pack_limit),
-            lambda: compile_with(graph, inputs),
-            captured,
-            pipeline.applied,
-            measurer,
-            report,
+            ours=lambda: rewrite.link(captured, compile_with, pipeline.budget.limit),
+            theirs=lambda: compile_with(graph, inputs),
+            captured=captured,
+            choices=pipeline.applied,
+            measurer=measurer,
+            report=report,
         )
         may_repeat = not (options.strict or any(map(captured.writers_of, captured.inputs)))
         may_repeat &= not captured.communicates  # the other ranks would not repeat it

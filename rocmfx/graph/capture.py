@@ -78,13 +78,15 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
     for placeholder, value in given.items():
         if isinstance(value, Tensor) and retrace.is_gathered(placeholder):
             packs.rule_out(value, "FSDP frees its weight between calls, so it is not packed")
-    captured = Captured(module, fake_mode, given, dict(writers), names, boundary)
+    captured = Captured(
+        module, fake_mode, inputs=given, writers=dict(writers), names=names, boundary=boundary
+    )
     _share_views(captured)
     return captured
 
 
 def call_key(node: Node) -> object:
-    """Equal for nodes that apply one op to the same arguments."""
+    """A key that is equal for nodes that apply one op to the same arguments."""
     return node.target, repr(node.args), repr(node.kwargs)  # a node's repr is its unique name
 
 
@@ -109,7 +111,7 @@ def _share_views(captured: Captured) -> None:
 
 
 def _spell_out_autocast(node: Node, fake_mode: _torch.FakeTensorMode) -> None:
-    """Autocast acts below this level, so a product shows fp32 operands and a 16-bit result."""
+    """Insert the casts that autocast makes below this level, where passes could not see them."""
     result = node.meta.get("val")
     if getattr(node.target, "overloadpacket", None) not in _AUTOCAST_DOWN:
         return

@@ -10,7 +10,7 @@ from rocmfx.targets import Target
 
 @dataclass(frozen=True)
 class Choice:
-    """`kernel` is None where the site is left to Inductor."""
+    """A kernel and its tile, or None where the site is left to Inductor, with the reason."""
 
     target: Target
     reason: str

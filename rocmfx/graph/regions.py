@@ -54,7 +54,7 @@ def region_of(match: Match, captured: Captured) -> Region:
 
 
 def _can_move(node: Node) -> bool:
-    """Only what means the same inside and outside autocast."""
+    """Whether the node may move up. It must mean the same inside and outside autocast."""
     is_size = _torch.is_symbolic(node.meta.get("val"))
     return _torch.is_pure(node) and (is_size or _torch.is_view(node) or node.op == "get_attr")
 
@@ -80,7 +80,7 @@ def _is_read_across(node: Node, writer: Node, spot: Node, match: Match, inside: 
 
 
 def _check_own_write(node: Node, writer: Node, match: Match, inside: set[Node]) -> None:
-    """A write in the region disappears with it, so nothing outside may see its effect."""
+    """Refuse a write in the region that something outside sees, since it would disappear."""
     others = [x for x in node.users if x not in inside and not _torch.reads_only_metadata(x)]
     if node in match.outputs:
         seen_outside = node < writer

@@ -39,7 +39,7 @@ class Packing:
 
 
 class Site:
-    """Raises `NearMiss` where no kernel could take the match's place."""
+    """A match that is safe to replace. Raises `NearMiss` where no kernel could do that."""
 
     def __init__(self, match: Match, captured: Captured) -> None:
         self.match, self.captured = match, captured
@@ -87,13 +87,13 @@ class Site:
         values: Sequence[Any],
         packs: Tensors | None,
     ) -> Tensors:
-        """What computes the outputs in the region's place. Without `packs`, it makes them too."""
+        """Build the replacement. If `packs` is None, the packed weights are computed inline."""
         problem = self.describe(values)
         packs = kernel.pack(problem, target) if packs is None else packs
         return self.finish(kernel.apply(problem, packs, target, tile), values)
 
     def packing(self, kernel: Kernel, target: Target) -> Packing | None:
-        """None if the kernel needs no packs. Raises `NearMiss` if they cannot leave the graph."""
+        """How to make the kernel's packs, if it has any. Raises `NearMiss` if none can be kept."""
         with _torch.faking(self.captured.fake_mode):
             values = kernel.pack(self.problem, target)
         if not values:
@@ -164,5 +164,5 @@ def _is_widened(weight: Node) -> bool:
 
 
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
-    """Later views were traced for the old strides, and are legal only with those."""
+    """Give a result the old node's dtype and strides, which later views depend on."""
     return strided.laid_out(tensor if tensor.dtype == dtype else tensor.to(dtype), order)

@@ -87,7 +87,9 @@ def _convolution(node: Node, given: dict[str, Any]) -> _Chain:
     tensors = {"x": given["input"], "weight": given["weight"]}
     if given["bias"] is not None:
         tensors["bias"] = given["bias"]
-    return _Chain(node, node, tensors, per_axis("stride"), padding, dilation)
+    return _Chain(
+        node, node, tensors, stride=per_axis("stride"), padding=padding, dilation=dilation
+    )
 
 
 def _with_pad(chain: _Chain, options: Options) -> _Chain:

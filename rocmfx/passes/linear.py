@@ -89,11 +89,29 @@ def read_linear(node: Node) -> Spelling | None:
         if nodes.is_weight(x) and not nodes.is_weight(weight) and nodes.value(x).dim() == 2:
             axes = tuple(range(nodes.value(weight).dim()))
             swapped = (*axes[:-2], *reversed(axes[-2:]))
-            return Spelling(node, weight, x, None, swapped, (0, 1), swapped)
+            return Spelling(
+                node,
+                x=weight,
+                weight=x,
+                bias=None,
+                x_axes=swapped,
+                weight_axes=(0, 1),
+                result_axes=swapped,
+            )
     if nodes.value(weight).dim() != 2:
         return None
     axes = tuple(range(nodes.value(x).dim()))
-    return Spelling(node, x, weight, bias, axes, weight_axes, axes, 1, alpha, beta)
+    return Spelling(
+        node,
+        x,
+        weight,
+        bias,
+        x_axes=axes,
+        weight_axes=weight_axes,
+        result_axes=axes,
+        alpha=alpha,
+        beta=beta,
+    )
 
 
 def _read_tensordot(node: Node, *summed: Sequence[int]) -> Spelling | None:
@@ -133,7 +151,16 @@ def _read_einsum(node: Node, equation: str, operands: Sequence[Node]) -> Spellin
     if any(nodes.value(x).shape[a] != nodes.value(weight).shape[b] for a, b in pairs):
         return None  # einsum broadcasts an axis of size 1
     result_axes = tuple(map((rows + outputs).index, result))
-    return Spelling(node, x, weight, None, x_axes, weight_axes, result_axes, len(summed))
+    return Spelling(
+        node,
+        x,
+        weight,
+        bias=None,
+        x_axes=x_axes,
+        weight_axes=weight_axes,
+        result_axes=result_axes,
+        depth=len(summed),
+    )
 
 
 def _permuted(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -162,7 +189,14 @@ def match_of(
         weights = tuple(each.matrix(weight) for each, weight in zip(group, operands))
         given = dict(zip(biased, operands[count:])) if is_plain else {}
         biases = tuple(_scaled(given[each], each.beta) if each in given else None for each in group)
-        return Linear(first.rows(x), weights, biases, activation, gated, float(first.alpha))
+        return Linear(
+            first.rows(x),
+            weights,
+            biases,
+            activation=activation,
+            gated=gated,
+            scale=float(first.alpha),
+        )
 
     def finish(results: tuple[Tensor, ...], x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
         shaped = tuple(each.restore(y, x, w) for each, y, w in zip(group, results, operands))

@@ -76,10 +76,11 @@ class Attention(Problem):
         return [term.tensor for term in self.terms]
 
     def samples(self) -> Fills:
-        return [] if self.table is None else [(self.table, values.indices(self.k.shape[0]))]
+        masks: Fills = [(mask, values.mask) for mask in self.masks()]
+        return masks if self.table is None else [*masks, (self.table, values.indices(len(self.k)))]
 
     def hard_cases(self) -> dict[str, Fills]:
-        fills: Fills = [(mask, values.anything) for mask in self.masks()]
+        fills: Fills = [(mask, values.mask) for mask in self.masks()]
         return {"a mask that saves no work": fills} if fills else {}
 
     def corner(self, parts: int, last: bool) -> "Attention":

@@ -9,10 +9,7 @@ Fill = Callable[[Tensor, torch.Generator], object]
 
 
 def anything(tensor: Tensor, generator: torch.Generator) -> None:
-    """Finite values of both signs. Integers wider than a byte are 0 or 1, as in a mask.
-
-    As a mask they save no work: no tile of it is all hidden, or all clear.
-    """
+    """Finite values of both signs. Integers wider than a byte are 0 or 1."""
     dtype = tensor.dtype
     if dtype == torch.float8_e8m0fnu:
         scale_bytes(tensor, generator)
@@ -24,6 +21,16 @@ def anything(tensor: Tensor, generator: torch.Generator) -> None:
         tensor.copy_(torch.empty_like(tensor, dtype=torch.float16).normal_(generator=generator))
     else:
         tensor.normal_(generator=generator)
+
+
+def mask(tensor: Tensor, generator: torch.Generator) -> None:
+    """One that saves no work, since no tile of it is all hidden or all clear.
+
+    Nor is any row, whichever value hides a key: PyTorch's own kernels disagree on such a row.
+    """
+    anything(tensor, generator)
+    if tensor.dtype == torch.bool and tensor.dim():
+        tensor[..., :1], tensor[..., 1:2] = True, False
 
 
 def positive(tensor: Tensor, generator: torch.Generator) -> None:

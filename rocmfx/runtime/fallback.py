@@ -29,7 +29,7 @@ def guarded(
     may_repeat: bool,
     has_packs: bool,
 ) -> Callable[..., Any]:
-    """`compiled`, but Inductor's `original` for weights that there is no room to pack.
+    """Wrap `compiled`, so that weights with no room for their packs go to Inductor's `original`.
 
     If a call `may_repeat`, `original` also takes over for good once a kernel or a pack raises, or
     once a graph that `has_packs` runs out of memory.
@@ -45,21 +45,27 @@ def guarded(
         record(Report([handed_on(reason)]))
         return plain()
 
+    def without_packs() -> Callable[..., Any]:
+        packs.free_memory()
+        return hand_on(_OUT_OF_MEMORY)
+
     def run(*args: Any) -> Any:
         nonlocal current
         try:
             return current(*args)
         except packs.OverBudget:
             instead = hand_on(_OVER_BUDGET)
-        except packs.Failed as failure:
-            if not may_repeat:
+        except packs.Failed as failure:  # before the graph ran, so nothing is done twice
+            if isinstance(failure.error, torch.OutOfMemoryError):
+                instead = current = without_packs()
+            elif may_repeat:
+                instead = current = hand_on(messages.failed(failure.error, strict=False))
+            else:
                 raise failure.error from None
-            instead = current = hand_on(messages.failed(failure.error, strict=False))
         except torch.OutOfMemoryError:  # without packs, it would not fit under Inductor either
             if not (may_repeat and has_packs and current is compiled):
                 raise
-            packs.free_memory()
-            instead = current = hand_on(_OUT_OF_MEMORY)
+            instead = current = without_packs()
         except Exception as error:
             if not (may_repeat and _is_ours(error)):
                 raise

@@ -28,7 +28,7 @@ class _Unrepeatable(Exception):
 
 
 def with_launch_cache(launcher: Callable[..., Any]) -> Callable[..., Any]:
-    """`launcher`, in less host time. It may read its tensors' geometry and 16-byte alignment."""
+    """Wrap `launcher`, which may depend on its tensors' geometry and 16-byte alignment alone."""
     seen = collections.Counter[tuple[Any, ...]]()
     repeats: dict[tuple[Any, ...], Repeat | None] = {}
 
@@ -83,7 +83,7 @@ _SEQUENCES, _NUMBERS = (list, tuple), (int, float)
 def _record(
     launcher: Callable[..., Any], args: Sequence[Any], tensors: list[Tensor]
 ) -> tuple[Any, Repeat | None]:
-    """The launcher's result, and its repeat if it has one."""
+    """Call the launcher. Gives its result, and a function that repeats it, or None."""
     with observing.Observer() as observer, _triton.recording() as launches:
         result = launcher(*args)
     try:
@@ -95,7 +95,7 @@ def _record(
 
 
 class _Script:
-    """Writes a repeat as straight-line Python, which holds none of the recorded tensors."""
+    """Call the launcher. Gives its result, and a function that repeats the call, or None."""
 
     def __init__(self, tensors: list[Tensor], allocations: list[tuple[Tensor, bool]]) -> None:
         self.tensors, self.allocations = tensors, allocations

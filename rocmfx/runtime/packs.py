@@ -139,11 +139,13 @@ def refresh() -> None:
 
 
 def checkpoint() -> Callable[[], None]:
-    """A function that frees the packs made from now on. Any that is needed is made again."""
+    """Return a function that frees the packs made from now on. Any still needed is made again."""
     with _lock:
         before = set(_packs)
 
-    return lambda: _discard(_packs.keys() - before)
+    return lambda: _discard(
+        key for key, pack in list(_packs.items()) if key not in before and not pack.is_captured
+    )
 
 
 def free_memory() -> None:
@@ -236,7 +238,7 @@ def _key(recipe: Recipe, parts: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def _reference(weight: Tensor) -> Callable[[], Tensor | None]:
-    """A way back to a weight while it lives. A weakref to it would break `swap_tensors`."""
+    """A function that gives the weight while it lives. A weakref would break `swap_tensors`."""
     if not _torch.is_plain(weight):
         return weakref.ref(weight)
     storage, empty = weakref.ref(weight.untyped_storage()), weight.new_empty(0).detach()
@@ -253,7 +255,7 @@ def _make(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
 
 
 def _repack(pack: _Pack, weights: Sequence[Tensor]) -> None:
-    """In place, because CUDA graphs hold the address."""
+    """Make a pack again in its own memory, because CUDA graphs hold the address."""
     for kept, fresh in zip(pack.tensors, _make(pack.recipe, weights)):
         kept.copy_(fresh)
 

@@ -28,11 +28,11 @@ _NEAR_THE_BEST = 1.1  # one kernel for all sizes is worth this, as it can share 
 
 @dataclass(frozen=True)
 class _Round:
-    """Some kernels and the original, timed on one case."""
+    """Some kernels and the original nodes, timed on one set of inputs."""
 
     timed: dict[Trial, Timing]
     original: Timing | None
-    """None where it is no alternative: a kernel is required, or Inductor's code does not fit."""
+    """Inductor's time for the original nodes. None if they may not be kept, or do not fit."""
     trouble: str = ""
     """Why nothing was timed."""
     failures: Mapping[Kernel, str] = field(default_factory=dict)
@@ -45,6 +45,8 @@ class _Round:
 
 
 class Contest:
+    """Times one site's candidates beside Inductor's code for it, and picks the winner."""
+
     def __init__(
         self,
         measurer: Measurer,
@@ -57,7 +59,7 @@ class Contest:
         self._stand_ins = [x for x in candidates if x.stands_in_for_inductor]
 
     def run(self) -> Choice | None:
-        """None only where some kernel is required, and none could be timed."""
+        """The choice for the site. None only if it must have a kernel, and none could be timed."""
         if self.site.is_symbolic and not self.site.match.required:
             choice = self._over_sizes()
         else:
@@ -101,7 +103,7 @@ class Contest:
         return best
 
     def _verdict(self, case: _Round) -> Choice:
-        """On one case, for its best trial."""
+        """Choose the round's best kernel if it clearly beats the original, and say why."""
         if not case.timed:
             return Choice(self.target, case.trouble)
         best = self._best(case)
@@ -109,7 +111,12 @@ class Contest:
         slowest_first = sorted(case.timed, key=lambda x: -case.timed[x].device)
         times = {x.kernel.name: round(case.timed[x].device, 2) for x in (*slowest_first, best)}
         kept = Choice(
-            self.target, "asked for", best.kernel, best.tile, self.candidates[best.kernel], times
+            self.target,
+            "asked for",
+            kernel=best.kernel,
+            tile=best.tile,
+            packing=self.candidates[best.kernel],
+            times_us=times,
         )
         if theirs is None:
             return kept if self.site.match.required else replace(kept, reason=str(DOES_NOT_FIT))
@@ -122,7 +129,7 @@ class Contest:
         return replace(kept, reason=reason, launch_us=launch_us)
 
     def _unless_a_hard_case_undoes_it(self, choice: Choice) -> Choice:
-        """A later call may bring values on which the winner is slow, or wrong."""
+        """Time the winner on each of the problem's hard cases, and refuse it if it loses one."""
         kernel = choice.kernel.main if isinstance(choice.kernel, by_size.BySize) else choice.kernel
         if kernel is None or self.site.match.required:
             return choice
@@ -132,7 +139,7 @@ class Contest:
         return choice
 
     def _stand_in(self) -> Choice | None:
-        """What Inductor would have done itself, where doing nothing could run out of memory."""
+        """Choose the change that Inductor would make, if making none could run out of memory."""
         site = self.site
         for kernel in self._stand_ins:
             rounds = []
@@ -148,11 +155,11 @@ class Contest:
         return None
 
     def _over_sizes(self) -> Choice:
-        """Kept only if it wins in some bucket of sizes, and neither loses nor fails in any."""
+        """Choose a kernel that wins in some bucket of sizes, and neither loses nor fails in any."""
         rounds: list[tuple[buckets.Sizes, _Round]] = []
         for sizes in buckets.buckets(self.site):
             with _torch.assuming(sizes):
-                case = self._round(self._field())
+                case = self._round(self._worth_timing())
             if not (sizes and isinstance(case.trouble, Unsampled)):
                 rounds.append((sizes, case))
             if not sizes and self._loss(case):
@@ -185,7 +192,7 @@ class Contest:
                     return Choice(self.target, f"{reason}: compile with dynamic=False")
         return choice
 
-    def _field(self) -> list[Kernel]:
+    def _worth_timing(self) -> list[Kernel]:
         """The kernels worth timing at the sizes now assumed."""
         problem, target = self.site.sized, self.target
         legal = [x for x in self.candidates if not x.refusal(problem, target)] or [*self.candidates]
@@ -198,7 +205,7 @@ class Contest:
         return bool(ours and cost(ours) <= _NEAR_THE_BEST * cost(case.timed[self._best(case)]))
 
     def _by_size(self, rounds: list[tuple[buckets.Sizes, _Round]], choice: Choice) -> Choice | None:
-        """Each bucket's best kernel, if they can share one op and none loses."""
+        """Give each bucket its own best kernel, if they can share one op and none loses."""
         site = self.site
         if site.match.channels_last or not by_size.can_take(site.problem):
             return None
@@ -219,7 +226,7 @@ class Contest:
         return replace(choice, kernel=kernel, reason=f"{choice.reason}; by size, {names}")
 
     def _spares(self, cases: Sequence[_Round]) -> tuple[Kernel, ...]:
-        """Those that need no pack, failed nowhere, and were checked if they need to be."""
+        """The kernels for shapes that a bucket's own refuses. They have no pack, and no fault."""
         passed = {trial.kernel for case in cases for trial in case.timed}
         return tuple(
             kernel

@@ -33,7 +33,7 @@ class Chooser:
         return self.dry_run or emulated or targets.of_device(site.device)
 
     def choose(self, site: Site, no_packs: str | None = None) -> Choice:
-        """`no_packs` is a reason to pass over every kernel that needs a pack."""
+        """Decide for one site. `no_packs` is a reason to pass over kernels that need a pack."""
         target = self.target_of(site)
         kernels = self._kernels(site, target)
         choice = self._choose(site, target, kernels, no_packs)
@@ -49,7 +49,7 @@ class Chooser:
         return choice
 
     def _stand_in(self, site: Site, target: Target) -> Choice | None:
-        """What Inductor would have done itself, where doing nothing could run out of memory."""
+        """Choose the change that Inductor would make, if making none could run out of memory."""
         if not site.is_symbolic and max(memory.sizes_of(site.region.nodes)) < _LARGE_BYTES:
             return None
         for kernel in operation_of(site.problem).kernels:
@@ -97,7 +97,7 @@ class Chooser:
         return "heuristic" if select == "measure" and not can_measure else select
 
     def _kernels(self, site: Site, target: Target) -> list[Kernel]:
-        """In order of preference. Unlikely ones are listed only if there are no others."""
+        """The kernels to consider, best first. Irrelevant ones only if there are no others."""
         kernels = operation_of(site.problem).kernels
         allowed = [
             x for provider in self.options.providers for x in kernels if x.provider == provider

@@ -1,4 +1,4 @@
-"""Timing a whole rewritten graph beside Inductor's, where timing its places cannot tell.
+"""Timing a whole rewritten graph beside Inductor's, where timing its sites cannot tell.
 
 Without CUDA graphs, a graph of short kernels runs as fast as the host can issue them. Time saved
 on the GPU then buys nothing, and time spent on launching is paid in full.
@@ -27,7 +27,7 @@ from rocmfx.selection.time_site import BASELINE, Measurer
 Compiled = Callable[..., Any]
 
 _OURS = "rocmfx"
-_SURELY_QUICKER = 0.75  # our places' launch time over Inductor's, with room for the host's noise
+_SURELY_QUICKER = 0.75  # our sites' launch time over Inductor's, with room for the host's noise
 _TIE = 1.01
 
 
@@ -39,7 +39,7 @@ def faster_of(
     measurer: Measurer,
     report: Report,
 ) -> Compiled:
-    """`ours()`, unless `theirs()` is found to be faster, which `report` is then made to say."""
+    """Compile with `ours`, or with `theirs` if that graph is faster. `report` is told of it."""
     if measurer.under_graphs or not _may_launch_slower(choices) or not _can_rehearse(captured):
         return ours()
     values = [_torch.hint(value) for value in captured.inputs.values()]
@@ -66,7 +66,7 @@ def faster_of(
 
 
 def _may_launch_slower(choices: Sequence[Choice]) -> bool:
-    """False too where some choice was asked for or not measured, and so is not ours to undo."""
+    """Whether our kernels may be slower to launch than Inductor's. False unless all were timed."""
     pairs = [choice.launch_us for choice in choices if choice.launch_us]
     if len(pairs) < len(choices):
         return False
@@ -102,7 +102,7 @@ def _rehearse(
     values: Sequence[Any],
     device: torch.device,
 ) -> dict[str, Timing]:
-    """Our graph's time, and Inductor's if the host sets it."""
+    """Time our graph, and Inductor's too if ours turns out to wait for the host."""
     compiled = {_OURS: ours}
 
     def timed(method: Callable[[Sequence[Compiled]], list[Timing]]) -> dict[str, Timing]:

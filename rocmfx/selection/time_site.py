@@ -70,7 +70,7 @@ class Measurer:
         return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
     def cost(self, took: Timing) -> float:
-        """Without CUDA graphs, a call that is slower to issue than to run leaves the GPU idle."""
+        """What a call costs a model: without CUDA graphs, the longer of issuing and running it."""
         return took.device if self.under_graphs else max(took.device, took.host)
 
     def measure(
@@ -139,7 +139,7 @@ class _Bench:
         return regions.extract(site.captured.module, site.inputs, site.region.nodes, outputs)
 
     def _before_fused_tail(self, node: Node) -> Node:
-        """Inductor gets a region's elementwise tail for free if only elementwise code reads it."""
+        """The node before the elementwise steps that Inductor would fuse into what follows."""
         inside = set(self.site.region.nodes)
         if not all(map(_torch.is_elementwise, node.users.keys() - inside)):
             return node
@@ -199,7 +199,7 @@ class _Bench:
         return timing.time_calls([functools.partial(traced, *x) for x in operands])
 
     def _traced(self, trial: Trial, operands: Sequence[Any]) -> Callable[..., Tensors]:
-        """The trial as a graph: the Python that only leads to its ops is no part of its time."""
+        """Trace the trial, so that the Python which only leads to its ops is not timed."""
         site, count = self.site, len(self.arguments)
 
         def replacement(*values: Any) -> Tensors:

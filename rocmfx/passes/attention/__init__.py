@@ -59,12 +59,12 @@ def _sdpa(node: Node) -> Found:
             read.terms.append(scores.Applied(lambda values: wide(values).to(dtype), 0))
         else:
             read.add(mask, MaskOp.ADD, 1.0)
-    causal = bool(nodes.constant(given["is_causal"], "is_causal"))
-    return Found(q, k, v, read, node, list(range(len(shape))), is_sdpa=True, causal=causal)
+    causal, in_order = bool(nodes.constant(given["is_causal"], "is_causal")), [*range(len(shape))]
+    return Found(q, k, v, read, result=node, result_order=in_order, is_sdpa=True, causal=causal)
 
 
 def _hand_written(softmax: Node) -> Found | None:
-    """None for a softmax that is not between two products."""
+    """The attention around a softmax; None if the softmax is not between two products."""
     last = scores.unshifted(operand(softmax))
     trails, onward = list(scores.trails(last)), _onward([softmax])
     if not trails or not onward:
@@ -110,7 +110,7 @@ def _between(trail: list[Node], onward: list[Node]) -> Found:
     lead = [value(product).shape[order.index(axis)] for axis in range(len(order) - 2)]
     if not same(lead, value(weights).shape[:-2]):
         raise NearMiss("its scores are shared by several batches or heads of V")
-    return Found(q, k, v, read, product, order)
+    return Found(q, k, v, read, result=product, result_order=order)
 
 
 def _read_onward(read: scores.Scores, node: Node) -> None:
