@@ -95,7 +95,7 @@ def _record(
 
 
 class _Script:
-    """Call the launcher. Gives its result, and a function that repeats the call, or None."""
+    """Writes out a recorded call as straight-line Python, which holds none of its tensors."""
 
     def __init__(self, tensors: list[Tensor], allocations: list[tuple[Tensor, bool]]) -> None:
         self.tensors, self.allocations = tensors, allocations
