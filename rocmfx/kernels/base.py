@@ -154,7 +154,10 @@ def why_not_gpu(target: Target) -> str | None:
 
 
 def why_no_matrix_product(target: Target) -> str | None:
-    """The limit of GEMMs that use `tl.dot` on fp16 or bf16."""
-    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
-        return "Triton before 3.8 has no 16-bit matrix product for gfx1250: update Triton"
+    """The limit of kernels that multiply fp16 or bf16 on the matrix unit."""
+    if target.matrix_triton > _triton.VERSION:
+        first = "{}.{}".format(*target.matrix_triton)
+        return (
+            f"Triton before {first} has no 16-bit matrix product for {target.name}: update Triton"
+        )
     return None

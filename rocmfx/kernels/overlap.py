@@ -14,7 +14,7 @@ from rocmfx.targets import Target
 
 def options(target: Target) -> dict[str, Any]:
     """For the launch of a kernel that calls `begin` or `wait` before its first load or store."""
-    if target.capability >= 90:
+    if target.overlaps_launches:
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
 

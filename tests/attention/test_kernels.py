@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from rocmfx import accuracy, targets
-from rocmfx.kernels.attention import OPERATION, layouts, rules, summary
+from rocmfx.kernels.attention import OPERATION, layouts, summary
 from rocmfx.kernels.attention.examples import additive, hiding, paged, random_problem, visible
 from rocmfx.kernels.attention.reference import reference
+from rocmfx.kernels.base import why_no_matrix_product
 from rocmfx.problems.attention import Attention, MaskOp, Term
 from tests.support import GLUON_TARGETS, in_float64, normal, solve
 
@@ -60,9 +61,9 @@ def place(request):
     name, emulated = request.param
     device = CPU if emulated else torch.device("cuda")
     target = targets.named(emulated) if emulated else targets.of_device(device)
-    if reason := rules.why_unbuildable(target):
+    if reason := why_no_matrix_product(target):
         pytest.skip(reason)
-    if name == "gluon.attention" and layouts.family(target) not in layouts.COPIES:
+    if name == "gluon.attention" and not layouts.exist_for(target):
         pytest.skip(f"{name} does not serve {target.name}")
     return Place(name, target, device)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rocmfx import targets
-from rocmfx.kernels.attention import rules
+from rocmfx.kernels.base import why_no_matrix_product
 from tests.support import GLUON_TARGETS, OUR_PROVIDERS, applied, check, normal, refused
 
 
@@ -76,7 +76,7 @@ def random_program(rng):
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("target", [*GLUON_TARGETS, "gfx90a"])
 def test_random_spelling(target, seed):
-    if reason := rules.why_unbuildable(targets.named(target)):
+    if reason := why_no_matrix_product(targets.named(target)):
         pytest.skip(reason)
     program, args = random_program(random.Random(f"{target} {seed}"))
     check(program, *args, emulate=target, providers=OUR_PROVIDERS)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from rocmfx import targets
-from rocmfx.kernels.attention import rules
+from rocmfx.kernels.base import why_no_matrix_product
 from tests.support import OUR_PROVIDERS, applied, check, compiled, normal, refused
 
 sdpa, INF = F.scaled_dot_product_attention, math.inf
@@ -208,7 +208,7 @@ def test_multihead_attention_whose_weights_are_dropped(need_weights):
 @pytest.mark.parametrize("page", [16, 64])
 @pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
 def test_gathered_pages_are_read_in_place(target, page, problems):
-    if reason := rules.why_unbuildable(targets.named(target)):
+    if reason := why_no_matrix_product(targets.named(target)):
         pytest.skip(reason)
 
     def attend(q, k_cache, v_cache, table, lengths):

@@ -112,9 +112,8 @@ class Flash(Kernel[Attention]):
     uses_matrix_unit = True
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
-        return (
-            base.why_not_gpu(target) or rules.why_illegal(problem) or rules.why_unbuildable(target)
-        )
+        reason = base.why_not_gpu(target) or rules.why_illegal(problem)
+        return reason or base.why_no_matrix_product(target)
 
     def why_not_by_default(self, problem: Attention, target: Target) -> str | None:
         return rules.why_no_gain(problem)

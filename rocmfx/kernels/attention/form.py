@@ -33,7 +33,7 @@ class Tile(NamedTuple):
         options: dict[str, Any] = {"num_warps": self.warps}
         if target.vendor == "amd" and self.rows >= 64:
             options["waves_per_eu"] = 2  # an upper limit too, which small tiles must not get
-        if target.name == "gfx950" and _triton.VERSION >= (3, 8):
+        if target.family == "gfx950" and _triton.VERSION >= (3, 8):
             # Else half the registers are set aside as accumulators, which softmax cannot read.
             options["llvm_fn_attrs"] = "amdgpu-agpr-alloc=0"
         return options

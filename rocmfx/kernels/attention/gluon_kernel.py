@@ -259,7 +259,7 @@ class GluonAttention(Flash):
             return reason
         if not self.is_relevant(problem, target):
             return "K and V are " + ("not paged" if problem.table is None else "paged")
-        if layouts.family(target) not in layouts.COPIES:
+        if not layouts.exist_for(target):
             return f"the Gluon kernel has no layouts for {target.name}"
         if max(problem.k.stride(2), problem.v.stride(2)) >= _FURTHEST_ROWS:
             return "the rows of K or V are too far apart for 32-bit offsets within a tile"

@@ -289,7 +289,7 @@ class HopperAttention(Flash):
     op = flash_op("attention_hopper", _start)
 
     def is_relevant(self, problem: Attention, target: Target) -> bool:
-        return target.name == "sm_90" and problem.table is None and not rules.is_decoding(problem)
+        return target.warpgroups and problem.table is None and not rules.is_decoding(problem)
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
         if not self.is_relevant(problem, target):

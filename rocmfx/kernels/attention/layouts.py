@@ -10,9 +10,6 @@ from rocmfx.kernels.attention.form import Tile
 from rocmfx.kernels.constants import Constants
 from rocmfx.targets import Target
 
-COPIES = {"gfx942": "registers", "gfx950": "direct", "gfx1250": "tdm", "nvidia": "cp.async"}
-"""The architectures served, and how tiles of K and V reach shared memory on each."""
-
 _CHUNK = 512
 
 Bases = list[list[int]]
@@ -30,59 +27,78 @@ class Layouts(NamedTuple):
     k_shared: Any
     v_copied: Any
     v_shared: Any
-    lane_bits: int
+    lane_bits: int  # those of a key's number that say which lane of an AMD wave holds its score
 
 
-def family(target: Target) -> str:
-    return "nvidia" if target.vendor == "nvidia" else target.name
+def exist_for(target: Target) -> bool:
+    """Whether `layouts` knows the target's matrix instructions."""
+    return target.matrix_unit == "mma" or target.matrix_version >= 3
 
 
 @functools.cache
 def layouts(target: Target, tile: Tile, width: int, width_v: int) -> Any:
     """The constants of a `Layouts`."""
-    name = family(target)
     side = tile.side(target)
     down = min(tile.warps, tile.rows // side)
-    acc = _accumulator(name, side, down, tile.warps // down)
-    # The first product reads 128 bits a lane. In the second, a lane takes as many keys together
-    # as it holds of the scores, so that the weights stay in their registers.
-    first, second = {"nvidia": (2, 2), "gfx1250": (8, 8)}.get(name, (min(8, width * side // 64), 4))
-    operands = [gl.DotOperandLayout(index, acc, n) for n in (first, second) for index in (0, 1)]
+    acc = _accumulator(target, side, down, tile.warps // down)
+    first, second = _operand_widths(target, width, side)
 
     def by_rows(columns: int, shared: Any) -> tuple[Any, Any]:
         across = min(columns // 8, target.lanes)
         lanes = [target.lanes // across, across]
         return gl.BlockedLayout([1, 8], lanes, [tile.warps, 1], [1, 0]), shared
 
-    if name == "gfx1250":
+    if target.copies == "tdm":
         k = by_rows(width, _padded(tile.keys, width, 8))
         v = by_rows(width_v, _padded(tile.keys, width_v, 16))
-    elif name == "gfx950" and _triton.VERSION >= (3, 8):
+    elif target.copies == "direct" and _triton.VERSION >= (3, 8):
         # V is read by transposing loads, `side` columns together.
         k, v = _chunked(tile, width, 256 // side), _chunked(tile, width_v, side)
-    elif name == "gfx950":  # older compilers copy to LDS only from blocked layouts
+    elif target.copies == "direct":  # older compilers copy to LDS only from blocked layouts
         k = by_rows(width, _swizzled(width, 8, 128))
         v = by_rows(width_v, _swizzled(width_v, min(side, width_v), 128))
-    elif name == "gfx942":
-        k, v = by_rows(width, _swizzled(width)), _transposed(tile, width_v, side)
-    else:
+    elif target.transposing_loads:
         k, v = by_rows(width, _swizzled(width)), by_rows(width_v, _swizzled(width_v))
-    # The bits of a key's number that say which lane of an AMD wave holds its score.
-    lane_bits = 8 if name == "gfx1250" else 4 if side == 32 else 12
-    chosen = COPIES[name], acc, *operands, *k, *v, lane_bits
-    return Constants(Layouts._make(chosen))
+    else:
+        k, v = by_rows(width, _swizzled(width)), _transposed(tile, width_v, side)
+    chosen = Layouts(
+        copy=target.copies,
+        acc=acc,
+        q=gl.DotOperandLayout(0, acc, first),
+        k=gl.DotOperandLayout(1, acc, first),
+        weights=gl.DotOperandLayout(0, acc, second),
+        v=gl.DotOperandLayout(1, acc, second),
+        k_copied=k[0],
+        k_shared=k[1],
+        v_copied=v[0],
+        v_shared=v[1],
+        lane_bits=8 if target.matrix_unit == "wmma" else 4 if side == 32 else 12,
+    )
+    return Constants(chosen)
 
 
-def _accumulator(name: str, side: int, down: int, across: int) -> Any:
-    if name == "nvidia":
-        return gl.NVMMADistributedLayout([2, 0], [down, across], [16, 8])
-    if name == "gfx1250":
+def _operand_widths(target: Target, width: int, side: int) -> tuple[int, int]:
+    """How many neighbours along K a lane gives to the first product, and to the second.
+
+    The first reads 128 bits a lane. In the second, a lane takes as many keys together as it holds
+    of the scores, so that the weights stay in their registers.
+    """
+    if target.matrix_unit == "mfma":
+        return min(8, width * side // 64), 4
+    return (8, 8) if target.matrix_unit == "wmma" else (2, 2)
+
+
+def _accumulator(target: Target, side: int, down: int, across: int) -> Any:
+    """The layout of sums, for a grid of waves that is `down` by `across`."""
+    version, shape = target.matrix_version, [side, side, target.matrix_depth * 16 // side]
+    if target.matrix_unit == "mma":
+        return gl.NVMMADistributedLayout([version, 0], [down, across], [16, 8])
+    if target.matrix_unit == "wmma":
         warps: list[Any] = [down, across]
         if _triton.VERSION >= (3, 7):  # where it takes a basis for each bit of a wave's number
             warps = [[0, n] for n in _bits(across)] + [[n, 0] for n in _bits(down)]
-        return gl.amd.AMDWMMALayout(3, True, warps, instr_shape=[16, 16, 32])
-    version, depth = (4, 512 // side) if name == "gfx950" else (3, 256 // side)
-    return gl.amd.AMDMFMALayout(version, [side, side, depth], True, [down, across])
+        return gl.amd.AMDWMMALayout(version, True, warps, instr_shape=shape)
+    return gl.amd.AMDMFMALayout(version, shape, True, [down, across])
 
 
 def _bits(count: int) -> list[int]:

@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 from rocmfx import targets
-from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import merge
 from rocmfx.kernels.attention.form import Form, Geometry, Tile, by_row, constants, is_wide, padded
 from rocmfx.targets import Target
@@ -63,13 +62,13 @@ def make_plan(
         page=page if pages else 0,
         align=1 if any(step % 8 for step in strides) else 8,
         split=shares > 1,
-        overlaps=shares > 1 and overlap.options(target)["OVERLAP"],
+        overlaps=shares > 1 and target.overlaps_launches,
         flipped=flipped,
         capped=capped,
         zero_empty_rows=zero_empty_rows,
-        native_tanh=target.vendor == "nvidia",
-        native_bf16=target.name not in ("gfx90a", "gfx942"),
-        loads_transposed=target.name == "gfx950",
+        native_tanh=target.native_tanh,
+        native_bf16=target.native_bf16,
+        loads_transposed=target.copies == "direct",
         chiplets=target.chiplets,
     )
     cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))

@@ -2,12 +2,11 @@
 
 from torch import Tensor
 
-from rocmfx import _torch, _triton
+from rocmfx import _torch
 from rocmfx.kernels.attention.form import Tile
 from rocmfx.kernels.attention.plan import FEW_QUERIES
 from rocmfx.kernels.base import why_not_half
 from rocmfx.problems.attention import Attention
-from rocmfx.targets import Target
 
 LARGEST_HEAD = 256
 _MOST_TILES = 2**22  # of 64 queries. HIP counts a grid's threads in 32 bits
@@ -26,12 +25,6 @@ def why_illegal(problem: Attention) -> str | None:
     batch, heads, n_queries, _ = problem.q.shape
     if _torch.surely(batch * heads * ((n_queries + 63) // 64) > _MOST_TILES):
         return f"it has over {_MOST_TILES} tiles of queries, too many for one grid: split the batch"
-    return None
-
-
-def why_unbuildable(target: Target) -> str | None:
-    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
-        return "Triton before 3.8 cannot build this kernel for gfx1250: update Triton"
     return None
 
 

@@ -85,7 +85,7 @@ def width_of(problem: Attention) -> int:
 
 def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
     width = width_of(problem)
-    many, few = tables.get(target.name, _PORTABLE)[width]
+    many, few = tables.get(target.family, _PORTABLE)[width]
     if not rules.is_decoding(problem):
         needs_room = tables is TRITON and target.vendor == "amd" and problem.terms
         return _with_room(many, problem, target) if needs_room else many

@@ -136,7 +136,7 @@ def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Ti
 def _fitted(tile: Tile, problem: Attention, target: Target) -> Tile:
     """With no more stages than fit: Triton also buffers masks and biases in shared memory."""
     is_old = _triton.VERSION < (3, 8)
-    if is_old and target.name == "gfx950" and not rules.has_aligned_terms(problem):
+    if is_old and target.copies == "direct" and not rules.has_aligned_terms(problem):
         return tile._replace(stages=1)  # it fails to compile a pipelined term that all rows share
     row_bytes = 2 * tiles.width_of(problem)
     stage = tile.keys * (2 * row_bytes + tile.rows * rules.term_bytes(problem))
@@ -152,7 +152,7 @@ class TritonAttention(Flash):
         tile = tiles.pick(tiles.TRITON, problem, target)
         chosen = [tile]
         if (
-            target.name == "sm_90"
+            target.family == "sm_90"
             and not rules.is_decoding(problem)
             and tiles.width_of(problem) < 256
         ):

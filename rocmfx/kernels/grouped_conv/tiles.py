@@ -108,14 +108,14 @@ def filter_bytes(layer: Layer, block: Block) -> int:
 
 def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
     taps, is_amd = layer.taps_h * layer.taps_w, target.vendor == "amd"
-    # gfx1250's WMMA is 32 deep, and would be half empty on a block of 16.
-    channels = 32 if target.name == "gfx1250" and taps <= 9 else 16
+    # WMMA has only one depth. Where that is 32, it would be half empty on a block of 16.
+    channels = target.matrix_depth if target.matrix_unit == "wmma" and taps <= 9 else 16
     block = block_of(layer, channels, target)
     warps = block.outputs // 16
     columns = 2 if shape[3] > 1 and _inputs_of_a_step(layer, 2) * block.chunks <= 12 else 1
     if not layer.channels_last:  # lanes follow a row, and each load takes 2 bytes a lane
         tile = MergedTile(channels, 1, 32 if taps <= 9 and warps == 1 else 16, 1, 0, warps, 0)
-        is_crowded = is_amd and taps > (9 if target.name == "gfx1250" else 25)
+        is_crowded = is_amd and taps > (9 if target.matrix_unit == "wmma" else 25)
         tile = tile._replace(warps=warps * tile.patches // 16, stages=int(is_crowded))
     else:
         # A program covers 128 bytes of each pixel, which is a cache line.
@@ -125,7 +125,7 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
         if is_amd and taps > 9:
             tile = tile._replace(columns=1, stages=int(taps > 25))  # no registers for a row ahead
         elif is_amd and blocks == 4 and layer.stride_h == layer.stride_w == 1:
-            is_crowded = target.name == "gfx90a" and _triton.VERSION < (3, 8)
+            is_crowded = target.family == "gfx90a" and _triton.VERSION < (3, 8)
             tile = tile._replace(patches=32, columns=1 if is_crowded else columns)  # 128-bit loads
         elif not is_amd:
             tile = tile._replace(stages=_stages(layer, block, tile, target))
@@ -171,7 +171,7 @@ def depthwise(layer: Layer, shape: Shape, target: Target) -> list[DepthwiseTile]
 
 
 def streamed(layer: Layer, shape: Shape, target: Target) -> list[StreamedTile]:
-    if target.name == "sm_90" and layer.channels_last:
+    if target.family == "sm_90" and layer.channels_last:
         return [StreamedTile(16, 64, 128, 4, 3), StreamedTile(16, 64, 256, 8, 3)]
     if layer.channels_last:
         return [StreamedTile(16, 64, 128, 4, 2)]

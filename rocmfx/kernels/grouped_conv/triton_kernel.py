@@ -16,8 +16,15 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from rocmfx import _torch, _triton, strided
-from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu, why_not_half
+from rocmfx import _torch, strided
+from rocmfx.kernels.base import (
+    Kernel,
+    Tensors,
+    Tile,
+    why_no_matrix_product,
+    why_not_gpu,
+    why_not_half,
+)
 from rocmfx.kernels.grouped_conv import tiles
 from rocmfx.kernels.grouped_conv.launching import Request, grouped_conv
 from rocmfx.kernels.grouped_conv.layer import Layer
@@ -140,12 +147,6 @@ def _why_too_many_taps(problem: GroupedConv, most: int) -> str | None:
     return None
 
 
-def _why_no_matrix_unit(target: Target) -> str | None:
-    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
-        return "Triton before 3.8 has no matrix instructions for gfx1250: upgrade it"
-    return None
-
-
 def _width(problem: GroupedConv) -> int:
     return max(problem.group_in, problem.group_out)
 
@@ -206,7 +207,7 @@ class MergedConv(_Conv):
         room = target.shared_bytes
         if target.vendor == "nvidia" and needed > room * 3 // 4:  # AMD keeps it in registers
             return f"its filter takes {needed // KIB} of {room // KIB} KiB of shared memory"
-        return _why_no_matrix_unit(target)
+        return why_no_matrix_product(target)
 
     def why_not_timed(self, problem: GroupedConv, target: Target) -> str | None:
         if problem.group_in == problem.group_out == 1:
@@ -225,7 +226,7 @@ class StreamedConv(_Conv):
     method = "streamed"
 
     def limit(self, problem: GroupedConv, target: Target) -> str | None:
-        return _why_no_matrix_unit(target)
+        return why_no_matrix_product(target)
 
     def why_not_timed(self, problem: GroupedConv, target: Target) -> str | None:
         if (narrowest := min(problem.group_in, problem.group_out)) >= 128:

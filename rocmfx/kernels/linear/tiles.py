@@ -69,7 +69,7 @@ def tiles(
     per_unit = sum(widths) / target.compute_units
     kind = "narrow" if per_unit < 24 else "middling" if per_unit < 64 else "wide"
     if rows > FEW_ROWS:
-        is_crowded = gated and target.name == "gfx1250"  # two sets of sums, on 32 lanes
+        is_crowded = gated and target.matrix_unit == "wmma"  # two sets of sums, on 32 lanes
         found = [_MANY_ROWS._replace(warps=8) if is_crowded else _MANY_ROWS]
     elif rows == 1 and not shuffled:
         table = _ONE_ROW_64_LANES if target.lanes == 64 else _ONE_ROW
@@ -106,7 +106,7 @@ def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTil
     is_amd = target.vendor == "amd"
     room = target.shared_bytes // 2  # so that two workgroups, and two waves a SIMD, fit
     step, stages = tile.depth, min(tile.stages, 2) if is_amd else tile.stages
-    if target.name == "gfx950" and tile.slices == 1:
+    if target.copies == "direct" and tile.slices == 1:
         room //= stages  # each is copied straight to LDS, and none waits in registers
     while step > 32 * tile.slices and (step >= 2 * depth or stage_bytes(step) > room):
         step //= 2

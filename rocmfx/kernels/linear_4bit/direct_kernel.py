@@ -22,24 +22,21 @@ from rocmfx.kernels.linear_4bit import (
     epilogue,
     formats,
     launching,
-    operands,
     tiles,
     triton_kernel,
 )
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
 
-_MFMA_VERSIONS = {"gfx90a": 2, "gfx942": 3, "gfx950": 4}
-_TARGETS = (*_MFMA_VERSIONS, "sm_90")
 _MOST_ROWS = 32
 
 
 @functools.cache
-def _layouts(target: str, waves: int) -> tuple[Any, ...]:
+def _layouts(target: Target, waves: int) -> tuple[Any, ...]:
     """Of the sums `[waves, N, M]`, and of tiles `[waves, rows, 4 lanes, 1, 4 or 32 elements]`."""
-    if version := _MFMA_VERSIONS.get(target):
-        shape = [16, 16, 32 if version == 4 else 16]
-        sums = gl.amd.AMDMFMALayout(version, shape, False, [waves, 1, 1])
+    if target.matrix_unit == "mfma":
+        shape = [16, 16, target.matrix_depth]
+        sums = gl.amd.AMDMFMALayout(target.matrix_version, shape, False, [waves, 1, 1])
         lanes, order = [1, 16, 4, 1], [3, 1, 2, 0]
     else:
         sums = gl.NVMMADistributedLayout([2, 0], [waves, 1, 1], [1, 16, 8])
@@ -175,7 +172,7 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     if m > _MOST_ROWS and not tile:
         return triton_kernel.launch(call, target, tile)
     bm, bn, waves, ahead, splits = tile or tiles.for_direct(m, n, k, target)[0]
-    sums, words, inputs = _layouts(target.name, waves)
+    sums, words, inputs = _layouts(target, waves)
     call.launch(
         linear_4bit_direct_kernel,
         target,
@@ -188,7 +185,7 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         INPUTS=inputs,
         LANES=target.lanes,
         PTX=target.vendor == "nvidia",
-        NATIVE=target.name == "gfx950",
+        NATIVE=target.fp4_conversion,
         num_warps=waves,
     )
 
@@ -199,12 +196,12 @@ class DirectLinear4bit(launching.DecodingKernel):
     op = staticmethod(launching.as_op("gluon_linear_4bit_direct", _launch))
 
     def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
-        return target.name in _TARGETS
+        return target.matrix_unit == "mfma" or target.family == "sm_90"
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        if target.name not in _TARGETS:
+        if not self.is_relevant(problem, target):
             return f"it has no layouts for {target.name}"
-        if problem.input_scale_mode and target.name in operands.FP4_TARGETS:
+        if problem.input_scale_mode and target.fp4_matrix:
             return f"{target.name} multiplies W4A4 without decoding it"
         return launching.why_too_many_rows(problem, _MOST_ROWS) or super().refusal(problem, target)
 

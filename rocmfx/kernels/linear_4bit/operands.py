@@ -14,9 +14,6 @@ from rocmfx.problems.linear_4bit import (
 from rocmfx.problems.mxfp4_quant import QUANTIZE
 from rocmfx.targets import Target
 
-FP4_TARGETS = ("gfx950", "gfx1250")
-"""Their matrix units multiply MXFP4 as it is."""
-
 
 def pack(problem: Linear4bit) -> Tensors:
     """Only a 16-bit weight is packed. Kernels read 4-bit weights where their library keeps them."""
@@ -63,7 +60,7 @@ def why_not_w4a4(problem: Linear4bit, target: Target) -> str | None:
     """The limits of the kernels that give both operands to FP4 matrix instructions."""
     if not problem.input_scale_mode:
         return "it would quantise the input, which the model does not"
-    if target.name not in FP4_TARGETS:
+    if not target.fp4_matrix:
         return f"{target.name} has no FP4 matrix instructions"
     if isinstance(problem.weight, CodeBookWeight):
         return "bitsandbytes' formats are not MXFP4, and are never requantised"

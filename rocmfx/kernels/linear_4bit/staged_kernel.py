@@ -256,7 +256,7 @@ class StagedLinear4bit(launching.DecodingKernel):
         return target.vendor == "nvidia"
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        if target.name != "sm_90":
+        if target.family != "sm_90":
             return f"its layouts are for sm_90, not {target.name}"
         weight, k, multiple, most = problem.weight, problem.x.shape[1], 128, _MOST_MXFP4_ROWS
         if isinstance(weight, CodeBookWeight):

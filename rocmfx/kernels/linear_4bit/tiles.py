@@ -113,8 +113,8 @@ def _split_dots(tiles: list[DotTile], m: int, n: int, k: int, target: Target) ->
 
 @functools.lru_cache(4096)
 def for_decoding(m: int, n: int, k: int, is_mxfp4: bool, target: Target) -> list[DotTile]:
-    family = "instinct" if target.name.startswith(("gfx9", "gfx125")) else "portable"
-    if target.name == "sm_90":
+    family = "instinct" if target.lanes == 64 or target.family == "gfx1250" else "portable"
+    if target.family == "sm_90":
         family = "sm_90 mxfp4" if is_mxfp4 and k % 128 == 0 else "sm_90"
     return _split_dots(_row(_DECODING[family], m), m, n, k, target)
 
@@ -138,7 +138,7 @@ def for_staged(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
 
 @functools.lru_cache(4096)
 def for_direct(m: int, n: int, k: int, target: Target) -> list[DirectTile]:
-    is_crowded = target.name == "gfx90a" and _triton.VERSION < (3, 8)  # 64 outputs leave one wave
+    is_crowded = target.family == "gfx90a" and _triton.VERSION < (3, 8)  # 64 outputs leave one wave
     return [
         _split(tile, m, n, -(-k // (128 * tile.waves)), 4 * target.compute_units, tile.steps_ahead)
         for tile in _row(_DIRECT[target.vendor], m)

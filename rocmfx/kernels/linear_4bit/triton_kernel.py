@@ -113,7 +113,7 @@ def launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         CHIPLETS=target.chiplets,
         PTX=is_nvidia,
         REORDERED=reordered,
-        NATIVE=target.name == "gfx950",
+        NATIVE=target.fp4_conversion,
         num_warps=warps,
         num_stages=stages,
     )

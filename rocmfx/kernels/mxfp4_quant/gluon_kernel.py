@@ -17,11 +17,10 @@ from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.mxfp4_quant import launching, steps
 from rocmfx.kernels.mxfp4_quant.tiles import QuantTile, tiles_for
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
-from rocmfx.targets import TARGETS, Target
+from rocmfx.targets import Target
 
-_GFX1250 = TARGETS["gfx1250"]
 _MOST_TURNS = 8
-_WORKGROUPS = 8 * _GFX1250.compute_units
+_WORKGROUPS_A_UNIT = 8
 """Below this many, parallel workgroups hide latency better than a loop does."""
 
 
@@ -146,7 +145,9 @@ def _operands(problem: Mxfp4Quant) -> tuple[torch.Tensor | None, torch.Tensor | 
     return problem.residual, problem.factor
 
 
-def _launch(problem: Mxfp4Quant, outputs: launching.Outputs, target: str, tile: list[int]) -> None:
+def _launch(
+    problem: Mxfp4Quant, outputs: launching.Outputs, target: Target, tile: list[int]
+) -> None:
     k = problem.x.shape[-1]
     second, weight = _operands(problem)
     x, second = (each if each is None else each.view(-1, k) for each in (problem.x, second))
@@ -156,8 +157,9 @@ def _launch(problem: Mxfp4Quant, outputs: launching.Outputs, target: str, tile: 
     tile_bytes = (
         rows * columns * (x.element_size() + (0 if second is None else second.element_size()))
     )
-    buffers = 2 if 4 * tile_bytes < _GFX1250.shared_bytes else 1
-    turns = min(max(down * across // _WORKGROUPS, 1), _MOST_TURNS) if buffers == 2 else 1
+    buffers = 2 if 4 * tile_bytes < target.shared_bytes else 1
+    workgroups = _WORKGROUPS_A_UNIT * target.compute_units
+    turns = min(max(down * across // workgroups, 1), _MOST_TURNS) if buffers == 2 else 1
     _triton.launch(
         mxfp4_quant_kernel,
         (-(-down // turns) * across,),
@@ -183,13 +185,13 @@ class GluonQuantizer(Kernel[Mxfp4Quant]):
     name = "gluon.mxfp4_quant"
 
     def refusal(self, problem: Mxfp4Quant, target: Target) -> str | None:
-        if target.name != _GFX1250.name:
+        if target.copies != "tdm":
             return f"it loads with gfx1250's tensor data mover, which {target.name} lacks"
         operands = problem.x, problem.residual, problem.factor
         return launching.why_too_long(problem) or launching.why_not_matrices(*operands)
 
     def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:
-        return tiles_for(problem, target.name)
+        return tiles_for(problem, target)
 
     def apply(self, problem: Mxfp4Quant, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         return _run(problem, target, tile)

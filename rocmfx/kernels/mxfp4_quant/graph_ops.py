@@ -23,7 +23,7 @@ def _quantize(x: Tensor, scale_mode: str, shuffle: bool, like_torchao: bool) -> 
             scales = reference.shuffle_scales(scales.unsqueeze(0).flatten(0, -2))
         return codes, scales
     # This is what measuring checks the other kernels against, gfx950's conversion among them.
-    target = targets.TARGETS["gfx942"] if target.name == "gfx950" else target
+    target = targets.TARGETS["gfx942"] if target.fp4_conversion else target
     *leading, k = x.shape
     problem = Mxfp4Quant(x, k, x.dtype, scale_mode, shuffle, like_torchao)
     codes, scales = triton_kernel.run(problem, target, ())

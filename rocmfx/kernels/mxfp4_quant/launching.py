@@ -10,6 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from rocmfx import targets
 from rocmfx.kernels.base import Tensors, Tile
 from rocmfx.kernels.mxfp4_quant.reference import CARRIES, PADDING_SCALE, shuffled_shape
 from rocmfx.kernels.ops import launcher
@@ -50,7 +51,7 @@ class Outputs(NamedTuple):
     value: Tensor | None
 
 
-Launcher = Callable[[Mxfp4Quant, Outputs, str, list[int]], None]
+Launcher = Callable[[Mxfp4Quant, Outputs, Target, list[int]], None]
 
 
 def why_too_long(problem: Mxfp4Quant) -> str | None:
@@ -71,7 +72,7 @@ def why_not_matrices(*operands: Tensor | None) -> str | None:
     return None
 
 
-def form_of(problem: Mxfp4Quant, target: str) -> Form:
+def form_of(problem: Mxfp4Quant, target: Target) -> Form:
     is_rceil = problem.scale_mode == "rceil"
     return Form(
         total_dtype=_TRITON_DTYPES[problem.total_dtype],
@@ -83,7 +84,7 @@ def form_of(problem: Mxfp4Quant, target: str) -> Form:
         carry=CARRIES[problem.scale_mode],
         torchao_rceil=problem.like_torchao and is_rceil,
         inverse_at_zero=(1.0 if is_rceil else 2.0**126) if problem.like_torchao else None,
-        native=target == "gfx950",
+        native=target.fp4_conversion,
         shuffled_columns=problem.width // BLOCK if problem.shuffle else 0,
     )
 
@@ -140,7 +141,7 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
         if outputs.scales.numel() * BLOCK != x.numel():
             outputs.scales.fill_(PADDING_SCALE)
         if x.numel():
-            launch(problem, outputs, target, tile)
+            launch(problem, outputs, targets.of_architecture(target), tile)
         return _present(outputs)
 
     def run(problem: Mxfp4Quant, target: Target, tile: Tile) -> Tensors:

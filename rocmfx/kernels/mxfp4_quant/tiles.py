@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from rocmfx import targets
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
+from rocmfx.targets import Target
 
 
 class QuantTile(NamedTuple):
@@ -20,13 +20,12 @@ _WIDEST = 4096
 _MOST_LANES = 1024
 
 
-def tiles_for(problem: Mxfp4Quant, target: str) -> list[QuantTile]:
-    return _tiles(problem.x.shape[-1], problem.eps is not None, target)
+def tiles_for(problem: Mxfp4Quant, target: Target) -> list[QuantTile]:
+    return _tiles(problem.x.shape[-1], problem.eps is not None, target.lanes)
 
 
 @functools.cache
-def _tiles(k: int, whole_rows: bool, target: str) -> list[QuantTile]:
-    lanes = targets.of_architecture(target).lanes
+def _tiles(k: int, whole_rows: bool, lanes: int) -> list[QuantTile]:
     padded = 1 << (max(k, 32) - 1).bit_length()
     columns = padded if whole_rows else min(padded, _WIDEST, max(k & -k, 256))
     tiles = []

@@ -93,7 +93,9 @@ def mxfp4_quant_kernel(
     tl.store(scales_out + offsets, scales, live & (block < K // 32))
 
 
-def _launch(problem: Mxfp4Quant, outputs: launching.Outputs, target: str, tile: list[int]) -> None:
+def _launch(
+    problem: Mxfp4Quant, outputs: launching.Outputs, target: Target, tile: list[int]
+) -> None:
     x, residual, factor = problem.x, problem.residual, problem.factor
     k = x.shape[-1]
     row_count = x.numel() // k
@@ -131,7 +133,7 @@ class TritonQuantizer(Kernel[Mxfp4Quant]):
         return why_not_gpu(target) or launching.why_too_long(problem)
 
     def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:
-        return tiles_for(problem, target.name)
+        return tiles_for(problem, target)
 
     def apply(self, problem: Mxfp4Quant, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         return run(problem, target, tile)
