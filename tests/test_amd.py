@@ -14,8 +14,8 @@ import torch
 from rocmfx import _triton, targets
 from rocmfx.checks import gate, machine_code, verify
 from rocmfx.kernels.attention.examples import random_problem as random_attention
-from rocmfx.kernels.attention.form import Tile
 from rocmfx.kernels.attention.gluon_kernel import GluonAttention
+from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.attention.triton_kernel import TritonAttention
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear.tiles import GemmTile

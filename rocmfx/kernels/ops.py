@@ -1,6 +1,7 @@
 """Opaque ops: how a launcher or a library call gets into a graph."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -44,14 +45,20 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
 def launcher(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
     """`opaque`, for a function that reaches the GPU through torch and `_triton.launch` alone.
 
-    Its first argument is a tensor or a list of them. Its calls are recorded and repeated.
+    Its first argument is a tensor or a list of them, and none has a default. Its calls are recorded
+    and repeated.
     """
 
     def register(function: F) -> F:
         op = opaque(name, fake)(with_launch_cache(function))
+        parameters = tuple(inspect.signature(function).parameters)
 
         @functools.wraps(function)
-        def call(*args: Any) -> Any:  # one launcher that calls another is recorded whole
+        def call(*args: Any, **named: Any) -> Any:
+            if named:  # the launch cache takes arguments only by position
+                args += tuple(map(named.pop, parameters[len(args) :]))
+                assert not named, f"{name} has no parameter {list(named)}"
+            # One launcher that calls another is recorded whole.
             return (function if _triton.is_recording() else op)(*args)
 
         return cast(F, call)

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from rocmfx import _triton, targets
 from rocmfx.kernels.attention import layouts, steps, tiles
-from rocmfx.kernels.attention.form import Form, Tile, constants
+from rocmfx.kernels.attention.specialisation import Specialisation, Tile, constants
 
 
 def in_turn(lanes):
@@ -115,8 +115,8 @@ def test_plain_rows_would_have_them(name, ways):
 
 
 @triton.jit
-def _places(Out, sizes, F: tl.constexpr):
-    batch, head, block = steps.locate(tl.program_id(0), sizes, F)
+def _places(Out, sizes, S: tl.constexpr):
+    batch, head, block = steps.locate(tl.program_id(0), sizes, S)
     tl.store(Out + 2 * tl.program_id(0), batch * sizes[1] + head)
     tl.store(Out + 2 * tl.program_id(0) + 1, block)
 
@@ -125,10 +125,10 @@ def _places(Out, sizes, F: tl.constexpr):
     ("batch", "heads", "group", "seen"), [(2, 32, 4, 2), (2, 20, 1, 5), (1, 28, 7, 1), (1, 3, 1, 3)]
 )
 def test_a_chiplet_keeps_to_its_own_heads_of_k_and_v(batch, heads, group, seen):
-    form = Form(128, 64, (), (), (), False, False, False, chiplets=8)
+    given = Specialisation(128, 64, (), (), (), False, False, False, chiplets=8)
     out = torch.empty(batch * heads * 8, 2, dtype=torch.int32)
     _triton.launch(
-        _places, (len(out),), out, (batch, heads, group, 1024, 1024, 32), constants(form)
+        _places, (len(out),), out, (batch, heads, group, 1024, 1024, 32), constants(given)
     )
     assert len(out.unique(dim=0)) == len(out) and out.amax(0).tolist() == [batch * heads - 1, 7]
     assert {len((out[chiplet::8, 0] // group).unique()) for chiplet in range(8)} == {seen}

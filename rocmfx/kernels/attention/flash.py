@@ -15,8 +15,9 @@ from torch import Tensor
 from rocmfx import _torch
 from rocmfx.kernels import base
 from rocmfx.kernels.attention import merge, rules, summary
-from rocmfx.kernels.attention.form import Tile, broadcast_view, geometry, padded, view
-from rocmfx.kernels.attention.plan import make_plan
+from rocmfx.kernels.attention.plan import Request, make_plan
+from rocmfx.kernels.attention.specialisation import Tile, padded
+from rocmfx.kernels.attention.views import broadcast_view, geometry, view
 from rocmfx.kernels.base import DynamicSizes, Kernel, Tensors
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.attention import Attention
@@ -24,7 +25,7 @@ from rocmfx.targets import Target
 
 
 class Arguments(NamedTuple):
-    """What every kernel takes, in this order."""
+    """What every kernel takes, in this order. From `q` to `table`, they are `views.View`s."""
 
     Out: Tensor
     out_strides: tuple[int, ...]
@@ -38,7 +39,7 @@ class Arguments(NamedTuple):
     sizes: tuple[int, ...]  # batch, heads, group, queries, keys, heads that run together
     scale: float
     softcap: float
-    F: Any  # the constants of a Form
+    S: Any  # the constants of a `Specialisation`
 
 
 Start = Callable[[tuple[int, int], Arguments, Target, Tile], None]
@@ -70,7 +71,7 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         softcap: float | None,
         causal: bool,
         zero_empty_rows: bool,
-        pack: int,
+        heads_per_tile: int,
         target: str,
         tile: list[int],
     ) -> Tensor:
@@ -78,16 +79,32 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         if not k.numel() or not out.numel() or (table is not None and not table.numel()):
             return out.zero_()
         scale = q.shape[3] ** -0.5 if scale is None else scale
-        plan = make_plan(
-            *(geometry(q), geometry(k), geometry(v), out.stride(), tuple(map(geometry, terms))),
-            *(tuple(edits), tuple(numbers), 0 if table is None else table.shape[1]),
-            *(factor is not None or not scale > 0, softcap is not None, causal, zero_empty_rows),
-            *(pack, target, tuple(tile)),
+        request = Request(
+            q=geometry(q),
+            k=geometry(k),
+            v=geometry(v),
+            out_strides=out.stride(),
+            terms=tuple(map(geometry, terms)),
+            edits=tuple(edits),
+            numbers=tuple(numbers),
+            pages=0 if table is None else table.shape[1],
+            flipped=factor is not None or not scale > 0,
+            capped=softcap is not None,
+            causal=causal,
+            zero_empty_rows=zero_empty_rows,
+            heads_per_tile=heads_per_tile,
+            target=target,
+            tile=tuple(tile),
         )
+        plan = make_plan(request)
         shares = plan.grid[1]
         written = out if shares == 1 else merge.allocate_shares(out, shares, padded(v.shape[3]))
         arguments = Arguments(
-            *(written, written.stride(), view(q), view(k), view(v)),
+            Out=written,
+            out_strides=written.stride(),
+            q=view(q),
+            k=view(k),
+            v=view(v),
             terms=tuple(map(broadcast_view, terms)),
             factor=broadcast_view(factor),
             summary=summary.summary_view(route, plan.steps),
@@ -95,11 +112,11 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
             sizes=plan.sizes,
             scale=scale,
             softcap=softcap or 0.0,
-            F=plan.form,
+            S=plan.constants,
         )
         start(plan.grid, arguments, plan.target, plan.tile)
         if shares > 1:
-            merge.merge(written, out, shares, plan.form)
+            merge.merge(written, out, shares, plan.constants)
         return out
 
     return attend
@@ -124,21 +141,43 @@ class Flash(Kernel[Attention]):
 
     @abstractmethod
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
-        """As the summary is cut to the tile, this is asked for symbolic lengths too."""
+        """Lengths may be symbolic here: `apply` needs a tile to summarise the masks by."""
 
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: base.Tile) -> Tensors:
         p, shape = problem, Tile(*tile) if tile else self.tiles(problem, target)[0]
-        pack = rules.heads_per_tile(p)
-        terms = (
-            [term.tensor for term in p.terms],
-            [int(term.edit) for term in p.terms],
-            [term.number for term in p.terms],
-        )
+        terms = [term.tensor for term in p.terms]
+        edits, numbers = [int(term.edit) for term in p.terms], [term.number for term in p.terms]
         route = None
         if rules.is_worth_summarising(p, shape):
-            varies = p.causal or any(term.tensor.shape[2] != 1 for term in p.terms)
-            sizes = p.q.shape[2] if varies else 1, p.n_keys, summary.gap_for(p.q.dtype)
-            route = summary.summarise(*terms, p.causal, *sizes, shape.rows, shape.keys)
-        tensors = p.q, p.k, p.v, p.heads_inner, *terms, p.factor, route, p.table
-        options = p.scale, p.softcap, p.causal, p.zero_empty_rows, pack, target.name, list(shape)
-        return (type(self).op(*tensors, *options),)
+            varies = p.causal or any(term.shape[2] != 1 for term in terms)
+            route = summary.summarise(
+                terms,
+                edits,
+                numbers,
+                causal=p.causal,
+                n_queries=p.q.shape[2] if varies else 1,
+                n_keys=p.n_keys,
+                gap=summary.gap_for(p.q.dtype),
+                rows=shape.rows,
+                keys=shape.keys,
+            )
+        out = type(self).op(
+            p.q,
+            p.k,
+            p.v,
+            heads_inner=p.heads_inner,
+            terms=terms,
+            edits=edits,
+            numbers=numbers,
+            factor=p.factor,
+            route=route,
+            table=p.table,
+            scale=p.scale,
+            softcap=p.softcap,
+            causal=p.causal,
+            zero_empty_rows=p.zero_empty_rows,
+            heads_per_tile=rules.heads_per_tile(p),
+            target=target.name,
+            tile=list(shape),
+        )
+        return (out,)

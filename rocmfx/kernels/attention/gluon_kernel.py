@@ -19,7 +19,8 @@ from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import layouts, rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
-from rocmfx.kernels.attention.form import Tile, on_boundary
+from rocmfx.kernels.attention.specialisation import Tile
+from rocmfx.kernels.attention.views import on_boundary
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -46,19 +47,22 @@ def _send(
     start: gl.tensor,
     SIZE: gl.constexpr,
     LAYOUT: gl.constexpr,
-    F: gl.constexpr,
+    S: gl.constexpr,
     L: gl.constexpr,
 ) -> gl.tensor:
-    """Start a tile of K or V towards `dest`. Gives the tile itself where registers carry it."""
+    """Start copying a tile of K or V to `dest`.
+
+    Where copies go through registers, it returns the tile, for the caller to store.
+    """
     table, batch, head, n_keys = source
     WIDTH: gl.constexpr = dest.shape[1]
-    row = gl.arange(0, F.keys, gl.SliceLayout(1, LAYOUT))[:, None]
+    row = gl.arange(0, S.keys, gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
     stride, carried = view[3] // 8 * 8, start
-    if F.page % F.keys != 0:  # the tile straddles pages, so each row has an address of its own
+    if S.page % S.keys != 0:  # the tile straddles pages, so each row has an address of its own
         key = gl.minimum(start + row, n_keys - 1)
-        pointers = steps.origin(view, steps.page_of(table, batch, key, F), head)
-        pointers = gl.multiple_of(pointers + (key % F.page * stride + column), [16, 16])
+        pointers = steps.origin(view, steps.page_of(table, batch, key, S), head)
+        pointers = gl.multiple_of(pointers + (key % S.page * stride + column), [16, 16])
         inside = column < SIZE
         if L.copy == "registers":
             carried = gl.load(pointers, inside, 0.0)
@@ -70,11 +74,11 @@ def _send(
             ampere.async_copy.async_copy_global_to_shared(dest, pointers, inside)
     else:
         left = n_keys - start
-        if F.page > 0:
-            batch, start = steps.page_of(table, batch, start, F), start % F.page
+        if S.page > 0:
+            batch, start = steps.page_of(table, batch, start, S), start % S.page
         base = steps.origin(view, batch, head) + start.to(gl.int64) * stride
         offsets, inside = row * stride + column, column < SIZE
-        if F.ragged:
+        if S.ragged:
             inside &= row < left
         if L.copy == "registers":
             carried = cdna3.buffer_load(base, offsets, inside)
@@ -82,7 +86,7 @@ def _send(
             cdna4.async_copy.buffer_load_to_shared(dest, base, offsets, inside)
         elif L.copy == "tdm":
             block = gfx1250.tdm.make_tensor_descriptor(
-                base, (left, SIZE), (stride, 1), (F.keys, WIDTH), dest.layout
+                base, (left, SIZE), (stride, 1), (S.keys, WIDTH), dest.layout
             )
             gfx1250.tdm.async_load(block, [0, 0], dest)
         else:
@@ -92,30 +96,30 @@ def _send(
 
 @gluon.jit
 def _fetch(
-    feed: gl.tuple, step: gl.tensor, last: gl.tensor, F: gl.constexpr, L: gl.constexpr
+    feed: gl.tuple, step: gl.tensor, last: gl.tensor, S: gl.constexpr, L: gl.constexpr
 ) -> tuple[gl.tensor, ...]:
-    """Start K and V for a step. Past the end it repeats the last, which saves a branch."""
+    """Start copying a step's K and V. Past the end it repeats the last, which saves a branch."""
     keys, values, k, v, source, route = feed
-    start = steps.tile_at(route, gl.maximum(gl.minimum(step, last - 1), 0)) * F.keys
+    start = steps.tile_at(route, gl.maximum(gl.minimum(step, last - 1), 0)) * S.keys
     slot = step % keys.shape[0]
-    k_tile = _send(keys.index(slot), k, source, start, F.size, L.k_copied, F, L)
-    v_tile = _send(values.index(slot), v, source, start, F.size_v, L.v_copied, F, L)
+    k_tile = _send(keys.index(slot), k, source, start, S.size, L.k_copied, S, L)
+    v_tile = _send(values.index(slot), v, source, start, S.size_v, L.v_copied, S, L)
     if L.copy == "direct":
         cdna4.async_copy.commit_group()
     elif L.copy == "cp.async":
         ampere.async_copy.commit_group()
-    elif L.copy == "tdm" and F.page % F.keys != 0:
+    elif L.copy == "tdm" and S.page % S.keys != 0:
         gfx1250.async_copy.commit_group()
     return start, k_tile, v_tile
 
 
 @gluon.jit
-def _await(F: gl.constexpr, L: gl.constexpr) -> None:
+def _await(S: gl.constexpr, L: gl.constexpr) -> None:
     if L.copy == "direct":
         cdna4.async_copy.wait_group(0)
     elif L.copy == "cp.async":
         ampere.async_copy.wait_group(0)
-    elif L.copy == "tdm" and F.page % F.keys != 0:
+    elif L.copy == "tdm" and S.page % S.keys != 0:
         gfx1250.async_copy.wait_group(0)
     elif L.copy == "tdm":
         gfx1250.tdm.async_wait(0)
@@ -139,9 +143,10 @@ def _visit(
     work: gl.tuple,
     span: gl.tuple,
     EDIT: gl.constexpr,
-    F: gl.constexpr,
+    S: gl.constexpr,
     L: gl.constexpr,
 ) -> tuple[gl.tuple, ...]:
+    """Add the steps from `span[0]` to `span[1]` to the sums. `span[2]` ends the last span."""
     acc, peak, total = state
     start, k_tile, v_tile = coming
     q, terms, place, n_keys, scale, softcap = work
@@ -151,31 +156,31 @@ def _visit(
             k.store(k_tile)
             v.store(v_tile)
         else:
-            _await(F, L)
+            _await(S, L)
             _barrier()  # every wave's part has landed, and none still reads the other buffer
-        column = gl.arange(0, F.keys, gl.SliceLayout(0, L.acc))[None, :]
+        column = gl.arange(0, S.keys, gl.SliceLayout(0, L.acc))[None, :]
         key, here = start + column, start
         # In a short share, fetching once too often would cost more than this branch.
-        if not F.split or L.copy == "registers" or step + 1 < span[2]:
-            start, k_tile, v_tile = _fetch(feed, step + 1, span[2], F, L)
+        if not S.split or L.copy == "registers" or step + 1 < span[2]:
+            start, k_tile, v_tile = _fetch(feed, step + 1, span[2], S, L)
 
-        products = gl.zeros([F.rows, F.keys], gl.float32, L.acc)
+        products = gl.zeros([S.rows, S.keys], gl.float32, L.acc)
         products = _product(q, _read(k.permute([1, 0]), L.k, L), products, L)
-        products, unit = steps.scaled(products, scale, softcap, F)
+        products, unit = steps.scaled(products, scale, softcap, S)
         if EDIT:
-            read = steps.read_terms(terms, place, key, n_keys, F)
+            read = steps.read_terms(terms, place, key, n_keys, S)
             query, end = place[2], n_keys
             if L.copy != "cp.async":
                 # Counted from a lane's first, its keys are constants, and need no registers.
                 own = here + (column & L.lane_bits)
                 query, key, end = query - own, column & ~L.lane_bits, end - own
-            scores = steps.edited(products * unit, read, query, key, end, F)
+            scores = steps.edited(products * unit, read, query, key, end, S)
             weights, new_peak = steps.edited_weights(scores, peak)
         else:
             weights, new_peak = steps.plain_weights(products, unit, peak)
         decay = steps.decay(peak, new_peak)
         peak, total = new_peak, total * decay + gl.sum(weights, 1)
-        operand = gl.convert_layout(steps.narrowed(weights, q.dtype, F), L.weights)
+        operand = gl.convert_layout(steps.narrowed(weights, q.dtype, S), L.weights)
         acc = _product(operand, _read(v, L.v, L), acc * decay[:, None], L)
     return (acc, peak, total), (start, k_tile, v_tile)
 
@@ -194,54 +199,54 @@ def _attention(
     sizes: gl.tuple,
     scale: float,
     softcap: float,
-    F: gl.constexpr,
+    S: gl.constexpr,
     L: gl.constexpr,
 ) -> None:
-    overlap.begin(F.overlaps)
+    overlap.begin(S.overlaps)
     _, _, group, n_queries, n_keys, _ = sizes
-    batch, head, block = steps.locate(gl.program_id(0), sizes, F)
-    route, first, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
+    batch, head, block = steps.locate(gl.program_id(0), sizes, S)
+    route, first, plain, last = steps.key_range(summary, batch, head, block, sizes, S)
     BUFFERS: gl.constexpr = 1 if L.copy == "registers" else 2
-    keys = gl.allocate_shared_memory(q[0].dtype.element_ty, [BUFFERS, F.keys, F.width], L.k_shared)
+    keys = gl.allocate_shared_memory(q[0].dtype.element_ty, [BUFFERS, S.keys, S.width], L.k_shared)
     values = gl.allocate_shared_memory(
-        q[0].dtype.element_ty, [BUFFERS, F.keys, F.width_v], L.v_shared
+        q[0].dtype.element_ty, [BUFFERS, S.keys, S.width_v], L.v_shared
     )
     source = table, batch, head // group, n_keys
-    feed = keys, values, steps.aligned(k, F), steps.aligned(v, F), source, route
-    coming = _fetch(feed, first, last, F, L)
+    feed = keys, values, steps.aligned(k, S), steps.aligned(v, S), source, route
+    coming = _fetch(feed, first, last, S, L)
 
-    row = block * F.rows + gl.arange(0, F.rows, gl.SliceLayout(1, L.q))[:, None]
-    heads, query = steps.unpack(row, head, n_queries, F)
-    column = gl.arange(0, F.width, gl.SliceLayout(0, L.q))[None, :]
-    pointers = steps.address(steps.aligned(q, F), batch, heads, query, column, F)
-    queries = gl.load(pointers, column < F.size, 0.0)
+    row = block * S.rows + gl.arange(0, S.rows, gl.SliceLayout(1, L.q))[:, None]
+    heads, query = steps.head_and_query(row, head, n_queries, S)
+    column = gl.arange(0, S.width, gl.SliceLayout(0, L.q))[None, :]
+    pointers = steps.address(steps.aligned(q, S), batch, heads, query, column, S)
+    queries = gl.load(pointers, column < S.size, 0.0)
 
-    row = block * F.rows + gl.arange(0, F.rows, gl.SliceLayout(1, L.acc))[:, None]
-    heads, query = steps.unpack(row, head, n_queries, F)
+    row = block * S.rows + gl.arange(0, S.rows, gl.SliceLayout(1, L.acc))[:, None]
+    heads, query = steps.head_and_query(row, head, n_queries, S)
     if len(factor) > 0:
-        scale *= gl.load(steps.address(factor, batch, heads, query, batch * 0, F)).to(gl.float32)
+        scale *= gl.load(steps.address(factor, batch, heads, query, batch * 0, S)).to(gl.float32)
     place = batch, heads, query
     work = queries, terms, place, n_keys, scale, softcap
     state = (
-        gl.zeros([F.rows, F.width_v], gl.float32, L.acc),
-        gl.full([F.rows], steps.LOWEST, gl.float32, gl.SliceLayout(1, L.acc)),
-        gl.zeros([F.rows], gl.float32, gl.SliceLayout(1, L.acc)),
+        gl.zeros([S.rows, S.width_v], gl.float32, L.acc),
+        gl.full([S.rows], steps.LOWEST, gl.float32, gl.SliceLayout(1, L.acc)),
+        gl.zeros([S.rows], gl.float32, gl.SliceLayout(1, L.acc)),
     )
-    if len(summary) > 0 or len(F.edits) == 0:
-        state, coming = _visit(state, coming, feed, work, (first, plain, last), False, F, L)
-    if len(F.edits) > 0 or F.causal or F.ragged:
-        state, coming = _visit(state, coming, feed, work, (plain, last, last), True, F, L)
-    _await(F, L)  # no copy may outlive the memory that it writes
+    if len(summary) > 0 or len(S.edits) == 0:
+        state, coming = _visit(state, coming, feed, work, (first, plain, last), False, S, L)
+    if len(S.edits) > 0 or S.causal or S.ragged:
+        state, coming = _visit(state, coming, feed, work, (plain, last, last), True, S, L)
+    _await(S, L)  # no copy may outlive the memory that it writes
     out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
-    if not F.split:
-        out = steps.aligned(out, F)
-    column = gl.arange(0, F.width_v, gl.SliceLayout(0, L.acc))[None, :]
-    steps.store(out, state, place, column, row < n_queries * F.pack, F)
+    if not S.split:
+        out = steps.aligned(out, S)
+    column = gl.arange(0, S.width_v, gl.SliceLayout(0, L.acc))[None, :]
+    steps.store(out, state, place, column, row < n_queries * S.heads_per_tile, S)
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
     k, v = on_boundary(arguments.k), on_boundary(arguments.v)
-    widths = arguments.F.width.value, arguments.F.width_v.value
+    widths = arguments.S.width.value, arguments.S.width_v.value
     chosen = layouts.layouts(target, tile, *widths)
     arguments = arguments._replace(k=k, v=v)
     _triton.launch(_attention, grid, *arguments, chosen, **tile.options(target))

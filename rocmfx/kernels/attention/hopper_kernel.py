@@ -19,7 +19,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from rocmfx import _triton
 from rocmfx.kernels.attention import ring, rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
-from rocmfx.kernels.attention.form import Tile, View, on_boundary
+from rocmfx.kernels.attention.specialisation import Tile
+from rocmfx.kernels.attention.views import View, on_boundary
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -29,6 +30,7 @@ _UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)
 
 @gluon.jit
 def _post(board: gl.shared_memory_descriptor, numbers: gl.tuple) -> None:
+    """Write a job's numbers to shared memory, where the warpgroups read them with `_posted`."""
     for i in gl.static_range(len(numbers)):
         board.index(i).store(
             gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
@@ -49,21 +51,22 @@ def _produce(
     summary: gl.tuple,
     sizes: gl.tuple,
     jobs: int,
-    F: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
+    """The single warp: take jobs, and copy their tiles of Q, K and V into the rings."""
     q, k, v = sources
     queries, keys, values = rings
     job, done, turn = gl.program_id(0), 0, 0
     while job < jobs:
-        batch, head, block = steps.locate(job, sizes, F)
-        route, _, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
-        start, shared = steps.tile_at(route, 0) * F.keys, head // sizes[2]
+        batch, head, block = steps.locate(job, sizes, S)
+        route, _, plain, last = steps.key_range(summary, batch, head, block, sizes, S)
+        start, shared = steps.tile_at(route, 0) * S.keys, head // sizes[2]
         ring.fill(keys, turn, k, batch, shared, start)
         ring.await_empty(queries, done)  # both warpgroups have read the board
         _post(board, (last, plain, batch, head, block))
-        ring.fill(queries, done, q, batch, head, block * F.rows)
+        ring.fill(queries, done, q, batch, head, block * S.rows)
         for step in range(1, last):
-            following = steps.tile_at(route, step) * F.keys
+            following = steps.tile_at(route, step) * S.keys
             ring.fill(keys, turn + step, k, batch, shared, following)
             ring.fill(values, turn + step - 1, v, batch, shared, start)
             start = following
@@ -99,20 +102,23 @@ def _softmax(
     step: gl.tensor,
     LATER: gl.constexpr,
     EDIT: gl.constexpr,
-    F: gl.constexpr,
+    S: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
-    """Await the scores, which `LATER` products follow. Gives their weights and the new maximum."""
+    """Wait for the scores, and return their weights and the new maximum.
+
+    LATER is the number of products started after them, which may stay in flight.
+    """
     keys, route, terms, place, n_keys, scale, softcap = work
     if EDIT:
-        key = gl.arange(0, F.keys, gl.SliceLayout(0, _accumulator(F.keys)))[None, :]
-        key += steps.tile_at(route, step) * F.keys
-        read = steps.read_terms(terms, place, key, n_keys, F)
+        key = gl.arange(0, S.keys, gl.SliceLayout(0, _accumulator(S.keys)))[None, :]
+        key += steps.tile_at(route, step) * S.keys
+        read = steps.read_terms(terms, place, key, n_keys, S)
     products = hopper.warpgroup_mma_wait(LATER, [pending])
     ring.release(keys, turn + step)
-    products, unit = steps.scaled(products, scale, softcap, F)
+    products, unit = steps.scaled(products, scale, softcap, S)
     if EDIT:
         return steps.edited_weights(
-            steps.edited(products * unit, read, place[2], key, n_keys, F), peak
+            steps.edited(products * unit, read, place[2], key, n_keys, S), peak
         )
     else:
         return steps.plain_weights(products, unit, peak)
@@ -139,7 +145,7 @@ def _visit(
     first: gl.tensor,
     last: gl.tensor,
     EDIT: gl.constexpr,
-    F: gl.constexpr,
+    S: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
     acc, peak, total, weights = state
     for step in range(first, last):
@@ -148,7 +154,7 @@ def _visit(
         pending = hopper.warpgroup_mma(
             weights, ring.tile(values, turn + step - 1), acc, is_async=True
         )
-        following, new_peak = _softmax(scores, peak, work, turn, step, 1, EDIT, F)
+        following, new_peak = _softmax(scores, peak, work, turn, step, 1, EDIT, S)
         decay = steps.decay(peak, new_peak)
         peak, total = new_peak, total * decay + gl.sum(following, 1)
         # This wait is a loop, across which the assembler cannot move the next above the softmax.
@@ -171,10 +177,11 @@ def _consume(
     scale: float,
     softcap: float,
     HALF: gl.constexpr,
-    F: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
-    SCORES: gl.constexpr = _accumulator(F.keys)
-    ACROSS: gl.constexpr = min(F.width_v // 8, 8)
+    """A warpgroup: compute and store one half of each job's rows."""
+    SCORES: gl.constexpr = _accumulator(S.keys)
+    ACROSS: gl.constexpr = min(S.width_v // 8, 8)
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
     queries, keys, values = rings
     n_queries, n_keys = sizes[3], sizes[4]
@@ -185,7 +192,7 @@ def _consume(
     while last > 0:
         plain, batch = _posted(board, 1), _posted(board, 2)
         head, block = _posted(board, 3), _posted(board, 4)
-        top = block * F.rows + HALF * _ROWS
+        top = block * S.rows + HALF * _ROWS
         query = gl.minimum(top + gl.arange(0, _ROWS, gl.SliceLayout(1, SCORES)), n_queries - 1)
         route = steps.route_of(summary, batch, head, block)
         work = keys, route, terms, (batch, head, query[:, None]), n_keys, scale, softcap
@@ -193,29 +200,29 @@ def _consume(
         peak = gl.full([_ROWS], steps.LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
         ring.await_full(keys, turn)
         k = ring.tile(keys, turn)
-        if (len(F.edits) > 0 or F.causal or F.ragged) and plain == 0:
-            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, plain, 0, True, F)
+        if (len(S.edits) > 0 or S.causal or S.ragged) and plain == 0:
+            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, plain, 0, True, S)
         else:
-            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, 0, 0, False, F)
+            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, 0, 0, False, S)
         ring.await_full(values, turn)
-        acc = gl.zeros([_ROWS, F.width_v], gl.float32, _accumulator(F.width_v))
+        acc = gl.zeros([_ROWS, S.width_v], gl.float32, _accumulator(S.width_v))
         state = acc, peak, gl.sum(weights, 1), _operand(weights, values[0])
-        state = _visit(state, q, values, work, turn, 1, plain, False, F)
-        if len(F.edits) > 0 or F.causal or F.ragged:
-            state = _visit(state, q, values, work, turn, gl.maximum(plain, 1), last, True, F)
+        state = _visit(state, q, values, work, turn, 1, plain, False, S)
+        if len(S.edits) > 0 or S.causal or S.ragged:
+            state = _visit(state, q, values, work, turn, gl.maximum(plain, 1), last, True, S)
         ring.release(queries, done)
         acc, peak, total, operand = state
         done, turn = done + 1, turn + last
         acc = hopper.warpgroup_mma(operand, ring.tile(values, turn - 1), acc)
         ring.release(values, turn - 1)
 
-        acc = steps.normalised(acc, _by_row(total, acc)[:, None], F.zero_empty_rows)
+        acc = steps.normalised(acc, _by_row(total, acc)[:, None], S.zero_empty_rows)
         result = gl.convert_layout(acc.to(q.dtype), STORED)
         row = top + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))[:, None]
-        column = gl.arange(0, F.width_v, gl.SliceLayout(0, STORED))[None, :]
+        column = gl.arange(0, S.width_v, gl.SliceLayout(0, STORED))[None, :]
         packed = out[0], out[1], out[2], out[3], 1
-        pointers = steps.address(steps.aligned(packed, F), batch, head, row, column, F)
-        gl.store(pointers, result, (row < n_queries) & (column < F.size_v))
+        pointers = steps.address(steps.aligned(packed, S), batch, head, row, column, S)
+        gl.store(pointers, result, (row < n_queries) & (column < S.size_v))
         ring.await_full(queries, done)
         last = _posted(board, 0)
 
@@ -234,7 +241,7 @@ def _attention(
     jobs: int,
     scale: float,
     softcap: float,
-    F: gl.constexpr,
+    S: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     rings = ring.allocate(q, 1, 2), ring.allocate(k, STAGES, 2), ring.allocate(v, STAGES, 2)
@@ -243,9 +250,9 @@ def _attention(
     out = Out, out_strides[0], out_strides[1], out_strides[2]
     gl.warp_specialize(
         [
-            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _UPPER, F)),
-            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _LOWER, F)),
-            (_produce, (counter, (q, k, v), rings, board, summary, sizes, jobs, F)),
+            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _UPPER, S)),
+            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _LOWER, S)),
+            (_produce, (counter, (q, k, v), rings, board, summary, sizes, jobs, S)),
         ],
         [4, 1],
         [232, 40],  # registers: the three partitions share 504 a thread
@@ -270,16 +277,28 @@ def _described(given: View, rows: int, width: int) -> TensorDescriptor:
 
 
 def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> None:
-    width, width_v = a.F.width.value, a.F.width_v.value
+    width, width_v = a.S.width.value, a.S.width_v.value
     q, k = _described(a.q, tile.rows, width), _described(a.k, tile.keys, width)
     v = _described(a.v, tile.keys, width_v)
-    is_uneven = (a.summary or a.F.causal.value) and grid[0] > target.compute_units
+    is_uneven = (a.summary or a.S.causal.value) and grid[0] > target.compute_units
     counter = (a.Out.new_zeros(1, dtype=torch.int32),) if is_uneven else ()
     _triton.launch(
         _attention,
         (min(grid[0], target.compute_units),),
-        *(a.Out, a.out_strides, counter, q, k, v, a.terms, a.summary, a.sizes, grid[0]),
-        *(a.scale, a.softcap, a.F, tile.stages),
+        a.Out,
+        out_strides=a.out_strides,
+        counter=counter,
+        q=q,
+        k=k,
+        v=v,
+        terms=a.terms,
+        summary=a.summary,
+        sizes=a.sizes,
+        jobs=grid[0],
+        scale=a.scale,
+        softcap=a.softcap,
+        S=a.S,
+        STAGES=tile.stages,
         num_warps=4,
     )
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from triton.experimental.gluon import language as gl
 
 from rocmfx import _triton
-from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.constants import Constants
 from rocmfx.targets import Target
 
@@ -106,7 +106,10 @@ def _bits(count: int) -> list[int]:
 
 
 def _swizzled(columns: int, run: int = 8, span: int = 64) -> Any:
-    """Rows whose runs of columns, read down, cover the `span` elements that the banks hold."""
+    """A shared layout in which reading down a `run` of columns touches every bank.
+
+    `span` is the number of elements that the banks hold.
+    """
     return gl.SwizzledSharedLayout(run, max(1, span // columns), min(columns, span) // run, [1, 0])
 
 
@@ -115,7 +118,10 @@ def _padded(rows: int, columns: int, pad: int) -> Any:
 
 
 def _dealt(tile: Tile, columns: int, own: Bases, rest: Bases) -> Any:
-    """Each lane holds `own`. `rest` goes to 64 lanes, then to the waves, then to more registers."""
+    """A layout in registers, from its bases.
+
+    `own` lie within a lane. `rest` go to the lanes, then to the waves, then to more registers.
+    """
     waves = 6 + len(_bits(tile.warps))
     rest = rest + [[0, 0]] * (waves - len(rest))  # a small tile is copied more than once
     shape = [tile.keys, columns]
@@ -123,7 +129,7 @@ def _dealt(tile: Tile, columns: int, own: Bases, rest: Bases) -> Any:
 
 
 def _chunked(tile: Tile, columns: int, run: int) -> tuple[Any, Any]:
-    """For gfx950, where a wave copies 512 elements straight into one unbroken chunk of LDS.
+    """The copied and shared layouts on gfx950, where a wave copies 512 elements to one LDS chunk.
 
     Neighbouring keys are to start `run` elements apart in the 128 that the banks hold, so they go
     to different chunks, with that much padding between. A swizzle would do as well, but Triton
@@ -139,7 +145,7 @@ def _chunked(tile: Tile, columns: int, run: int) -> tuple[Any, Any]:
 
 
 def _transposed(tile: Tile, columns: int, side: int) -> tuple[Any, Any]:
-    """V with a column's keys adjacent, since gfx942 has no transposing load.
+    """V's copied and shared layouts where no load transposes: a column's keys lie together.
 
     The keys that a lane gives to two matrix instructions lie together, for one read, and
     neighbouring columns follow. A lane writes two keys of eight columns, so a swizzle spreads the

@@ -32,27 +32,38 @@ def _merge(
     count: int,
     COUNT: tl.constexpr,
     COLUMNS: tl.constexpr,
-    F: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    overlap.begin(F.overlaps)
+    overlap.begin(S.overlaps)
     row = tl.program_id(0)
     share = tl.arange(0, COUNT)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    shares, present = Shares + (row.to(tl.int64) * count + share) * (F.width_v + 4), share < count
-    peak = tl.load(shares + F.width_v, present, steps.LOWEST)
-    total = tl.load(shares + F.width_v + 1, present, 0.0)
-    acc = tl.load(shares[:, None] + column, present[:, None] & (column < F.size_v), 0.0)
+    shares, present = Shares + (row.to(tl.int64) * count + share) * (S.width_v + 4), share < count
+    peak = tl.load(shares + S.width_v, present, steps.LOWEST)
+    total = tl.load(shares + S.width_v + 1, present, 0.0)
+    acc = tl.load(shares[:, None] + column, present[:, None] & (column < S.size_v), 0.0)
     weight = steps.decay(peak, tl.max(peak, 0))
     acc, total = tl.sum(acc * weight[:, None], 0), tl.sum(total * weight, 0)
     flat = row // n_queries
-    pointers = steps.address(out, flat // heads, flat % heads, row % n_queries, column, F)
-    result = steps.normalised(acc, total, F.zero_empty_rows)
-    tl.store(pointers, result.to(out[0].dtype.element_ty), column < F.size_v)
+    pointers = steps.address(out, flat // heads, flat % heads, row % n_queries, column, S)
+    result = steps.normalised(acc, total, S.zero_empty_rows)
+    tl.store(pointers, result.to(out[0].dtype.element_ty), column < S.size_v)
 
 
-def merge(shares: Tensor, out: Tensor, count: int, form: Any) -> None:
+def merge(shares: Tensor, out: Tensor, count: int, constants: Any) -> None:
+    """Fill `out` from `count` shares a row. `constants` are those of a `Specialisation`."""
     batch, heads, n_queries, size = out.shape
-    grid = batch * heads * n_queries, -(-size // _COLUMNS)
-    sizes = heads, n_queries, count, next(n for n in (8, 32, MOST_SHARES) if count <= n), _COLUMNS
-    early = {"launch_pdl": True} if form.overlaps.value else {}
-    _triton.launch(_merge, grid, shares, (out, *out.stride()), *sizes, form, num_warps=1, **early)
+    _triton.launch(
+        _merge,
+        (batch * heads * n_queries, -(-size // _COLUMNS)),
+        shares,
+        out=(out, *out.stride()),
+        heads=heads,
+        n_queries=n_queries,
+        count=count,
+        COUNT=8 if count <= 8 else 32 if count <= 32 else MOST_SHARES,
+        COLUMNS=_COLUMNS,
+        S=constants,
+        num_warps=1,
+        **({"launch_pdl": True} if constants.overlaps.value else {}),
+    )

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from rocmfx import targets
 from rocmfx.kernels.attention import merge
-from rocmfx.kernels.attention.form import Form, Geometry, Tile, by_row, constants, is_wide, padded
+from rocmfx.kernels.attention.specialisation import Specialisation, Tile, constants, padded
+from rocmfx.kernels.attention.views import Geometry, by_row, is_wide
 from rocmfx.targets import Target
 
 FEW_QUERIES = 16
@@ -13,59 +14,69 @@ _CACHED_BYTES = 2**24  # of K and V, for the heads that run at the same time
 _MOST_RESIDENT = 4  # workgroups on a compute unit
 
 
+class Request(NamedTuple):
+    """All that a plan depends on. The fields without a comment are those of the problem."""
+
+    q: Geometry
+    k: Geometry
+    v: Geometry
+    out_strides: tuple[int, ...]
+    terms: tuple[Geometry, ...]
+    edits: tuple[int, ...]
+    numbers: tuple[float, ...]
+    pages: int  # for each sequence, and 0 where K and V are not paged
+    flipped: bool  # the scale may not be positive
+    capped: bool  # the scores have a soft cap
+    causal: bool
+    zero_empty_rows: bool
+    heads_per_tile: int
+    target: str
+    tile: tuple[int, ...]
+
+
 class Plan(NamedTuple):
     grid: tuple[int, int]  # jobs, and shares of each job's keys
     steps: int  # tiles of keys
-    sizes: tuple[int, ...]
-    form: Any
+    sizes: tuple[int, ...]  # as in `flash.Arguments`
+    constants: Any  # those of a `Specialisation`
     target: Target
     tile: Tile
 
 
 @functools.lru_cache(maxsize=256)  # every layer of a model asks for the same plan
-def make_plan(
-    q: Geometry,
-    k: Geometry,
-    v: Geometry,
-    out_strides: tuple[int, ...],
-    terms: tuple[Geometry, ...],
-    edits: tuple[int, ...],
-    numbers: tuple[float, ...],
-    pages: int,
-    flipped: bool,
-    capped: bool,
-    causal: bool,
-    zero_empty_rows: bool,
-    pack: int,
-    architecture: str,
-    tile_sizes: tuple[int, ...],
-) -> Plan:
-    """`pages` is the number for each sequence, and 0 where K and V are not paged."""
-    target, tile = targets.of_architecture(architecture), Tile(*tile_sizes)
+def make_plan(request: Request) -> Plan:
+    """A job is one tile of rows. Where there are too few jobs, each is split along its keys."""
+    q, k, v, heads_per_tile = request.q, request.k, request.v, request.heads_per_tile
+    target, tile = targets.of_architecture(request.target), Tile(*request.tile)
     (batch, heads, n_queries, size), (_, kv_heads, page, size_v) = q[0], v[0]
-    n_keys, group = page * (pages or 1), heads // kv_heads
-    jobs = batch * (heads // pack) * -(-n_queries * pack // tile.rows)
+    n_keys, group = page * (request.pages or 1), heads // kv_heads
+    jobs = batch * (heads // heads_per_tile) * -(-n_queries * heads_per_tile // tile.rows)
     steps, shares = -(-n_keys // tile.keys), 1
     if n_queries <= FEW_QUERIES and tile.rows <= 64:
         shares = _shares(jobs, steps, padded(size) + padded(size_v), target, tile)
-    out = (batch, heads, n_queries, size_v), out_strides, 2
+    out = (batch, heads, n_queries, size_v), request.out_strides, 2
     strides = [step for each in (q, k, v, out) for n, step in zip(each[0][:3], each[1]) if n > 1]
-    form = Form(
-        *(tile.rows, tile.keys, edits, numbers, by_row(terms), causal),
+    specialisation = Specialisation(
+        rows=tile.rows,
+        keys=tile.keys,
+        edits=request.edits,
+        numbers=request.numbers,
+        by_row=by_row(request.terms),
+        causal=request.causal,
         ragged=n_keys % tile.keys != 0,
-        wide=any(map(is_wide, (q, k, v, out, *terms))),
+        wide=any(map(is_wide, (q, k, v, out, *request.terms))),
         size=size,
         size_v=size_v,
         width=padded(size),
         width_v=padded(size_v),
-        pack=pack,
-        page=page if pages else 0,
+        heads_per_tile=heads_per_tile,
+        page=page if request.pages else 0,
         align=1 if any(step % 8 for step in strides) else 8,
         split=shares > 1,
         overlaps=shares > 1 and target.overlaps_launches,
-        flipped=flipped,
-        capped=capped,
-        zero_empty_rows=zero_empty_rows,
+        flipped=request.flipped,
+        capped=request.capped,
+        zero_empty_rows=request.zero_empty_rows,
         native_tanh=target.native_tanh,
         native_bf16=target.native_bf16,
         loads_transposed=target.copies == "direct",
@@ -73,7 +84,7 @@ def make_plan(
     )
     cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))
     sizes = batch, heads, group, n_queries, n_keys, min(32, max(8, cached // 8 * 8))
-    return Plan((jobs, shares), steps, sizes, constants(form), target, tile)
+    return Plan((jobs, shares), steps, sizes, constants(specialisation), target, tile)
 
 
 def _shares(jobs: int, steps: int, columns: int, target: Target, tile: Tile) -> int:

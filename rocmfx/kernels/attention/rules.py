@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from rocmfx import _torch
-from rocmfx.kernels.attention.form import Tile
 from rocmfx.kernels.attention.plan import FEW_QUERIES
+from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.base import why_not_half
 from rocmfx.problems.attention import Attention
 
@@ -56,7 +56,7 @@ def heads_per_tile(problem: Attention) -> int:
 
 
 def term_bytes(problem: Attention) -> int:
-    """For each score, of the masks and biases that differ between queries."""
+    """The bytes read for each score, from the masks and biases that differ between queries."""
     return sum(x.tensor.element_size() for x in problem.terms if x.tensor.shape[2] != 1)
 
 

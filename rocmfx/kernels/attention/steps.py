@@ -1,8 +1,11 @@
 """The steps of flash attention that do not depend on layouts, shared by Triton and Gluon kernels.
 
-A `view` is a pointer followed by its strides, and `F` is a `Form`. Scores and their running
-maximum are in natural units: the lowest finite value, which masks hold, would overflow if it
-were scaled to base 2 before the maximum is taken off.
+A `view` is a pointer followed by its strides, and `S` is a `Specialisation`. A *term* is a mask or
+a bias. A tile of scores is *edited* if a term, causality or the end of the keys changes it, and
+*plain* otherwise.
+
+Scores and their running maximum are not scaled to base 2 until the maximum has been taken off:
+the lowest finite value, which masks hold, would overflow.
 """
 
 import numpy as np
@@ -23,7 +26,7 @@ ASSEMBLY[_TANH.value] = np.tanh
 
 
 @triton.jit
-def locate(job: tl.tensor, sizes: tl.tuple, F: tl.constexpr) -> tuple[tl.tensor, ...]:
+def locate(job: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The batch, first query head and block of rows of a job.
 
     Jobs go through a few heads at a time, whose K and V stay in the cache. Neighbours differ in
@@ -31,35 +34,38 @@ def locate(job: tl.tensor, sizes: tl.tuple, F: tl.constexpr) -> tuple[tl.tensor,
     may share K and V. The last rows come first, since under a causal mask they take longest.
     """
     batches, heads, _, n_queries, _, together = sizes
-    tiles = heads // F.pack
-    blocks = (n_queries * F.pack + F.rows - 1) // F.rows
+    tiles = heads // S.heads_per_tile
+    blocks = (n_queries * S.heads_per_tile + S.rows - 1) // S.rows
     first = job // (together * blocks) * together
     count = tl.minimum(together, batches * tiles - first)
     rank = job - first * blocks
     turn = rank % count
-    if F.chiplets > 1:
-        runs = tl.minimum(count & -count, F.chiplets)
+    if S.chiplets > 1:
+        runs = tl.minimum(count & -count, S.chiplets)
         turn = turn % runs * (count // runs) + turn // runs
     flat = first + turn
-    return flat // tiles, flat % tiles * F.pack, blocks - 1 - rank // count
+    return flat // tiles, flat % tiles * S.heads_per_tile, blocks - 1 - rank // count
 
 
 @triton.jit
-def unpack(
-    row: tl.tensor, head: tl.tensor, n_queries: int, F: tl.constexpr
+def head_and_query(
+    row: tl.tensor, head: tl.tensor, n_queries: int, S: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The head and query of each row. Rows past the end repeat the last, so loads need no mask."""
-    row = tl.minimum(row, n_queries * F.pack - 1)
-    if F.pack > 1:
-        head, row = head + row % F.pack, row // F.pack
+    row = tl.minimum(row, n_queries * S.heads_per_tile - 1)
+    if S.heads_per_tile > 1:
+        head, row = head + row % S.heads_per_tile, row // S.heads_per_tile
     return head, row
 
 
 @triton.jit
-def aligned(view: tl.tuple, F: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Triton notices only multiples of 16, and would load heads of 40 or 72 element by element."""
+def aligned(view: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The same view, with strides that the compiler can see are multiples of `S.align`.
+
+    By itself Triton notices only multiples of 16, and would load heads of 40 or 72 one by one.
+    """
     pointer, batch, head, row, column = view
-    A: tl.constexpr = F.align
+    A: tl.constexpr = S.align
     return pointer, batch // A * A, head // A * A, row // A * A, column
 
 
@@ -75,38 +81,39 @@ def address(
     head: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    F: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    if F.wide:
+    if S.wide:
         row, column = row.to(tl.int64), column.to(tl.int64)
     return origin(view, batch, head) + (row * view[3] + column * view[4])
 
 
 @triton.jit
-def page_of(table: tl.tuple, batch: tl.tensor, key: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Negative numbers count from the end, as in indexing. None leads outside the cache."""
+def page_of(table: tl.tuple, batch: tl.tensor, key: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The page that holds each key, clamped to the cache. Negative numbers count from its end."""
     pointer, batch_stride, stride, n_pages = table
-    page = tl.load(pointer + batch * batch_stride + key // F.page * stride).to(tl.int32)
+    page = tl.load(pointer + batch * batch_stride + key // S.page * stride).to(tl.int32)
     return tl.minimum(tl.maximum(tl.where(page < 0, page + n_pages, page), 0), n_pages - 1)
 
 
 @triton.jit
 def route_of(summary: tl.tuple, batch: tl.tensor, head: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """A block's row of the summary; with no summary, a number that is not used."""
+    """A pointer to a block's row of the masks' summary. With no summary, an unused number."""
     return origin(summary, batch, head) + block * summary[3] if len(summary) > 0 else block
 
 
 @triton.jit
-def itinerary(
+def key_range(
     summary: tl.tuple,
     batch: tl.tensor,
     head: tl.tensor,
     block: tl.tensor,
     sizes: tl.tuple,
-    F: tl.constexpr,
+    S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The tiles of keys to visit: steps `first` to `last`, of which those from `plain` are edited.
+    """Which tiles of keys this workgroup visits, as `(route, first, plain, last)`.
 
+    Steps from `first` to `plain` visit plain tiles, and those from `plain` to `last` edited ones.
     `tile_at(route, step)` is the tile at each step.
     """
     n_queries, n_keys = sizes[3], sizes[4]
@@ -114,15 +121,15 @@ def itinerary(
     if len(summary) > 0:
         plain, last = tl.load(route), tl.load(route + 1)
     else:
-        plain, last = first + n_keys // F.keys, first + (n_keys + F.keys - 1) // F.keys
-        if F.causal:
-            top = block * F.rows // F.pack
-            bottom = tl.minimum(((block + 1) * F.rows - 1) // F.pack, n_queries - 1)
-            plain = tl.minimum(plain, (top + 1) // F.keys)
-            last = tl.minimum(last, bottom // F.keys + 1)
-        if len(F.edits) > 0:
+        plain, last = first + n_keys // S.keys, first + (n_keys + S.keys - 1) // S.keys
+        if S.causal:
+            top = block * S.rows // S.heads_per_tile
+            bottom = tl.minimum(((block + 1) * S.rows - 1) // S.heads_per_tile, n_queries - 1)
+            plain = tl.minimum(plain, (top + 1) // S.keys)
+            last = tl.minimum(last, bottom // S.keys + 1)
+        if len(S.edits) > 0:
             plain = first
-    if F.split:
+    if S.split:
         share = (last + tl.num_programs(1) - 1) // tl.num_programs(1)
         first = tl.minimum(tl.program_id(1) * share, last)
         last = tl.minimum(first + share, last)
@@ -139,11 +146,14 @@ def tile_at(route: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scaled(
-    products: tl.tensor, scale: tl.tensor, softcap: float, F: tl.constexpr
+    products: tl.tensor, scale: tl.tensor, softcap: float, S: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Scores as a tile and a positive number, whose product can be fused with what follows."""
-    if F.capped:
-        if F.native_tanh:
+    """Scale and cap the products. The scores are the returned tile times the returned number.
+
+    That number is positive, and the caller fuses the multiplication with what follows.
+    """
+    if S.capped:
+        if S.native_tanh:
             x = products * (scale / softcap)
             products = tl.inline_asm_elementwise(_TANH, "=f,f", [x], tl.float32, True, 1)
         else:
@@ -151,7 +161,7 @@ def scaled(
             root = tl.rsqrt(tl.exp2(products * (2 * LOG2_E * scale / softcap)) + 1)
             products = 1 - 2 * root * root
         unit = softcap
-    elif F.flipped:
+    elif S.flipped:
         products, unit = products * scale, 1.0
     else:
         unit = scale
@@ -160,14 +170,14 @@ def scaled(
 
 @triton.jit
 def read_terms(
-    terms: tl.tuple, place: tl.tuple, key: tl.tensor, n_keys: int, F: tl.constexpr
+    terms: tl.tuple, place: tl.tuple, key: tl.tensor, n_keys: int, S: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A tile of every mask and bias, where `place` is its batch, head and query."""
+    """Load a tile of every mask and bias. `place` is the tile's batch, heads and queries."""
     batch, head, query = place
     tiles = ()
-    for i in tl.static_range(len(F.edits)):
-        pointers = address(terms[i], batch, head, query if F.by_row[i] else batch * 0, key, F)
-        tile = tl.load(pointers, key < n_keys) if F.ragged else tl.load(pointers)
+    for i in tl.static_range(len(S.edits)):
+        pointers = address(terms[i], batch, head, query if S.by_row[i] else batch * 0, key, S)
+        tile = tl.load(pointers, key < n_keys) if S.ragged else tl.load(pointers)
         tiles += (tile,)  # type: ignore[assignment]
     return tiles
 
@@ -179,18 +189,19 @@ def edited(
     query: tl.tensor,
     key: tl.tensor,
     n_keys: int,
-    F: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    for i in tl.static_range(len(F.edits)):
-        if F.edits[i] == _ADD:
-            scores += tiles[i].to(tl.float32) * F.numbers[i]
-        elif F.edits[i] == _KEEP:
-            scores = tl.where(tiles[i], scores, F.numbers[i])
+    """The scores after each term, then the causal mask, then hiding keys past the end."""
+    for i in tl.static_range(len(S.edits)):
+        if S.edits[i] == _ADD:
+            scores += tiles[i].to(tl.float32) * S.numbers[i]
+        elif S.edits[i] == _KEEP:
+            scores = tl.where(tiles[i], scores, S.numbers[i])
         else:
-            scores = tl.where(tiles[i], F.numbers[i], scores)
-    if F.causal:
+            scores = tl.where(tiles[i], S.numbers[i], scores)
+    if S.causal:
         scores = tl.where(key <= query, scores, float("-inf"))
-    if F.ragged:
+    if S.ragged:
         scores = tl.where(key < n_keys, scores, float("-inf"))
     return scores
 
@@ -214,18 +225,19 @@ def plain_weights(products: tl.tensor, unit: float, peak: tl.tensor) -> tuple[tl
 
 @triton.jit
 def edited_weights(scores: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, ...]:
+    """As `plain_weights`, for scores that are already scaled and edited."""
     peak = tl.maximum(peak, tl.max(scores, 1))
     return tl.exp2((scores - peak[:, None]) * LOG2_E), peak
 
 
 @triton.jit
-def narrowed(weights: tl.tensor, DTYPE: tl.constexpr, F: tl.constexpr) -> tl.tensor:
-    """Rounded to the nearest, for the second product.
+def narrowed(weights: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The weights rounded to DTYPE, for the second product.
 
-    With no instruction for bf16, Triton spends five on each. Two do where ties may round up and a
-    NaN may be lost: it is in the row's sum already.
+    On a GPU that cannot round to bf16, Triton spends five instructions on each. Two are enough
+    here, since ties may round up, and a NaN may be lost: it is in the row's sum already.
     """
-    if tl.bfloat16 == DTYPE and not F.native_bf16:
+    if tl.bfloat16 == DTYPE and not S.native_bf16:
         bits = (weights.to(tl.uint32, bitcast=True) + 0x8000) >> 16
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
@@ -234,6 +246,7 @@ def narrowed(weights: tl.tensor, DTYPE: tl.constexpr, F: tl.constexpr) -> tl.ten
 
 @triton.jit
 def decay(old_peak: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """What earlier sums are multiplied by when the running maximum rises."""
     return tl.exp2((old_peak - peak) * LOG2_E)
 
 
@@ -251,19 +264,19 @@ def store(
     place: tl.tuple,
     column: tl.tensor,
     live: tl.tensor,
-    F: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     """Write the result or, for `merge` to finish, this workgroup's share of it."""
     acc, peak, total = state
     batch, head, query = place
-    inside = live if F.size_v == F.width_v else live & (column < F.size_v)
-    if F.split:
-        slot = tl.program_id(1) * (F.width_v + 4)
-        tl.store(address(out, batch, head, query, slot + column, F), acc, inside)
-        statistics = address(out, batch, head, query, slot + F.width_v, F)
+    inside = live if S.size_v == S.width_v else live & (column < S.size_v)
+    if S.split:
+        slot = tl.program_id(1) * (S.width_v + 4)
+        tl.store(address(out, batch, head, query, slot + column, S), acc, inside)
+        statistics = address(out, batch, head, query, slot + S.width_v, S)
         tl.store(statistics, peak[:, None], live)
         tl.store(statistics + 1, total[:, None], live)
     else:
-        acc = normalised(acc, total[:, None], F.zero_empty_rows)
-        pointers = address(out, batch, head, query, column, F)
+        acc = normalised(acc, total[:, None], S.zero_empty_rows)
+        pointers = address(out, batch, head, query, column, S)
         tl.store(pointers, acc.to(out[0].dtype.element_ty), inside)

@@ -16,46 +16,45 @@ from torch import Tensor
 
 from rocmfx import _triton
 from rocmfx.kernels.attention import steps
-from rocmfx.kernels.attention.form import (
-    Form,
-    View,
-    broadcast_view,
-    by_row,
-    constants,
-    geometry,
-    is_wide,
-)
+from rocmfx.kernels.attention.specialisation import Specialisation, constants
+from rocmfx.kernels.attention.views import View, broadcast_view, by_row, geometry, is_wide
 from rocmfx.kernels.ops import launcher
 
 _CHUNK = 32  # tiles that `_route` sorts at a time
 
 
 def gap_for(dtype: torch.dtype) -> float:
-    """More than any two scores in a row differ by, and less than masks hide keys with."""
+    """How far below a row's best a mask must put a key, for that key to count as hidden.
+
+    It is more than real scores differ by, and less than the lowest finite value, which masks use.
+    """
     return 6e4 if dtype == torch.float16 else 1e8
 
 
 @triton.jit
 def _survey(
-    Notes: tl.tensor, terms: tl.tuple, heads: int, n_queries: int, n_keys: int, F: tl.constexpr
+    Notes: tl.tensor, terms: tl.tuple, heads: int, n_queries: int, n_keys: int, S: tl.constexpr
 ) -> None:
-    """For one tile: each row's highest edit of a zero score, and whether it is left unchanged."""
-    tiles, blocks = (n_keys + F.keys - 1) // F.keys, (n_queries + F.rows - 1) // F.rows
+    """Apply the masks to one tile of zero scores.
+
+    For each row, it notes the highest result, and whether the masks change any score.
+    """
+    tiles, blocks = (n_keys + S.keys - 1) // S.keys, (n_queries + S.rows - 1) // S.rows
     job = tl.program_id(0)
     tile, block, flat = job % tiles, job // tiles % blocks, job // tiles // blocks
-    row = tl.arange(0, F.rows)
-    query = tl.minimum(block * F.rows + row, n_queries - 1)[:, None]
-    key = tile * F.keys + tl.arange(0, F.keys)[None, :]
-    read = steps.read_terms(terms, (flat // heads, flat % heads, query), key, n_keys, F)
-    edits = steps.edited(tl.zeros((F.rows, F.keys), tl.float32), read, query, key, n_keys, F)
+    row = tl.arange(0, S.rows)
+    query = tl.minimum(block * S.rows + row, n_queries - 1)[:, None]
+    key = tile * S.keys + tl.arange(0, S.keys)[None, :]
+    read = steps.read_terms(terms, (flat // heads, flat % heads, query), key, n_keys, S)
+    edits = steps.edited(tl.zeros((S.rows, S.keys), tl.float32), read, query, key, n_keys, S)
     edits = tl.where(edits == edits, edits, float("inf"))  # NaN must reach the result
     changed = edits != 0
-    if not _fills_show(F.edits, F.numbers):
-        ones = tl.full((F.rows, F.keys), 1, tl.float32)
-        changed |= steps.edited(ones, read, query, key, n_keys, F) != 1
-    notes = Notes + job.to(tl.int64) * (2 * F.rows) + row
+    if not _fills_show(S.edits, S.numbers):
+        ones = tl.full((S.rows, S.keys), 1, tl.float32)
+        changed |= steps.edited(ones, read, query, key, n_keys, S) != 1
+    notes = Notes + job.to(tl.int64) * (2 * S.rows) + row
     tl.store(notes, tl.max(edits, 1))
-    tl.store(notes + F.rows, tl.max(changed.to(tl.float32), 1))
+    tl.store(notes + S.rows, tl.max(changed.to(tl.float32), 1))
 
 
 @triton.constexpr_function
@@ -69,6 +68,7 @@ def _fills_show(edits: tuple[int, ...], numbers: tuple[float, ...]) -> bool:
 def _read(
     Notes: tl.tensor, tile: tl.tensor, tiles: int, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
+    """What `_survey` noted of these tiles: each row's highest score, and which tiles change."""
     notes, inside = Notes + tile[:, None] * (2 * ROWS) + tl.arange(0, ROWS), tile[:, None] < tiles
     changed = tl.max(tl.load(notes + ROWS, inside, 1.0), 1) != 0
     return tl.load(notes, inside, float("-inf")), changed
@@ -83,6 +83,7 @@ def _route(
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """Write one block's row of the summary: first its plain tiles, then the others to visit."""
     job = tl.program_id(0).to(tl.int64)
     Notes += job * tiles * (2 * ROWS)
     Summary += job * (tiles + 2)
@@ -105,6 +106,7 @@ def _route(
 
 @triton.jit
 def _append(Summary: tl.tensor, count: tl.tensor, tile: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """Add the chosen tiles to a list that holds `count`. Returns its new length."""
     tl.store(Summary + 1 + count + tl.cumsum(chosen.to(tl.int32), 0), tile, chosen)
     return count + tl.sum(chosen.to(tl.int32), 0)
 
@@ -127,7 +129,7 @@ def _allocate(
 
 
 def summary_view(summary: Tensor | None, tiles: int) -> View:
-    """As [B, H, blocks], pointing at the start of each block."""
+    """The summary as a view [B, H, blocks], which points at the start of each block's row."""
     if summary is None:
         return ()
     return (*broadcast_view(summary)[:3], 2 + tiles if summary.shape[2] > 2 + tiles else 0)
@@ -149,22 +151,28 @@ def summarise(
     batch, heads, blocks, tiles = *summary.shape[:2], -(-n_queries // rows), -(-n_keys // keys)
     rows = min(rows, 1 << (n_queries - 1).bit_length())
     geometries = list(map(geometry, terms))
-    edges = causal, n_keys % keys != 0, any(map(is_wide, geometries))
-    form = Form(rows, keys, tuple(edits), tuple(numbers), by_row(geometries), *edges)
+    specialisation = Specialisation(
+        rows=rows,
+        keys=keys,
+        edits=tuple(edits),
+        numbers=tuple(numbers),
+        by_row=by_row(geometries),
+        causal=causal,
+        ragged=n_keys % keys != 0,
+        wide=any(map(is_wide, geometries)),
+    )
     jobs = batch * heads * blocks
     notes = summary.new_empty((jobs * tiles, 2, rows), dtype=torch.float32)
-    views = tuple(map(broadcast_view, terms))
-    warps = 8 if rows * keys > 4096 else 4
     _triton.launch(
         _survey,
         (jobs * tiles,),
         notes,
-        views,
-        heads,
-        n_queries,
-        n_keys,
-        constants(form),
-        num_warps=warps,
+        terms=tuple(map(broadcast_view, terms)),
+        heads=heads,
+        n_queries=n_queries,
+        n_keys=n_keys,
+        S=constants(specialisation),
+        num_warps=8 if rows * keys > 4096 else 4,
     )
-    _triton.launch(_route, (jobs,), summary, notes, tiles, gap, rows, _CHUNK)
+    _triton.launch(_route, (jobs,), summary, notes, tiles=tiles, gap=gap, ROWS=rows, CHUNK=_CHUNK)
     return summary

@@ -7,7 +7,7 @@ reads half as much of LDS for the same work as the 16x16.
 
 from rocmfx import _torch, _triton
 from rocmfx.kernels.attention import rules
-from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -94,7 +94,7 @@ def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
 
 
 def _with_room(tile: Tile, problem: Attention, target: Target) -> Tile:
-    """For masks and biases in Triton's kernel on AMD, where the sums leave few registers."""
+    """The tile, changed to leave registers for masks and biases. For Triton's kernel on AMD."""
     width, term_bytes = width_of(problem), rules.term_bytes(problem)
     is_tall = tile.side(target) == 32
     if not is_tall and tile.rows * width < 128 * 256:

@@ -9,7 +9,7 @@ from rocmfx import _triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
-from rocmfx.kernels.attention.form import Tile
+from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -22,20 +22,20 @@ def _load(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     RAGGED: tl.constexpr,
-    F: tl.constexpr,
+    S: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
     """A tile of K or V, with zeros past its edges."""
     table, batch, head, n_keys = source
     if TRANSPOSED:
-        key, column = start + tl.arange(0, F.keys)[None, :], tl.arange(0, WIDTH)[:, None]
+        key, column = start + tl.arange(0, S.keys)[None, :], tl.arange(0, WIDTH)[:, None]
     else:
-        key, column = start + tl.arange(0, F.keys)[:, None], tl.arange(0, WIDTH)[None, :]
-    if F.page == 0:
-        pointers = steps.address(view, batch, head, key, column, F)
+        key, column = start + tl.arange(0, S.keys)[:, None], tl.arange(0, WIDTH)[None, :]
+    if S.page == 0:
+        pointers = steps.address(view, batch, head, key, column, S)
     else:
-        page = steps.page_of(table, batch, tl.minimum(key, n_keys - 1), F)
-        pointers = steps.address(view, page, head, key % F.page, column, F)
+        page = steps.page_of(table, batch, tl.minimum(key, n_keys - 1), S)
+        pointers = steps.address(view, page, head, key % S.page, column, S)
     if RAGGED:
         tile = tl.load(pointers, (key < n_keys) & (column < SIZE), 0.0)
     elif SIZE < WIDTH:
@@ -54,30 +54,31 @@ def _visit(
     first: tl.tensor,
     last: tl.tensor,
     EDIT: tl.constexpr,
-    F: tl.constexpr,
+    S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
+    """Add the steps from `first` to `last` to the sums. With EDIT, their tiles are edited ones."""
     acc, peak, total = state
     q, k, v, source, terms, place, scale = work
-    RAGGED: tl.constexpr = F.ragged and EDIT
+    RAGGED: tl.constexpr = S.ragged and EDIT
     # Looking one step ahead keeps the summary's latency out of the loads' pipeline.
     coming = steps.tile_at(route, tl.maximum(tl.minimum(first, last - 1), 0))
     for step in range(first, last):
-        start = (coming if route.dtype.is_ptr() else step) * F.keys
+        start = (coming if route.dtype.is_ptr() else step) * S.keys
         coming = steps.tile_at(route, tl.minimum(step + 1, last - 1))
-        keys = _load(k, source, start, F.size, F.width, RAGGED, F, F.loads_transposed)
-        products = tl.dot(q, keys if F.loads_transposed else keys.T)
-        products, unit = steps.scaled(products, scale, softcap, F)
+        keys = _load(k, source, start, S.size, S.width, RAGGED, S, S.loads_transposed)
+        products = tl.dot(q, keys if S.loads_transposed else keys.T)
+        products, unit = steps.scaled(products, scale, softcap, S)
         if EDIT:
-            key = start + tl.arange(0, F.keys)[None, :]
-            read = steps.read_terms(terms, place, key, source[3], F)
-            scores = steps.edited(products * unit, read, place[2], key, source[3], F)
+            key = start + tl.arange(0, S.keys)[None, :]
+            read = steps.read_terms(terms, place, key, source[3], S)
+            scores = steps.edited(products * unit, read, place[2], key, source[3], S)
             weights, new_peak = steps.edited_weights(scores, peak)
         else:
             weights, new_peak = steps.plain_weights(products, unit, peak)
         decay = steps.decay(peak, new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
-        values = _load(v, source, start, F.size_v, F.width_v, RAGGED, F)
-        acc = tl.dot(steps.narrowed(weights, values.dtype, F), values, acc * decay[:, None])
+        values = _load(v, source, start, S.size_v, S.width_v, RAGGED, S)
+        acc = tl.dot(steps.narrowed(weights, values.dtype, S), values, acc * decay[:, None])
     return acc, peak, total
 
 
@@ -95,35 +96,37 @@ def _attention(
     sizes: tl.tuple,
     scale: float,
     softcap: float,
-    F: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    overlap.begin(F.overlaps)
+    overlap.begin(S.overlaps)
     _, _, group, n_queries, n_keys, _ = sizes
-    batch, head, block = steps.locate(tl.program_id(0), sizes, F)
-    route, first, plain, last = steps.itinerary(summary, batch, head, block, sizes, F)
-    row = block * F.rows + tl.arange(0, F.rows)[:, None]
-    heads, query = steps.unpack(row, head, n_queries, F)
-    column = tl.arange(0, F.width)[None, :]
-    pointers = steps.address(steps.aligned(q, F), batch, heads, query, column, F)
-    queries = tl.load(pointers, column < F.size, 0.0)
+    batch, head, block = steps.locate(tl.program_id(0), sizes, S)
+    route, first, plain, last = steps.key_range(summary, batch, head, block, sizes, S)
+    row = block * S.rows + tl.arange(0, S.rows)[:, None]
+    heads, query = steps.head_and_query(row, head, n_queries, S)
+    column = tl.arange(0, S.width)[None, :]
+    pointers = steps.address(steps.aligned(q, S), batch, heads, query, column, S)
+    queries = tl.load(pointers, column < S.size, 0.0)
     if len(factor) > 0:
-        scale *= tl.load(steps.address(factor, batch, heads, query, batch * 0, F)).to(tl.float32)
+        scale *= tl.load(steps.address(factor, batch, heads, query, batch * 0, S)).to(tl.float32)
 
     place, source = (batch, heads, query), (table, batch, head // group, n_keys)
-    work = queries, steps.aligned(k, F), steps.aligned(v, F), source, terms, place, scale
+    work = queries, steps.aligned(k, S), steps.aligned(v, S), source, terms, place, scale
     state = (
-        tl.zeros((F.rows, F.width_v), tl.float32),
-        tl.full((F.rows,), steps.LOWEST, tl.float32),
-        tl.zeros((F.rows,), tl.float32),
+        tl.zeros((S.rows, S.width_v), tl.float32),
+        tl.full((S.rows,), steps.LOWEST, tl.float32),
+        tl.zeros((S.rows,), tl.float32),
     )
-    if len(summary) > 0 or len(F.edits) == 0:
-        state = _visit(state, work, softcap, route, first, plain, False, F)
-    if len(F.edits) > 0 or F.causal or F.ragged:
-        state = _visit(state, work, softcap, route, plain, last, True, F)
+    if len(summary) > 0 or len(S.edits) == 0:
+        state = _visit(state, work, softcap, route, first, plain, False, S)
+    if len(S.edits) > 0 or S.causal or S.ragged:
+        state = _visit(state, work, softcap, route, plain, last, True, S)
     out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
-    if not F.split:
-        out = steps.aligned(out, F)
-    steps.store(out, state, place, tl.arange(0, F.width_v)[None, :], row < n_queries * F.pack, F)
+    if not S.split:
+        out = steps.aligned(out, S)
+    steps.store(
+        out, state, place, tl.arange(0, S.width_v)[None, :], row < n_queries * S.heads_per_tile, S
+    )
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
@@ -134,7 +137,7 @@ def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Ti
 
 
 def _fitted(tile: Tile, problem: Attention, target: Target) -> Tile:
-    """With no more stages than fit: Triton also buffers masks and biases in shared memory."""
+    """The tile, with no more stages than fit in shared memory, where masks are buffered too."""
     is_old = _triton.VERSION < (3, 8)
     if is_old and target.copies == "direct" and not rules.has_aligned_terms(problem):
         return tile._replace(stages=1)  # it fails to compile a pipelined term that all rows share

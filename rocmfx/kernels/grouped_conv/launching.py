@@ -20,9 +20,8 @@ from rocmfx.targets import Target
 class Plan(NamedTuple):
     kernel: Any
     programs: int
-    arguments: tuple[Any, ...]
-    """Those after the sizes of the input and the output."""
-    options: dict[str, int]
+    keywords: dict[str, int]
+    """The arguments that only this kernel takes, and the options for the compiler."""
 
 
 _constants = functools.cache(Constants)
@@ -33,37 +32,63 @@ def _merged(layer: Layer, width: int, shape: Shape, target: Target, numbers: Sha
     block = tiles.block_of(layer, tile.channels, target)
     programs = ceil(tiles.patches(layer, shape, tile.rows, tile.columns), tile.patches)
     programs *= ceil(layer.groups, block.merge * tile.blocks)
-    arguments = tile.rows, _constants(layer), block.merge, block.depth, block.outputs
-    rest = tile.blocks, tile.patches, tile.columns, tile.stages
-    return Plan(sliding.merged_conv, programs, arguments + rest, {"num_warps": tile.warps})
+    keywords = {
+        "rows": tile.rows,
+        "MERGE": block.merge,
+        "BLOCK_IN": block.depth,
+        "BLOCK_OUT": block.outputs,
+        "BLOCKS": tile.blocks,
+        "PATCHES": tile.patches,
+        "COLUMNS": tile.columns,
+        "STAGES": tile.stages,
+        "num_warps": tile.warps,
+    }
+    return Plan(sliding.merged_conv, programs, keywords)
 
 
 def _depthwise(layer: Layer, width: int, shape: Shape, target: Target, numbers: Shape) -> Plan:
     tile = tiles.DepthwiseTile(*numbers)
     lanes = tile.vector * tile.warps * target.lanes
     programs = ceil(tiles.patches(layer, shape, tile.rows, tile.columns) * shape[1], lanes)
-    arguments = tile.rows, _constants(layer), lanes, tile.columns, tile.stages
-    return Plan(sliding.depthwise_conv, programs, arguments, {"num_warps": tile.warps})
+    keywords = {
+        "rows": tile.rows,
+        "LANES": lanes,
+        "COLUMNS": tile.columns,
+        "STAGES": tile.stages,
+        "num_warps": tile.warps,
+    }
+    return Plan(sliding.depthwise_conv, programs, keywords)
 
 
 def _streamed(layer: Layer, width: int, shape: Shape, target: Target, numbers: Shape) -> Plan:
     tile = tiles.StreamedTile(*numbers)
     merge = tiles.block_of(layer, tile.channels, target).merge
-    depth = min(tiles.padded(merge * layer.group_in), tile.depth)
     outputs = min(tiles.padded(merge * layer.group_out), 64)
     programs = ceil(shape[0] * shape[2] * shape[3], tile.pixels)
     programs *= ceil(layer.groups, merge) * ceil(merge * layer.group_out, outputs)
-    arguments = _constants(layer), merge, depth, outputs, tile.pixels
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    return Plan(streamed.streamed_conv, programs, arguments, options)
+    keywords = {
+        "MERGE": merge,
+        "BLOCK_IN": min(tiles.padded(merge * layer.group_in), tile.depth),
+        "BLOCK_OUT": outputs,
+        "PIXELS": tile.pixels,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    return Plan(streamed.streamed_conv, programs, keywords)
 
 
 def _planar(layer: Layer, width: int, shape: Shape, target: Target, numbers: Shape) -> Plan:
     warps, run = tiles.PlanarTile(*numbers).warps, planar.RUN.value
     lanes = warps * target.lanes
     programs = ceil(math.prod(shape[:3]) * ceil(shape[3], run), lanes)
-    arguments = _constants(layer), math.gcd(width, run), math.gcd(shape[3], run), lanes
-    return Plan(planar.planar_conv, programs, arguments, {"num_warps": warps, "num_stages": 1})
+    keywords = {
+        "ALIGN_IN": math.gcd(width, run),
+        "ALIGN_OUT": math.gcd(shape[3], run),
+        "LANES": lanes,
+        "num_warps": warps,
+        "num_stages": 1,
+    }
+    return Plan(planar.planar_conv, programs, keywords)
 
 
 _PLANNERS = {"merged": _merged, "depthwise": _depthwise, "streamed": _streamed, "planar": _planar}
@@ -128,8 +153,25 @@ def grouped_conv(
     target, (shape, strides) = targets.of_architecture(architecture), _result(layer, x.shape)
     y = x.new_empty_strided(shape, strides)
     tile = tile or tiles.TABLES[method](layer, shape, target)[0]
-    plan = _PLANNERS[method](layer, x.shape[3], shape, target, tile)
-    tensors = x, weight, bias, mean, variance, gamma, beta, y
-    sizes = x.shape[0], *x.shape[2:], *shape[2:]
-    _triton.launch(plan.kernel, (plan.programs,), *tensors, *sizes, *plan.arguments, **plan.options)
+    batch, _, height, width = x.shape
+    plan = _PLANNERS[method](layer, width, shape, target, tile)
+    _triton.launch(
+        plan.kernel,
+        (plan.programs,),
+        x,
+        weight=weight,
+        bias=bias,
+        mean=mean,
+        variance=variance,
+        gamma=gamma,
+        beta=beta,
+        y=y,
+        batch=batch,
+        height=height,
+        width=width,
+        out_height=shape[2],
+        out_width=shape[3],
+        L=_constants(layer),
+        **plan.keywords,
+    )
     return y

@@ -15,6 +15,7 @@ RUN = tl.constexpr(8)
 
 @triton.jit
 def _apart(run: tl.tensor) -> tl.tuple:
+    """The eight columns of `[lanes, 8]`, each by itself. `_together` undoes it."""
     LANES: tl.constexpr = run.shape[0]
     even, odd = run.reshape(LANES, 2, 2, 2).split()
     v04, v26 = even.split()

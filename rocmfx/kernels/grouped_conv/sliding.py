@@ -73,7 +73,10 @@ def _load_step(
 
 @triton.jit
 def _operand(values: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    """Loaded values in the form that the product takes, which the rank of the sums tells."""
+    """Loaded values, ready to multiply.
+
+    `zero` has the shape of the sums: 1-D on the vector unit, 2-D for one block, 3-D for several.
+    """
     if len(zero.shape) == 1:
         result = values.to(tl.float32)
     elif len(zero.shape) == 2:
@@ -120,6 +123,7 @@ def _add_step(
 def _store_row(
     result: tl.tuple, totals: tl.tuple, index: int, witness: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
+    """Finish and store one row of each patch. Returns `witness` plus that row's sums."""
     y, corner, live, top, left, height, width, scale, shift = result
     PIXEL: tl.constexpr = L.groups * L.group_out if L.channels_last else 1
     down = index * L.dilation_h
@@ -151,7 +155,7 @@ def _slide(
     STAGES: tl.constexpr,
     L: tl.constexpr,
 ) -> tl.tensor:
-    """Compute and store the patches. Returns the sum of their sums, which shows any NaN."""
+    """Compute and store the patches. Returns all their sums added up, which shows any NaN."""
     batch, height, width, out_height, out_width, rows = sizes
     image, top, left = corner
     CHANNELS: tl.constexpr = L.groups * L.group_out

@@ -90,7 +90,7 @@ def patches(layer: Layer, shape: Shape, rows: int, columns: int) -> int:
 
 
 def _heights(layer: Layer, shape: Shape, warps: float, target: Target) -> list[int]:
-    """Patch heights, the best first, where `warps` would cover the image in one strip."""
+    """Patch heights to try, the best first. `warps` run if patches are as high as the image."""
     height = ceil(shape[2], layer.dilation_h)
     halo = (layer.taps_h - 1) // layer.stride_h
     wanted = math.ceil(_WARPS_PER_UNIT * target.compute_units / warps) if warps else 1
@@ -139,7 +139,7 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
 
 
 def _stages(layer: Layer, block: Block, tile: MergedTile, target: Target) -> int:
-    """As many rows in flight as leave room for several programs on a multiprocessor."""
+    """How many rows to keep in flight, leaving room for several programs on a multiprocessor."""
     step = 2 * _inputs_of_a_step(layer, tile.columns) * tile.patches * block.depth * block.chunks
     room = target.shared_bytes // tile.blocks - filter_bytes(layer, block) - 2 * step
     wanted = 3 if block.outputs > 16 else 4 if step <= 2048 else 2

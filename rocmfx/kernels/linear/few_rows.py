@@ -75,7 +75,7 @@ def _accumulate(total: tl.tensor, w: tl.tensor, x: tl.tensor, BM: tl.constexpr) 
 
 @triton.jit
 def _collect(total: tl.tensor, BM: tl.constexpr) -> tl.tensor:
-    """`[outputs, rows]`."""
+    """The sums as `[outputs, rows]`, with the parts that lanes or waves kept added up."""
     if BM == 1:
         return tl.sum(total, 1, keep_dims=True)
     elif len(total.shape) == 3:

@@ -109,7 +109,11 @@ def _finish(
         _triton.launch(
             few_rows.rocmfx_linear_finish,
             (out.shape[0] * -(-out.shape[1] // _FINISH_BLOCK),),
-            *(parts, up, bias, up_bias, out),
+            parts,
+            UpParts=up,
+            Bias=bias,
+            UpBias=up_bias,
+            Out=out,
             size=out.numel(),
             width=out.shape[1],
             scale=scale,

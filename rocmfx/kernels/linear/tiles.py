@@ -86,7 +86,7 @@ def tiles(
 
 
 def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile:
-    """With fewer outputs, if that gives idle compute units a share and none of them more."""
+    """The tile with fewer outputs, if that gives idle compute units work and none of them more."""
 
     def turns(outputs: int) -> int:
         return -(-sum(-(-width // outputs) for width in widths) // target.compute_units)
@@ -98,7 +98,7 @@ def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile
 
 
 def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTile:
-    """No deeper than the weight, and within the target's shared memory."""
+    """The tile, made no deeper than the weight, and small enough for shared memory."""
 
     def stage_bytes(step: int) -> int:
         return 2 * step * (tile.rows + weights * tile.padded_outputs)

@@ -41,9 +41,17 @@ class _TritonLinear(Kernel[Linear]):
         return tiles(rows, problem.widths, depth, problem.gated, self.shuffled, target)
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        x, weights, biases = problem.x, packs or problem.weights, problem.biases
-        epilogue = problem.activation, problem.gated, problem.scale
-        results = launching.linear(x, weights, biases, self.shuffled, *epilogue, target.name, tile)
+        results = launching.linear(
+            problem.x,
+            weights=packs or problem.weights,
+            biases=problem.biases,
+            shuffled=self.shuffled,
+            activation=problem.activation,
+            gated=problem.gated,
+            scale=problem.scale,
+            target=target.name,
+            tile=tile,
+        )
         return tuple(results)
 
 

@@ -17,17 +17,19 @@ LARGEST_QUICK_SCALE = tl.constexpr(128)
 
 @triton.jit
 def _in_order(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """Two more dimensions, along which these come as a, b, c, d."""
+    """Stack four tiles along two new axes, which flatten to the order a, b, c, d."""
     return tl.join(tl.join(a, c), tl.join(b, d))
 
 
 @triton.jit
 def _spread(x: tl.tensor) -> tl.tensor:
+    """Four copies, laid out as by `_in_order`."""
     return _in_order(x, x, x, x)
 
 
 @triton.jit
 def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The two 16-bit floats in each word, along a new axis."""
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
 
 
@@ -38,12 +40,13 @@ def _flat(weights: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _twice(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A word that holds `x`, as a 16-bit float, in both halves."""
     return x.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
 
 
 @triton.jit
 def _scale_value(scales: tl.tensor) -> tl.tensor:
-    """Scale 0 is subnormal, and scale 255 would be infinity: one more bit mends each."""
+    """Scale bytes as fp32. One mantissa bit makes 0 into 2**-127, and 255 into NaN."""
     bits = (scales << 23) | tl.where((scales + 1) & 0xFE == 0, 0x400000, 0)
     return bits.to(tl.float32, bitcast=True)
 
@@ -68,7 +71,7 @@ def _tiny_pairs(words: tl.tensor, BF16: tl.constexpr, PTX: tl.constexpr) -> tl.t
 
 @triton.jit
 def crossed(x: tl.tensor) -> tl.tensor:
-    """Each eight columns in the order 0 4 1 5 2 6 3 7, to meet `mxfp4_crossed`."""
+    """`x` with each eight columns in the order 0 4 1 5 2 6 3 7, as `mxfp4_crossed` gives them."""
     return x.reshape(x.shape[0], x.shape[1] // 8, 2, 4).permute(0, 1, 3, 2).reshape(x.shape)
 
 
@@ -76,7 +79,10 @@ def crossed(x: tl.tensor) -> tl.tensor:
 def mxfp4_crossed(
     words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, QUICK: tl.constexpr
 ) -> tl.tensor:
-    """For NVIDIA. `scales` holds int32 scale bytes, which QUICK takes to be small enough."""
+    """Decode MXFP4 on NVIDIA, in the order of `crossed`.
+
+    `scales` holds scale bytes as int32. QUICK promises that none is over LARGEST_QUICK_SCALE.
+    """
     BF16: tl.constexpr = DTYPE.is_bf16()
     pairs = _tiny_pairs(words, BF16, True)
     if QUICK and BF16:
@@ -93,7 +99,7 @@ def mxfp4_crossed(
 def mxfp4(
     words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr
 ) -> tl.tensor:
-    """In their own order, on any GPU. NATIVE uses gfx950's conversion."""
+    """Decode MXFP4 on any GPU, keeping the order. NATIVE uses gfx950's conversion."""
     BF16: tl.constexpr = DTYPE.is_bf16()
     if NATIVE:
         a, b, c, d = widen(words, scales << 23, BF16)
@@ -116,7 +122,10 @@ def _cut_to_bf16(x: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tables_in_registers(T: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """A byte permutation takes only one of its two tables as a constant."""
+    """A code book's eight words, with every other one kept in a register on NVIDIA.
+
+    The instruction that looks bytes up takes two words, of which only one may be a constant.
+    """
     one = opaque_one() if PTX else 1
     return one * T[0], T[1], one * T[2], T[3], one * T[4], T[5], one * T[6], T[7]
 
@@ -141,7 +150,10 @@ def code_book(
     PTX: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tl.tensor:
-    """In their own order. The entry, its absmax and their product are each rounded to DTYPE."""
+    """Decode by a code book, keeping the order.
+
+    The entry, its absmax and their product are each rounded to DTYPE.
+    """
     if PTX:
         index, half = words & 0x77777777, (words >> 1) & 0x44444444 | 0x32103210
         a, b = _look_up(index, half, tables, PTX)

@@ -31,6 +31,13 @@ def _expanded_like(codes: Tensor, scales: Tensor) -> Tensor:
 def expand(codes: Tensor, scales: Tensor) -> Tensor:
     out, count = _expanded_like(codes, scales), scales.numel()
     if count:
-        arguments = codes.view(torch.int32), scales, out, count, _BLOCKS_A_PROGRAM
-        _triton.launch(expand_mxfp4_kernel, (-(-count // _BLOCKS_A_PROGRAM),), *arguments)
+        _triton.launch(
+            expand_mxfp4_kernel,
+            (-(-count // _BLOCKS_A_PROGRAM),),
+            codes.view(torch.int32),
+            scales=scales,
+            out=out,
+            count=count,
+            BLOCKS=_BLOCKS_A_PROGRAM,
+        )
     return out

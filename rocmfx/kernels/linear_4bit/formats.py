@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +26,19 @@ class Format:
     """A code book in 16 bits, as four words of low bytes and four of high bytes."""
 
 
-def flattened(weight: Mxfp4Weight | CodeBookWeight) -> tuple[list[Tensor], int, bool, list[float]]:
-    """As an op's arguments: tensors with the codes first, block size, swizzling and code book."""
+class Flattened(NamedTuple):
+    """A weight in the types that an op's arguments may have."""
+
+    tensors: list[Tensor]  # the codes first
+    block: int
+    swizzled: bool
+    book: list[float]  # empty for MXFP4
+
+
+def flattened(weight: Mxfp4Weight | CodeBookWeight) -> Flattened:
     if isinstance(weight, Mxfp4Weight):
-        return weight.tensors(), BLOCK, weight.swizzled, []
-    return weight.tensors(), weight.block, False, list(weight.code_book)
+        return Flattened(weight.tensors(), BLOCK, weight.swizzled, [])
+    return Flattened(weight.tensors(), weight.block, False, list(weight.code_book))
 
 
 @functools.cache
@@ -48,7 +57,7 @@ def format_of(block: int, swizzled: bool, book: tuple[float, ...], dtype: torch.
 
 @triton.jit
 def load(pointers: tl.tensor, inside: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
-    """Zeros past the end of K, where tiles do not divide it."""
+    """Load, with zeros past the end of K. RAGGED says that tiles do not divide K."""
     return tl.load(pointers, inside, 0) if RAGGED else tl.load(pointers)
 
 

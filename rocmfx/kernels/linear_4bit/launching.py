@@ -19,6 +19,8 @@ _MOST_ROWS_THAT_PAY = 128
 
 
 class Call(NamedTuple):
+    """The operands of one call, as kernels read them."""
+
     x: Tensor
     words: Tensor
     scales: Tensor
@@ -35,13 +37,18 @@ class Call(NamedTuple):
     def launch(
         self, kernel: Any, target: Target, BM: int, BN: int, SPLITS: int, **constants: Any
     ) -> None:
-        """A workgroup for each tile and split, with the arguments that every such kernel takes."""
+        """Launch a workgroup for each tile and split of K. `constants` are the kernel's own."""
         m, n, k = self.sizes
-        with splitting.into(self.out, self.bias, SPLITS, target) as destination:
+        with splitting.into(self.out, self.bias, SPLITS, target) as (out, bias):
             _triton.launch(
                 kernel,
                 (-(-m // BM) * -(-n // BN), SPLITS),
-                *(self.x, self.words, self.scales, self.nested, *destination),
+                self.x,
+                words=self.words,
+                scales=self.scales,
+                nested=self.nested,
+                out=out,
+                bias=bias,
                 rows=m,
                 N=n,
                 K=k,
@@ -82,7 +89,7 @@ def as_op(name: str, launch: Callable[[Call, Target, list[int]], None]) -> Calla
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """A slice of a flat buffer may start anywhere, and a graph is not guarded on where."""
+    """`tensor`, copied if it is off a 16-byte boundary. A graph does not know where it starts."""
     is_aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0
     return tensor if is_aligned else tensor.clone()
 
@@ -107,14 +114,23 @@ class DecodingKernel(Kernel[Linear4bit]):
             x = expanding.expand(*operands.quantised_input(problem))
         else:
             x = problem.x.contiguous()
-        weight, *constants = formats.flattened(operands.weight_of(problem, packs))
-        bias = operands.bias_of(problem)
-        out = type(self).op(x, weight, problem.x.dtype, *constants, bias, target.name, list(tile))
+        weight = formats.flattened(operands.weight_of(problem, packs))
+        out = type(self).op(
+            x,
+            weight=weight.tensors,
+            dtype=problem.x.dtype,
+            block=weight.block,
+            swizzled=weight.swizzled,
+            book=weight.book,
+            bias=operands.bias_of(problem),
+            target=target.name,
+            tile=list(tile),
+        )
         return (out,)
 
 
 def why_too_many_rows(problem: Linear4bit, most: int) -> str | None:
-    """A symbolic M passes, with no guard: a launcher hands a long call to the Triton kernel."""
+    """A symbolic M is not refused: the launcher gives many rows to the Triton kernel."""
     if isinstance(m := problem.x.shape[0], int) and m > most:
         return f"it is for at most {most} rows, not {m}"
     return None

@@ -28,7 +28,7 @@ def weight_of(problem: Linear4bit, packs: Tensors) -> Mxfp4Weight | CodeBookWeig
 
 
 def quantised_input(problem: Linear4bit) -> tuple[Tensor, Tensor]:
-    """As the public op, so that sibling projections share it and the next pass fuses it."""
+    """The input's codes and scales. Siblings share this public op, and the next pass fuses it."""
     return QUANTIZE(problem.x, problem.input_scale_mode, False, problem.like_torchao)
 
 
@@ -37,7 +37,7 @@ def bias_of(problem: Linear4bit) -> Tensor | None:
 
 
 def product_dtype(problem: Linear4bit) -> torch.dtype:
-    """W4A4 has fp32's range of exponents, which fp16 lacks. bf16 holds its operands exactly."""
+    """The dtype to decode into. W4A4 needs bf16, since its scales have fp32's range."""
     return torch.bfloat16 if problem.input_scale_mode else problem.x.dtype
 
 

@@ -89,11 +89,16 @@ def _run(
     out = _allocate(x, x_scales, w, w_scales, swizzled, bias, dtype)
     (m, n), k, gpu = out.shape, x.shape[1] * 2, targets.of_architecture(target)
     bm, bn, bk, warps, stages, splits = tile or tiles.for_scaled(m, n, k, gpu)[0]
-    with splitting.into(out, bias, splits, gpu) as destination:
+    with splitting.into(out, bias, splits, gpu) as (sums, sums_bias):
         _triton.launch(
             linear_w4a4_kernel,
             (-(-m // bm) * -(-n // bn), splits),
-            *(x, x_scales, w, w_scales, *destination),
+            x,
+            x_scales=x_scales,
+            w=w,
+            w_scales=w_scales,
+            out=sums,
+            bias=sums_bias,
             rows=m,
             N=n,
             K=k,
@@ -129,5 +134,16 @@ class TritonW4A4(Kernel[Linear4bit]):
     def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         weight = operands.weight_of(problem, packs)
         assert isinstance(weight, Mxfp4Weight)
-        parts = *operands.quantised_input(problem), weight.codes, weight.scales, weight.swizzled
-        return (_run(*parts, operands.bias_of(problem), problem.x.dtype, target.name, list(tile)),)
+        codes, scales = operands.quantised_input(problem)
+        out = _run(
+            codes,
+            x_scales=scales,
+            w=weight.codes,
+            w_scales=weight.scales,
+            swizzled=weight.swizzled,
+            bias=operands.bias_of(problem),
+            dtype=problem.x.dtype,
+            target=target.name,
+            tile=list(tile),
+        )
+        return (out,)

@@ -63,6 +63,16 @@ def into(
         return
     shares = out.new_empty((splits, *out.shape), dtype=torch.float32)
     yield shares, None
-    size, grid = out.numel(), (-(-out.numel() // _BLOCK),)
-    arguments = shares, bias, out, size, out.shape[1], splits, _BLOCK
-    _triton.launch(linear_4bit_sum, grid, *arguments, **overlap.options(target))
+    size = out.numel()
+    _triton.launch(
+        linear_4bit_sum,
+        (-(-size // _BLOCK),),
+        shares,
+        bias=bias,
+        out=out,
+        size=size,
+        width=out.shape[1],
+        SPLITS=splits,
+        BLOCK=_BLOCK,
+        **overlap.options(target),
+    )

@@ -134,9 +134,22 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
         tile: list[int],
     ) -> list[Tensor]:
         problem = Mxfp4Quant(
-            x, width, dtype, scale_mode, shuffle, like_torchao, residual, total_dtype,
-            activation, eps, inner_dtype, factor, factor_offset, keep_total, keep_value,
-        )  # fmt: skip
+            x=x,
+            width=width,
+            dtype=dtype,
+            scale_mode=scale_mode,
+            shuffle=shuffle,
+            like_torchao=like_torchao,
+            residual=residual,
+            total_dtype=total_dtype,
+            activation=activation,
+            eps=eps,
+            inner_dtype=inner_dtype,
+            factor=factor,
+            factor_offset=factor_offset,
+            keep_total=keep_total,
+            keep_value=keep_value,
+        )
         outputs = _allocate(problem)
         if outputs.scales.numel() * BLOCK != x.numel():
             outputs.scales.fill_(PADDING_SCALE)

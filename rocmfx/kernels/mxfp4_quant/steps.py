@@ -34,7 +34,7 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def transform(total: tl.tensor, eps: float, K: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    """From `total` to `inner`. For a norm the tile holds whole rows, with zeros past K."""
+    """Apply the activation or the norm. For a norm the tile holds whole rows, with zeros past K."""
     ACTIVATION: tl.constexpr = FORM.activation
     inner = activate(total, ACTIVATION)
     if FORM.norm:
