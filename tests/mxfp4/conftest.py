@@ -6,11 +6,11 @@ from rocmfx.kernels.mxfp4_quant import launching
 @pytest.fixture
 def quantisations(monkeypatch):
     """The problem of each launch of one of our quantisers."""
-    problems, form_of = [], launching.form_of
+    problems, specialisation_of = [], launching.specialisation_of
 
     def noting(problem, target):
         problems.append(problem)
-        return form_of(problem, target)
+        return specialisation_of(problem, target)
 
-    monkeypatch.setattr(launching, "form_of", noting)
+    monkeypatch.setattr(launching, "specialisation_of", noting)
     return problems

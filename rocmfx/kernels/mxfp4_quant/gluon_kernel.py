@@ -83,7 +83,7 @@ def mxfp4_quant_kernel(
     second_stride: int,
     eps: float,
     K: gl.constexpr,
-    FORM: gl.constexpr,
+    S: gl.constexpr,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     BUFFERS: gl.constexpr,
@@ -117,24 +117,24 @@ def mxfp4_quant_kernel(
             tdm.async_wait(0)
 
         total = xs.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        if second is not None and FORM.norm:
+        if second is not None and S.norm:
             total += seconds.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        total = steps.rounded(total, FORM.total_dtype)
+        total = steps.rounded(total, S.total_dtype)
         if total_out is not None:
             _store(total_out, total, place, 1)
-        value = steps.transform(total, eps, K, FORM)
+        value = steps.transform(total, eps, K, S)
         if weight is not None:
-            value = steps.weighted(value, weights.to(gl.float32), FORM)
-        elif second is not None and not FORM.norm:
+            value = steps.weighted(value, weights.to(gl.float32), S)
+        elif second is not None and not S.norm:
             value *= seconds.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        value = steps.rounded(value, FORM.dtype)
+        value = steps.rounded(value, S.dtype)
         if value_out is not None:
             _store(value_out, value, place, 1)
 
-        words, scales = steps.quantize(value, FORM)
+        words, scales = steps.quantize(value, S)
         _store(words_out, words, place, 8)
         rows, blocks = _indices(scales, place[0], start // 32)
-        offsets = steps.scale_offsets(rows * (K // 32) + blocks, FORM.shuffled_columns)
+        offsets = steps.scale_offsets(rows * (K // 32) + blocks, S.shuffled_columns)
         gl.store(scales_out + offsets, scales, (rows < row_count) & (blocks < K // 32))
 
 
@@ -176,7 +176,7 @@ def _launch(
         second_stride=0 if second is None else second.stride(0),
         eps=problem.eps or 0.0,
         K=k,
-        FORM=launching.form_of(problem, target),
+        S=launching.specialisation_of(problem, target),
         ROWS=rows,
         COLUMNS=columns,
         BUFFERS=buffers,

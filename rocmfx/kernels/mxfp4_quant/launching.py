@@ -24,8 +24,8 @@ _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.
 
 
 @dataclass(frozen=True)
-class Form:
-    """The constants of a problem, as kernels read them."""
+class Specialisation:
+    """The constants that a quantiser is compiled for. Kernels call it `S`."""
 
     total_dtype: tl.dtype
     activation: str
@@ -72,9 +72,9 @@ def why_not_matrices(*operands: Tensor | None) -> str | None:
     return None
 
 
-def form_of(problem: Mxfp4Quant, target: Target) -> Form:
+def specialisation_of(problem: Mxfp4Quant, target: Target) -> Specialisation:
     is_rceil = problem.scale_mode == "rceil"
-    return Form(
+    return Specialisation(
         total_dtype=_TRITON_DTYPES[problem.total_dtype],
         activation=problem.activation,
         norm=problem.eps is not None,

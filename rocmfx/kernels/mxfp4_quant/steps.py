@@ -33,37 +33,37 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def transform(total: tl.tensor, eps: float, K: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+def transform(total: tl.tensor, eps: float, K: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Apply the activation or the norm. For a norm the tile holds whole rows, with zeros past K."""
-    ACTIVATION: tl.constexpr = FORM.activation
+    ACTIVATION: tl.constexpr = S.activation
     inner = activate(total, ACTIVATION)
-    if FORM.norm:
+    if S.norm:
         inner = inner * tl.rsqrt(tl.sum(inner * inner, 1) / K + eps)[:, None]
-    return rounded(inner, FORM.inner_dtype)
+    return rounded(inner, S.inner_dtype)
 
 
 @triton.jit
-def weighted(inner: tl.tensor, factor: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    if FORM.factor_offset != 0:  # adding zero would lose the sign of -0
-        factor += FORM.factor_offset
+def weighted(inner: tl.tensor, factor: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.factor_offset != 0:  # adding zero would lose the sign of -0
+        factor += S.factor_offset
     return inner * factor
 
 
 @triton.jit
-def quantize(value: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def quantize(value: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """From fp32 `[R, C]` to int32 words of eight codes `[R, C / 8]` and scales `[R, C / 32]`."""
     ROWS: tl.constexpr = value.shape[0]
     BLOCKS: tl.constexpr = value.shape[1] // 32
     blocks = value.reshape(ROWS, BLOCKS, 32)
     peak = tl.reduce(tl.abs(blocks), 2, _larger_or_nan).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    scales = tl.maximum(((tl.minimum(peak, 0x7F800000) + FORM.carry) >> 23) - 2, 0)
-    if FORM.torchao_rceil:
+    scales = tl.maximum(((tl.minimum(peak, 0x7F800000) + S.carry) >> 23) - 2, 0)
+    if S.torchao_rceil:
         scales = _torchao_rceil(peak, scales)
     inverse = power_of_two(254 - scales)
-    if FORM.inverse_at_zero is not None:
-        inverse = tl.where(scales == 0, FORM.inverse_at_zero, inverse)
+    if S.inverse_at_zero is not None:
+        inverse = tl.where(scales == 0, S.inverse_at_zero, inverse)
     low, high = (blocks * inverse[:, :, None]).reshape(ROWS, BLOCKS, 4, 2, 2, 2).split()
-    if FORM.native:
+    if S.native:
         pairs = tl.inline_asm_elementwise(_CONVERT_PAIR, "=v,v,v", [low, high], tl.int32, True, 1)
     else:
         pairs = _encode(low) + _encode(high) * 16

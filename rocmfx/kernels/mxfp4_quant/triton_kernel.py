@@ -53,7 +53,7 @@ def mxfp4_quant_kernel(
     factor_strides: tl.tuple,
     eps: float,
     K: tl.constexpr,
-    FORM: tl.constexpr,
+    S: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -69,27 +69,27 @@ def mxfp4_quant_kernel(
     total = _load(x, x_strides, sizes, rows, columns, inside)
     if residual is not None:
         total += _load(residual, residual_strides, sizes, rows, columns, inside)
-    if factor is not None and FORM.norm:
+    if factor is not None and S.norm:
         weight = factor + columns[None, :].to(tl.int64) * factor_strides[0]
         multiplier = tl.load(weight, (columns < K)[None, :], 0.0).to(tl.float32)
     elif factor is not None:
         multiplier = _load(factor, factor_strides, sizes, rows, columns, inside)
 
-    total = steps.rounded(total, FORM.total_dtype)
+    total = steps.rounded(total, S.total_dtype)
     if total_out is not None:
         tl.store(total_out + dense, total, inside)
-    value = steps.transform(total, eps, K, FORM)
+    value = steps.transform(total, eps, K, S)
     if factor is not None:
-        value = steps.weighted(value, multiplier, FORM)
-    value = steps.rounded(value, FORM.dtype)
+        value = steps.weighted(value, multiplier, S)
+    value = steps.rounded(value, S.dtype)
     if value_out is not None:
         tl.store(value_out + dense, value, inside)
 
-    words, scales = steps.quantize(value, FORM)
+    words, scales = steps.quantize(value, S)
     word = start // 8 + tl.arange(0, COLUMNS // 8)[None, :]
     tl.store(words_out + rows[:, None] * (K // 8) + word, words, live & (word < K // 8))
     block = start // 32 + tl.arange(0, COLUMNS // 32)[None, :]
-    offsets = steps.scale_offsets(rows[:, None] * (K // 32) + block, FORM.shuffled_columns)
+    offsets = steps.scale_offsets(rows[:, None] * (K // 32) + block, S.shuffled_columns)
     tl.store(scales_out + offsets, scales, live & (block < K // 32))
 
 
@@ -122,7 +122,7 @@ def _launch(
         factor_strides=factor_strides,
         eps=problem.eps or 0.0,
         K=k,
-        FORM=launching.form_of(problem, target),
+        S=launching.specialisation_of(problem, target),
         ROWS=rows,
         COLUMNS=columns,
         num_warps=warps,
