@@ -19,6 +19,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import triton.language as tl
 
 from benchmarks import zoo
 from rocmfx import _triton, targets
@@ -51,6 +52,8 @@ def _launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) ->
 def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, tuple(value.shape), value.stride(), value.storage_offset()
+    if isinstance(value, tl.constexpr):
+        return _plain(value.value)
     if isinstance(value, Constants):
         return [_plain(x.value) for name, x in vars(value).items() if name != "_text"]
     if isinstance(getattr(value, "base", None), torch.Tensor):  # a tensor descriptor

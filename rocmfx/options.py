@@ -96,8 +96,10 @@ def _target(given: Any, name: str) -> Target:
     return given if isinstance(given, Target) else targets.named(_word(given))
 
 
-def _bytes(given: Any, name: str) -> int:
+def _bytes(given: Any, name: str) -> int | None:
     text = _word(given).replace("_", "").replace(",", "")
+    if text in ("", "none", "off", "false"):
+        return 0 if text in ("off", "false") else None
     if parts := re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*((?:[kmgt]i?)?)b?", text):
         return int(float(parts[1]) * _UNITS[parts[2]])
     raise ValueError(f"rocmfx: {name} must be a size such as 0, 500MB or 2GiB, not {given!r}")
@@ -164,7 +166,7 @@ class Options:
     emulate: Target | None = _option(None, _optional(_target))
     quantize: str | None = _option(None, _optional(_one_of(QUANTIZERS)))
     exclude: tuple[str, ...] = _option((), _texts)
-    max_packed_bytes: int | None = _option(None, _optional(_bytes))
+    max_packed_bytes: int | None = _option(None, _bytes)
     dump_dir: Path | None = _option(None, _optional(_folder))
     cache_dir: Path | None = _option(None, _optional(_folder))
     strict: bool = _option(False, _flag)

@@ -259,6 +259,18 @@ def rectified(x, weight):
     return (x @ weight.T).relu()
 
 
+def test_a_literal_in_a_branch_of_cond_is_kept(layer):
+    for number in (2.0, 3.0):
+
+        def function(layer, x, flag, number=number):
+            return torch.cond(
+                flag, lambda y: y * torch.tensor([number]).to(y), torch.neg, (layer(x),)
+            )
+
+        check(Around(function, layer), normal(3, 32), torch.tensor(True), with_inductor=True)
+    assert len(applied("linear")) == 2
+
+
 def test_a_graph_with_cond_keeps_its_other_rewrites(layer):
     def function(layer, x, flag):
         return torch.cond(flag, lambda y: y.abs(), lambda y: -y.abs(), (layer(x),))

@@ -16,7 +16,7 @@ from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems import corners
 from rocmfx.problems.attention import Attention
 from rocmfx.runtime import packs
-from rocmfx.selection import memory, samples, truth
+from rocmfx.selection import chooser, memory, samples, truth
 from tests.injected import Injected
 from tests.support import applied, check, compiled, normal, refused
 
@@ -83,7 +83,7 @@ def test_a_baseline_that_does_not_fit_loses(offer, stopwatch, monkeypatch, tmp_p
     monkeypatch.setattr(inductor, "compile_aside", compile_aside)
     check(attention, *qkv(1, 2, 24, 16), select="measure")
     (decision,) = rocmfx.report().decisions
-    assert decision.kernel == "triton.right" and "does not fit" in decision.reason
+    assert decision.kernel == "triton.right" and "needs more memory" in decision.reason
     assert all("inductor" not in path.read_text() for path in tmp_path.rglob("*.json"))
 
 
@@ -110,6 +110,36 @@ def test_the_fixed_rules_leave_no_large_scores_stored(target, length, is_fused):
     assert applied("attention", report) == ["aten.sdpa"] * is_fused
 
 
+def test_large_attention_is_fused_whatever_the_providers():
+    args = qkv(1, 4, 8192, 64, dtype=torch.float32, device="meta")
+    report = rocmfx.explain(attention, *args, options={"providers": "triton"})
+    assert applied("attention", report) == ["aten.sdpa"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_with_a_mask_and_a_bias_is_fused_too(dtype):
+    def attend(q, k, v, causal, padding):
+        scores = torch.where(causal, q @ k.mT / 4, torch.finfo(dtype).min) + padding
+        return scores.softmax(-1) @ v
+
+    padding = torch.where(torch.arange(24) < 17, normal(24, dtype=dtype), torch.finfo(dtype).min)
+    args = *qkv(2, 3, 24, 16, dtype=dtype), torch.ones(24, 24).tril() > 0, padding
+    got = compiled(attend, providers="aten", dynamic=True)(*args)
+    assert accuracy.error(got, attend(*args)) < 4 * torch.finfo(dtype).eps
+    assert applied("attention") == ["aten.sdpa"]
+
+
+def test_the_graph_that_is_fallen_back_to_still_fuses_attention(monkeypatch):
+    layer, fused, apply = nn.Linear(64, 64, dtype=torch.bfloat16), [], Sdpa.apply
+    monkeypatch.setattr(chooser, "_LARGE_BYTES", 100)
+    monkeypatch.setattr(packs, "_make", out_of_memory)
+    monkeypatch.setattr(Sdpa, "apply", lambda *args: fused.append(True) or apply(*args))
+    x = normal(1, 2, 24, 64)
+    got = compiled(lambda x: attention(layer(x), x, x))(x)
+    assert accuracy.error(got, attention(layer(x), x, x)) < 0.02
+    assert fused and applied("attention") == ["gluon.attention"] and refused("graph")
+
+
 def test_attention_that_is_excluded_keeps_inductors_own_fusion():
     class Attend(nn.Module):
         def forward(self, x):
@@ -123,15 +153,17 @@ def test_attention_that_is_excluded_keeps_inductors_own_fusion():
     assert ["joint_custom_pre_pass" in settings for settings in given] == [False, True]
 
 
-def test_a_weight_that_the_graph_widens_is_never_packed():
+@pytest.mark.parametrize("stacked", [1, 8])
+def test_a_weight_that_the_graph_widens_is_never_packed(stacked):
     class Narrow(nn.Module):
         def __init__(self):
             super().__init__()
-            self.codes = nn.Buffer(torch.randint(256, (32, 32), dtype=torch.uint8))
+            self.codes = nn.Buffer(torch.randint(256, (stacked, 32, 32), dtype=torch.uint8))
             self.scale = nn.Parameter(normal(32, 1) / 8)
 
         def forward(self, x):
-            weight = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(1)
+            codes = self.codes[0]
+            weight = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
             return F.linear(x, weight.to(x.dtype) * self.scale)
 
     check(Narrow(), normal(3, 64))

@@ -42,6 +42,8 @@ from tests.support import applied, compiled, normal, refused
             for x, n in [
                 ("0", 0),
                 (0, 0),
+                ("off", 0),
+                (None, None),
                 ("2GiB", 2**31),
                 ("1.5 MB", 1_500_000),
                 (1e9, 10**9),
@@ -145,6 +147,15 @@ def test_each_model_keeps_the_variables_of_its_first_call(order, monkeypatch):
             assert is_quantised(*models[-1][:2]) == bool(value)
     assert all(is_quantised(run, layer) == expected for run, layer, expected in models)
     assert len(applied("linear_4bit")) == len(refused("linear")) == 1
+
+
+def test_a_backend_forced_on_every_model_follows_the_variables(monkeypatch):
+    backend = Backend(lambda graph, inputs, settings: graph.forward)
+    for value in ("mxfp4_w4a16", ""):
+        monkeypatch.setenv("ROCMFX_QUANTIZE", value)
+        layer = nn.Linear(64, 64, dtype=torch.bfloat16)
+        with torch.compiler.set_stance(force_backend=backend):
+            assert is_quantised(torch.compile(layer), layer) == bool(value)
 
 
 def test_a_mistaken_variable_can_be_put_right(monkeypatch):

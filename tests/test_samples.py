@@ -184,6 +184,32 @@ def test_a_page_table_stays_inside_a_pool_that_shrinks(attended):
     assert 4 in {len(x.k) for x in attended} and len(applied("attention")) == 2
 
 
+@pytest.mark.parametrize("how", ["filled through a view", "advanced in place"])
+def test_indices_that_are_written_are_checked_as_they_are_used(attended, how):
+    def attend(q, pool, tables, slots):
+        if how == "filled through a view":
+            slots = torch.zeros(len(q), dtype=torch.long)
+            slots[:] = torch.arange(len(q))
+        else:
+            slots += 1
+        k = pool[tables[slots]].flatten(1, 2).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, k)
+
+    run, tables = compiled(attend, select="measure", dynamic=None), torch.zeros(4, 3).long()
+    for batch in (2, 3):
+        run(normal(batch, 2, 1, 16), normal(8, 4, 2, 16), tables, torch.arange(batch))
+    assert len(applied("attention")) == 2 and not any("Error" in x for x in refused("attention"))
+
+
+def test_a_step_that_counts_on_autocast_gets_a_random_sample(offer, stopwatch):
+    offer(Injected("good"))
+    layer = nn.Linear(32, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        run = compiled(lambda x, w: layer(F.prelu(x, w)), select="measure")
+        run(normal(4, 32), torch.rand(1))
+    assert applied("linear") == ["triton.good"]
+
+
 def test_no_made_up_mask_hides_a_whole_row(attended):
     def attend(q, mask):
         return F.scaled_dot_product_attention(q, q, q, mask)

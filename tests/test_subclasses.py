@@ -60,6 +60,30 @@ def test_a_jagged_tensor_beside_a_dense_one():
     assert applied("linear") and all("NestedTensor" in x for x in refused("linear"))
 
 
+def test_a_jagged_tensor_made_in_the_graph():
+    model = Block()
+
+    def function(values, offsets):
+        jagged = torch.nested.nested_tensor_from_jagged(model.v(values), offsets)
+        return model.q(jagged).values()
+
+    args = normal(13, 64), torch.tensor([0, 3, 12, 13])
+    assert accuracy.error(compiled(function, with_inductor=True)(*args), function(*args)) < 0.02
+
+
+def test_an_input_whose_fake_hides_its_subclass_is_refused():
+    class Image(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
+
+    model = nn.Sequential(*(nn.Conv2d(8, 8, 3, groups=8) for _ in range(2))).bfloat16()
+    x = normal(1, 8, 9, 9).as_subclass(Image)
+    assert accuracy.error(compiled(model, with_inductor=True)(x), model(x)) < 0.02
+    assert applied("grouped_conv") and "Image" in refused("grouped_conv")[0]
+
+
 def test_a_write_through_a_subclass_keeps_products_apart():
     model = Block()
 

@@ -1,5 +1,6 @@
 """Watching weights is invisible: to other tensors, other threads, and the weights themselves."""
 
+import ctypes
 import threading
 
 import pytest
@@ -118,16 +119,20 @@ def test_threads_that_write_a_weight_never_see_it_move(packed):
     assert layer.weight.data_ptr() == address
 
 
-def test_a_write_that_another_thread_began_before_a_call_is_seen_once_it_ends():
-    layer, x = nn.Linear(64, 32, dtype=torch.float16), normal(3, 64, dtype=torch.float16)
+@pytest.mark.parametrize("through", ["an alias that goes", "one that stays", "an inference tensor"])
+def test_a_write_that_another_thread_began_before_a_call_is_seen_once_it_ends(through):
+    with torch.inference_mode(through == "an inference tensor"), torch.no_grad():
+        layer, x = nn.Linear(64, 32, dtype=torch.float16), normal(3, 64, dtype=torch.float16)
     run, begun, called = compiled(layer), threading.Event(), threading.Event()
+    kept = layer.weight.data if through == "one that stays" else layer.weight
     run(x)
 
-    def write_slowly():
-        memory = layer.weight.data.numpy()
+    def write_slowly():  # as an op does, it takes the address first and writes afterwards
+        tensor = kept.data if through == "an alias that goes" else kept
+        address = tensor.data_ptr()
         begun.set()
         called.wait()
-        memory *= -1
+        ctypes.memset(address, 0, tensor.nbytes // 2)
 
     (thread := threading.Thread(target=write_slowly)).start()
     begun.wait()
@@ -135,6 +140,15 @@ def test_a_write_that_another_thread_began_before_a_call_is_seen_once_it_ends():
     called.set()
     thread.join()
     check(layer, x, run=run)
+
+
+def test_a_packed_weight_made_in_inference_mode_can_grow():
+    with torch.inference_mode():
+        layer, x = nn.Linear(64, 32, dtype=torch.bfloat16), normal(3, 64)
+        (run := compiled(layer))(x)
+        layer.weight.data.resize_(64, 64).normal_()
+        check(layer, x, run=run)
+    assert applied("linear") == ["triton.linear"]
 
 
 @pytest.mark.gpu

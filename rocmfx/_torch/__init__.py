@@ -279,7 +279,9 @@ def name_literals(module: GraphModule) -> None:
     attributes = {node: getattr(module, node.target) for node in nodes}
     module._buffers.clear()  # as buffers they would need sources in the user's code
     for node, literal in attributes.items():
-        if isinstance(literal, GraphModule):
+        if isinstance(literal, GraphModule):  # a branch of `cond`
+            name_literals(literal)
+            literal.recompile()
             continue
         if type(literal) is not Tensor:
             raise Uncapturable(f"a {type(literal).__name__} made inside it cannot be traced")

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule, convert_frame, exc, pgo
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Node
 
@@ -86,14 +86,25 @@ def _modules_being_called() -> list[nn.Module]:
     return found
 
 
-def replace_backend(old: object, new: Callable[..., Any]) -> None:
-    """In the result of torch.compile that is calling or comparing `old`, put `new` in its place."""
+def replace_backend(old: object, new: Callable[..., Any]) -> bool:
+    """In the result of torch.compile that is calling or comparing `old`, put `new` in its place.
+
+    False if there is none, as when a stance forces the backend on every model.
+    """
     wrapper, frame = torch._TorchCompileWrapper, inspect.currentframe()
     while frame and frame.f_code not in (wrapper.__call__.__code__, wrapper.__eq__.__code__):
         frame = frame.f_back
     for each in frame.f_locals.values() if frame else ():
         if type(each) is wrapper and each.compiler_fn is old:
             each.compiler_fn = new
+    return frame is not None
+
+
+def guard_on(function: Callable[[], object]) -> None:
+    """Keep the graph being compiled for calls in which `function()` gives what it does now."""
+    module = InstructionTranslator.current_tx().import_source(function.__module__)
+    result = CallFunctionNoArgsSource(AttrSource(module, function.__name__))
+    install_guard(result.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def is_evaluating() -> bool:

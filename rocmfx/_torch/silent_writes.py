@@ -19,8 +19,11 @@ aten = torch.ops.aten
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 
-def expose(device: torch.device) -> None:
-    _expose_resizing()
+def expose(device: torch.device, is_inference: bool = False) -> None:
+    """For a weight on this device, which may have been made in inference mode."""
+    # A program's calls pass ADInplaceOrView, and those of torch's own kernels do not. Calls on an
+    # inference tensor pass only BackendSelect.
+    _expose_resizing("BackendSelect" if is_inference else "ADInplaceOrView")
     if device.type == "cuda":
         _expose_foreach()
 
@@ -34,22 +37,23 @@ def _expose_foreach() -> torch.library.Library:
         if name.startswith(("aten::_foreach_", "aten::_fused_")) and packet.endswith("_"):
             op = getattr(getattr(aten, packet), overload or "default")
             if not torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
-                library.impl(op, functools.partial(_write_each, op), key, with_keyset=True)
+                library.impl(op, functools.partial(_unwatched, op), key, with_keyset=True)
     return library
 
 
-def _write_each(op: Any, keys: Any, written: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(written, list):
-        writes.unwatch(written)
+def _unwatched(op: Any, keys: Any, written: Any, /, *args: Any, **kwargs: Any) -> Any:
+    writes.unwatch(written if isinstance(written, list) else [written])
     return op.redispatch(keys & _BELOW, written, *args, **kwargs)
 
 
 @functools.cache
-def _expose_resizing() -> torch.library.Library:
+def _expose_resizing(key: str) -> torch.library.Library:
     """In torch 2.14, a flagged tensor that grows can never be written again."""
-    # Calls from a program pass this key, and those that torch's own kernels make do not.
-    library, key = torch.library.Library("aten", "IMPL"), "ADInplaceOrView"
+    library = torch.library.Library("aten", "IMPL")
     for op in () if _survives_growing() else (aten.resize_.default, aten.resize_as_.default):
+        if key == "BackendSelect":
+            library.impl(op, functools.partial(_unwatched, op), key, with_keyset=True)
+            continue
         step = functools.partial(_resize, torch.library.get_kernel(op, key))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that it takes the place of the kernel which it calls
@@ -62,6 +66,7 @@ def _resize(kernel: Any, keys: Any, tensor: Tensor, /, *args: Any, **kwargs: Any
     return kernel.call_boxed(keys, tensor, *args, **kwargs)
 
 
+@functools.cache  # before any step could hide the fault
 def _survives_growing() -> bool:
     writes.watch(tensor := torch.empty(1, device="cpu"))
     try:

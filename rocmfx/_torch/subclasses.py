@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
@@ -48,11 +49,13 @@ def traced(types: set[type], call: Callable[[], Any]) -> Any:
 
 def kept_whole(node: Node, kind: type, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, which goes into the graph as a copy of Dynamo's `node`."""
-    tracer = _tracer()
+    tracer, mode = _tracer(), TracingContext.get().fake_mode
+    assert mode is not None and mode.shape_env is not None
     proxies: Any = map_aggregate((args, kwargs), tracer.unwrap_proxy)
     with (
         proxy_tensor.disable_proxy_modes_tracing(),
         proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),
+        mode.shape_env.suppress_guards(),  # Inductor traces the call again, and adds its own
     ):
         with _Writes() as writes:
             result = function(*args, **kwargs)

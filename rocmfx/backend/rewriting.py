@@ -1,12 +1,14 @@
 """The backend itself: capture, the passes, then Inductor."""
 
 import contextlib
+import functools
 import gc
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from rocmfx import _torch, messages
@@ -15,6 +17,7 @@ from rocmfx.graph.capture import Captured, capture
 from rocmfx.options import Options, Variables, current_variables, read_options
 from rocmfx.passes import nodes
 from rocmfx.passes.attention import SOFTMAXES
+from rocmfx.passes.registry import PASSES
 from rocmfx.reporting import decisions
 from rocmfx.reporting.decisions import Report, handed_on
 from rocmfx.reporting.dumps import Dump
@@ -59,14 +62,15 @@ class Backend:
     def __hash__(self) -> int:
         return hash(self.dry_run)
 
-    def _settled(self) -> "Backend":
+    def _settled(self, is_compiling: bool = False) -> "Backend":
         """This backend with its variables read, which its model keeps from then on."""
         if self.variables is not None:
             return self
         settled = replace(self, variables=current_variables())
         with contextlib.suppress(ValueError):  # a mistake can be put right before the next call
             read_options(environment=settled.variables)
-            dynamo.replace_backend(self, settled)
+            if not dynamo.replace_backend(self, settled) and is_compiling:
+                dynamo.guard_on(current_variables)  # with no model to keep them, the graph does
         return settled
 
     @collecting_seldom()
@@ -79,7 +83,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Compiled:
         given = {**({"mode": mode} if mode else {}), **(options or {})}
-        chosen = read_options(given, self._settled().variables)
+        chosen = read_options(given, self._settled(is_compiling=True).variables)
         settings, dump = inductor.settings_for(chosen.mode, chosen.inductor), Dump(chosen.dump_dir)
         dump.graph("0_dynamo", graph)
         try:
@@ -133,6 +137,7 @@ class Backend:
         report = pipeline.run()
         if not report.decisions:
             report.decisions.append(handed_on("it holds nothing that an enabled pass looks for"))
+        plain = functools.partial(_without_kernels, graph, options, holds_softmax)
         if options.attention and holds_softmax:
             settings = inductor.without_attention_fusion(settings)
 
@@ -153,9 +158,24 @@ class Backend:
         may_repeat &= not captured.communicates  # the other ranks would not repeat it
         has_packs = any(each.recipe.nbytes for each in captured.packs)
         guarded = fallback.guarded(
-            compiled, graph, settings, self.record, may_repeat=may_repeat, has_packs=has_packs
+            compiled, plain, self.record, may_repeat=may_repeat, has_packs=has_packs
         )
         return guarded, report
+
+
+def _without_kernels(graph: GraphModule, options: Options, holds_softmax: bool) -> Compiled:
+    """The graph for falling back to. It is compiled at its first call."""
+    if not (options.attention and holds_softmax):
+        settings = inductor.settings_for(options.mode, options.inductor)
+        return torch.compile(graph.forward, options=settings)
+    # Inductor's own fusion is not safe, and unfused attention may not fit.
+    given: dict[str, Any] = {
+        x.name: x.name == "attention" for x in PASSES if hasattr(options, x.name)
+    }
+    given |= {"providers": "aten", "select": "heuristic"}
+    given |= {"mode": options.mode, "inductor": options.inductor}
+    quiet = Backend(record=lambda report: None, variables=())
+    return torch.compile(graph.forward, backend=quiet, options=given)
 
 
 def _holds(captured: Captured, options: Options, ops: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Capture: the graph that passes read, and what is known about its inputs."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -51,6 +52,22 @@ class Captured:
     def communicates(self) -> bool:
         """Whether other ranks take part in this graph."""
         return any(map(shards.is_collective, self.module.graph.nodes))
+
+    def subclasses_among(self, fakes: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs behind these plain fakes that are really subclasses, like torchvision's."""
+        return [real for memory, real in self._disguised if memory & _torch.storages(list(fakes))]
+
+    @functools.cached_property
+    def _disguised(self) -> list[tuple[set[Any], Tensor]]:
+        tensors = (
+            (x.meta["val"], real) for x, real in self.inputs.items() if isinstance(real, Tensor)
+        )
+        return [
+            (_torch.storages(fake), real)
+            for fake, real in tensors
+            if _torch.is_plain(fake)
+            and not (_torch.is_plain(real) or isinstance(real, torch.nn.Parameter))
+        ]
 
     def writers_of(self, node: Node) -> list[Node]:
         storages = _torch.storages(node.meta.get("val")) if self.writers else ()

@@ -50,7 +50,8 @@ class Site:
         with _torch.faking(captured.fake_mode):
             self.problem = self.describe(self.values)
         tensors = self.problem.tensors()
-        if odd := [tensor for tensor in tensors if not _torch.is_plain(tensor)]:
+        odd = [tensor for tensor in tensors if not _torch.is_plain(tensor)]
+        if odd := odd or captured.subclasses_among(tensors):
             raise NearMiss(f"an operand is a {type(odd[0]).__name__}, not a plain dense tensor")
         if len(devices := {tensor.device for tensor in tensors}) > 1:
             raise NearMiss("its operands are on different devices")
@@ -158,9 +159,18 @@ def _is_widened(weight: Node) -> bool:
         parts = [part for x in values if isinstance(x, Tensor) for part in _torch.inner_tensors(x)]
         return sum(on_meta(part).nbytes for part in parts)
 
+    def is_in(node: Node, source: Node) -> bool:
+        return bool(_torch.storages(node.meta["val"]) & _torch.storages(source.meta["val"]))
+
     upstream = regions.ancestors([weight], lambda node: True, regions.all_operands)
     sources = [node for node in upstream if node.op == "placeholder"]
-    return bool(sources) and nbytes(weight) > sum(map(nbytes, sources))
+    # Of a buffer that holds several weights, only the slice that is read counts.
+    read = (
+        min(nbytes(x) for x in upstream if is_in(x, source) and nbytes(x))
+        for source in sources
+        if nbytes(source)
+    )
+    return bool(sources) and nbytes(weight) > sum(read)
 
 
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:

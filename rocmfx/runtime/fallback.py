@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from rocmfx import messages
-from rocmfx._torch import inductor
 from rocmfx.reporting.decisions import Report, handed_on
 from rocmfx.runtime import packs
 
@@ -22,23 +20,18 @@ _KERNELS = str(_PACKAGE / "kernels"), str(_PACKAGE / "runtime" / "launch_cache.p
 
 def guarded(
     compiled: Callable[..., Any],
-    original: GraphModule,
-    settings: inductor.Settings,
+    make_plain: Callable[[], Callable[..., Any]],
     record: Callable[[Report], None],
     *,
     may_repeat: bool,
     has_packs: bool,
 ) -> Callable[..., Any]:
-    """Wrap `compiled`, so that weights with no room for their packs go to Inductor's `original`.
+    """Wrap `compiled`, so that weights with no room for their packs go to a plain graph.
 
-    If a call `may_repeat`, `original` also takes over for good once a kernel or a pack raises, or
+    If a call `may_repeat`, that graph also takes over for good once a kernel or a pack raises, or
     once a graph that `has_packs` runs out of memory.
     """
-    current = compiled
-
-    @functools.cache
-    def plain() -> Callable[..., Any]:
-        return torch.compile(original.forward, options=dict(settings))
+    current, plain = compiled, functools.cache(make_plain)
 
     @functools.cache
     def hand_on(reason: str) -> Callable[..., Any]:

@@ -205,9 +205,9 @@ class Lookup:
                 tensors = tuple(tensor for call in calls for tensor in packed(*call))
             except Exception as error:
                 raise Failed(error) from error
-            unsettled = [_watches[id(part.untyped_storage())] for part in parts]
-            unsettled = [watch for watch in unsettled if watch.possible_writers]
-            if not is_capturing:
+            watches = [_watches[id(part.untyped_storage())] for part in parts]
+            unsettled = [watch for watch in watches if watch.possible_writers]
+            if not (is_capturing or any(watch.is_doubted for watch in watches)):
                 self._known[addresses] = _Found(tensors, versions, unsettled)
         self._misses += not is_unwritten
         if self._misses == _CALLS_BEFORE_WARNING:
@@ -264,10 +264,9 @@ def _look(tensor: Tensor) -> Watch:
     """Bring the count of a tensor's writes up to date."""
     storage = tensor.untyped_storage()
     if (watch := _watches.get(id(storage))) is None:
-        watch = _watches[id(storage)] = Watch(storage, functools.partial(_release, id(storage)))
-    elif watch.is_stale(tensor):
-        _forget_lookups()  # first, since other threads read them and the flag without the lock
-    watch.look(tensor)
+        watch = _watches[id(storage)] = Watch(tensor, functools.partial(_release, id(storage)))
+    # Other threads read the lookups and the flag without the lock, so those are forgotten first.
+    watch.look(tensor, before_counting=_forget_lookups)
     return watch
 
 

@@ -23,7 +23,11 @@ TIMEOUT_S = 1200  # its C++ modules are compiled on first use
 
 _PASSED, _IMPORTED, _PREFIX = "passed", "imported", "rocmfx probe: "
 # A busy machine, a full GPU or a signal from outside says nothing about aiter.
-_TRANSIENT = re.compile(r"did not finish|memory|alloc|SIG(KILL|TERM|INT|HUP)", re.IGNORECASE)
+_TRANSIENT = re.compile(
+    r"did not finish|out ?of ?memory|MemoryError|(bad_|cannot |failed to )alloc"
+    r"|SIG(KILL|TERM|INT|HUP)",
+    re.IGNORECASE,
+)
 
 _passed: set[object] = set()  # apply_swizzle asks on every call
 

@@ -1,5 +1,6 @@
 """The chooser: which kernel, if any, takes a site. Legal comes before profitable."""
 
+import contextlib
 from dataclasses import replace
 
 from rocmfx import _torch, targets
@@ -44,17 +45,20 @@ class Chooser:
                 small = self._choose(site, target, flexible, no_packs)
             if small.kernel:
                 return replace(small, reason=f"{small.reason} when the sizes are small")
-        if choice.kernel is None and self._select(site) != "measure":
-            return self._stand_in(site, target) or choice
+        with contextlib.suppress(_torch.DataDependent):
+            return choice if choice.kernel else self._stand_in(site, target) or choice
         return choice
 
     def _stand_in(self, site: Site, target: Target) -> Choice | None:
         """Choose the change that Inductor would make, if making none could run out of memory."""
-        if not site.is_symbolic and max(memory.sizes_of(site.region.nodes)) < _LARGE_BYTES:
-            return None
         for kernel in operation_of(site.problem).kernels:
-            is_wanted = kernel.stands_in_for_inductor and kernel.provider in self.options.providers
-            if is_wanted and not kernel.refusal(site.problem, target):
+            if not kernel.stands_in_for_inductor or kernel.refusal(site.problem, target):
+                continue
+            is_allowed = kernel.provider in self.options.providers
+            if is_allowed and self._select(site) == "measure":  # then measuring has considered it
+                continue
+            is_large = max(memory.sizes_of(site.region.nodes)) >= _LARGE_BYTES
+            if is_large or (is_allowed and site.is_symbolic):
                 return Choice(target, "it saves memory where the sizes are large", kernel)
         return None
 

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
+from torch.fx.node import map_arg
 
 from rocmfx import _torch
 from rocmfx.graph import regions
+from rocmfx.graph.capture import Captured
 from rocmfx.passes import nodes
 from rocmfx.passes.nodes import aten
 
@@ -56,14 +58,40 @@ def bounds(steps: Sequence[Node]) -> dict[Node, int]:
     return found
 
 
-def are_in_range(module: GraphModule, steps: Sequence[Node], values: Mapping[Node, Any]) -> bool:
-    """Whether `steps`, run in order on these values, would index nothing out of range."""
-    inside = set(steps)
-    for step in steps:  # an index may itself be looked up, by a step that has passed by then
+class OutOfRange(Exception):
+    pass
+
+
+def run_checked(
+    steps: Sequence[Node], given: Mapping[Node, Any], wanted: Sequence[Node], captured: Captured
+) -> list[Any]:
+    """The values of `wanted`, from running `steps` in order on `given`, which they may write to.
+
+    Only what `wanted` and the steps' indices depend on is run. Every index is checked, and one that
+    is out of range raises `OutOfRange` before it is used.
+    """
+    inside, values = set(steps), dict(given)
+    needed = regions.ancestors(
+        [*wanted, *(index for step in steps for index, _ in _used_by(step))],
+        lambda node: node in inside or node in given,
+        lambda node: [
+            *(node.all_input_nodes if node in inside else ()),
+            *captured.writers_of(node),
+        ],
+    )
+
+    def value(node: Node) -> Any:
+        return values[node] if node in values else _torch.hint(nodes.value(node))
+
+    for step in steps:
         for index, allowed in _used_by(step):
-            needed = regions.ancestors([index], inside.__contains__, regions.all_operands)
-            compute, arguments = regions.extract(module, list(values), needed, [index])
-            (tensor,) = compute(*(values[x] for x in arguments))
-            if tensor.numel() and not all(int(x) in allowed for x in tensor.aminmax()):
-                return False
-    return True
+            if values[index].numel() and not all(
+                int(x) in allowed for x in values[index].aminmax()
+            ):
+                raise OutOfRange
+        if step in needed and step.op == "get_attr":
+            values[step] = getattr(captured.module, str(step.target))
+        elif step in needed:
+            args, kwargs = map_arg((step.args, step.kwargs), value)
+            values[step] = step.target(*args, **kwargs)  # type: ignore[operator]
+    return [values[node] for node in wanted]

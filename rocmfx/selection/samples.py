@@ -5,6 +5,7 @@ masks, on which speed may depend, are real, and activations are random. Integers
 the graph's own ops, from random activations where need be, so they mean what real ones do.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch, strided
-from rocmfx.graph import regions
 from rocmfx.graph.capture import Captured
 from rocmfx.graph.sites import Site
 from rocmfx.passes import nodes
@@ -22,6 +22,8 @@ from rocmfx.problems.values import Fill
 from rocmfx.selection import indices, memory
 
 _MOST_STEPS = 200
+_MOST_COUNTED = 2**20
+_NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 _HIDING = -1e3
 _COSTLY = ("linear", "matmul", "mm", "conv", "einsum", "attention")
 
@@ -34,8 +36,8 @@ def samples(site: Site, arguments: Sequence[Node], case: str | None = None) -> l
     """A value for each of the region's arguments, in one of the problem's hard cases or none."""
     for keeps_indices in (True, False):  # real ones may be out of range at another size
         found = list(map(_Sampler(site, case, keeps_indices).value, arguments))
-        given = dict(zip(arguments, found))
-        if indices.are_in_range(site.captured.module, site.region.nodes, given):
+        with contextlib.suppress(indices.OutOfRange):
+            indices.run_checked(site.region.nodes, dict(zip(arguments, found)), [], site.captured)
             return found
     raise NoSample("no indices that are in range could be found to check it on")
 
@@ -47,13 +49,13 @@ def masks_of(site: Site) -> list[Node]:
 
 def hidden_share(mask: Node, captured: Captured) -> float | None:
     """Roughly how much of a mask is set or very negative, which tells sparse ones from dense."""
-    try:
-        if (real := _real(mask, captured)) is None or not real.numel():
-            return None
-        marked = real < _HIDING if real.is_floating_point() else real != 0
-        return round(4 * float(marked.sum(dtype=torch.float32)) / real.numel()) / 4
-    except torch.OutOfMemoryError:
+    if (real := _real(mask, captured)) is None or not real.numel():
         return None
+    while real.numel() > _MOST_COUNTED:  # every third entry of its longest axis will do
+        axis = real.shape.index(max(real.shape))
+        real = real[(slice(None),) * axis + (slice(None, None, 3),)]
+    marked = real < _HIDING if real.is_floating_point() else real
+    return round(4 * int(marked.count_nonzero()) / real.numel()) / 4
 
 
 def _inputs_behind(site: Site, tensors: Collection[Tensor]) -> list[Node]:
@@ -115,17 +117,10 @@ class _Sampler:
     def _computed(self, node: Node) -> Tensor | None:
         """By the cheap steps that lead to it, from samples of whatever those read."""
         steps = _cheap_steps(node, self.captured)
-        if node not in steps or not _fits(steps, node):
-            return None
-        module, sources = regions.extract(self.captured.module, [], steps, [node])
-        if not all(isinstance(nodes.value(x), Tensor) for x in sources):
-            return None
         try:
-            given = _writable({x: self._source(x) for x in sources}, self.captured)
+            return _evaluated(node, steps, self._source, self.captured) if node in steps else None
         except NoSample:
             return None
-        is_safe = indices.are_in_range(self.captured.module, steps, given)
-        return module(*given.values())[0] if is_safe else None
 
     def _source(self, node: Node) -> Tensor:
         """A constant integer is of no use by itself, but what is computed from it may be."""
@@ -169,16 +164,40 @@ def _real(node: Node, captured: Captured) -> Tensor | None:
         if nodes.shape(node) != shape:
             return None
         steps = _cheap_steps(node, captured)
-        module, sources = regions.extract(
-            captured.module, [] if node in steps else [node], steps, [node]
-        )
         is_whole = all(
             x in steps for each in (node, *steps) for x in _writers(each, node, captured)
         )
-        if not (is_whole and all(x in captured.inputs for x in sources) and _fits(steps, node)):
-            return None
-        given = {x: captured.inputs[x] for x in sources}
-        return module(*_writable(given, captured).values())[0]
+        if is_whole and all(x in captured.inputs for x in _sources(node, steps)):
+            return _evaluated(node, steps, captured.inputs.__getitem__, captured)
+        return None
+
+
+def _sources(node: Node, steps: Sequence[Node]) -> list[Node]:
+    """The tensors that `steps` need in order to give the node's value."""
+    read = dict.fromkeys([node, *(x for step in steps for x in step.all_input_nodes)])
+    return [x for x in read if x not in steps and not isinstance(x.meta.get("val"), _NUMBERS)]
+
+
+def _evaluated(
+    node: Node, steps: Sequence[Node], source: Callable[[Node], Any], captured: Captured
+) -> Tensor | None:
+    """The node's value by `steps`. None if they cannot be run here, or not in the memory to spare.
+
+    Inductor may never store what they do, such as the integers behind a mask.
+    """
+    sources, fake = _sources(node, steps), nodes.value(node)
+    written = [x for x in sources if any(writer in steps for writer in captured.writers_of(x))]
+    nbytes = sum(memory.sizes_of([*written, *(x for x in steps if not _torch.is_view(x))]))
+    if nbytes and nbytes > memory.scratch_bytes(fake.device):
+        return None
+    if not all(isinstance(x.meta.get("val"), Tensor) for x in sources):
+        return None
+    given = {x: strided.copy_of(source(x)) if x in written else source(x).detach() for x in sources}
+    try:
+        (tensor,) = indices.run_checked(steps, given, [node], captured)
+    except (indices.OutOfRange, RuntimeError):  # such as a step that counts on autocast
+        return None
+    return tensor if tensor.dtype == fake.dtype else None
 
 
 def _cheap_steps(node: Node, captured: Captured) -> list[Node]:
@@ -208,17 +227,3 @@ def _is_cheap(node: Node) -> bool:
         return _torch.is_pure(node)
     is_costly = any(word in op.name() for word in _COSTLY)
     return op.namespace == "aten" and not is_costly and not _torch.is_random(node)
-
-
-def _fits(steps: Sequence[Node], node: Node) -> bool:
-    """Inductor may never store what eager steps do, such as the integers behind a mask."""
-    largest = max(memory.sizes_of(x for x in steps if not _torch.is_view(x)), default=0)
-    return not largest or 3 * largest <= memory.scratch_bytes(nodes.value(node).device)
-
-
-def _writable(given: dict[Node, Any], captured: Captured) -> dict[Node, Any]:
-    """The same values, with a copy in place of each that the graph writes to."""
-    return {
-        node: strided.copy_of(x) if captured.writers_of(node) else x.detach()
-        for node, x in given.items()
-    }

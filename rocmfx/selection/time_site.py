@@ -17,6 +17,7 @@ from rocmfx.checks.timing import Timing
 from rocmfx.graph import regions
 from rocmfx.graph.sites import Site
 from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.registry import operation_of
 from rocmfx.options import Options
 from rocmfx.problems import summary
 from rocmfx.selection import memory, samples
@@ -37,7 +38,7 @@ class Unsampled(_Transient):
 
 
 NO_MEMORY = _Transient("there was not enough free memory to measure it")
-DOES_NOT_FIT = _Transient("Inductor's code for it does not fit in the free memory")
+DOES_NOT_FIT = _Transient("Inductor's code for it needs more memory than there is to spare")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +177,8 @@ class _Bench:
         return [values, *(_torch.tree_map_only(Tensor, strided.copy_of, values) for _ in spares)]
 
     def time_original(self) -> Outcome:
+        if self._stores_too_much():
+            return DOES_NOT_FIT
         copies, settings = self.copies, inductor.without_attention_fusion(self.settings)
         try:
             compiled = inductor.compile_aside(self.unfused, copies[0], settings)
@@ -186,6 +189,15 @@ class _Bench:
             raise
         # A model pays for entering a compiled graph once, and not at each of its sites.
         return dataclasses.replace(took, host=max(took.host - _entry_cost(), 0))
+
+    def _stores_too_much(self) -> bool:
+        """Whether the nodes hold a huge tensor that Inductor, left to itself, would not store."""
+        site = self.site
+        stored = memory.sizes_of(x for x in site.region.nodes if not _torch.is_view(x))
+        return max(stored, default=0) > memory.scratch_bytes(site.device) and any(
+            kernel.stands_in_for_inductor and not kernel.refusal(site.sized, self.target)
+            for kernel in operation_of(site.problem).kernels
+        )
 
     def check_and_time(self, trial: Trial) -> Outcome:
         kernel, target, truth = trial.kernel, self.target, self.truth

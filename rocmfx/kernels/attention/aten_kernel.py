@@ -34,7 +34,7 @@ class Sdpa(Kernel[Attention]):
 
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         p = problem
-        bias, is_empty = _bias(p.terms[0], p) if p.terms else (None, None)
+        bias, is_empty = _bias(_joined(p), p) if p.terms else (None, None)
         k, v = (x.repeat_interleave(p.group, 1) if p.group > 1 else x for x in (p.k, p.v))
         result = F.scaled_dot_product_attention(p.q, k, v, bias, is_causal=p.causal, scale=p.scale)
         if is_empty is None:
@@ -47,8 +47,8 @@ def _why_not(problem: Attention) -> str | None:
         return "SDPA takes no soft cap, scale tensor or page table"
     if problem.scale is not None and not problem.scale > 0:
         return "SDPA's kernels need a positive scale"
-    if len(problem.terms) + problem.causal > 1:
-        return "SDPA takes one mask or bias"
+    if problem.terms and problem.causal:
+        return "SDPA takes a mask or is causal, and not both"
     for term in problem.terms:
         if term.edit == MaskOp.ADD and (term.tensor.dtype != problem.q.dtype or term.number != 1):
             return "SDPA takes a bias unscaled, and in the dtype of the queries"
@@ -56,6 +56,21 @@ def _why_not(problem: Attention) -> str | None:
         if term.edit != MaskOp.ADD and term.number != -math.inf and not swallows:
             return f"SDPA adds its mask, which differs from filling with {term.number:g}"
     return None
+
+
+def _joined(problem: Attention) -> Term:
+    """All the terms as one. Each fill swallows the score that it replaces, so it can be added."""
+    if len(problem.terms) == 1:
+        return problem.terms[0]
+    bias, lowest = problem.q.new_zeros(()), torch.finfo(problem.q.dtype).min
+    for term in problem.terms:
+        if term.edit == MaskOp.ADD:
+            bias = bias + term.tensor
+        else:
+            hidden = term.tensor if term.edit == MaskOp.DROP else ~term.tensor
+            fill = term.number if term.number == -math.inf else max(term.number, lowest)
+            bias = torch.where(hidden, bias.new_full((), fill), bias)
+    return Term(MaskOp.ADD, bias, 1.0)
 
 
 def _bias(term: Term, problem: Attention) -> tuple[Tensor, Tensor]:
