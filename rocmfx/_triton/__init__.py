@@ -22,6 +22,17 @@ except ImportError as error:
     ) from error
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+OLDEST, OLDEST_GLUON = (3, 5), (3, 6)
+"""The first versions that can build our Triton kernels, and our Gluon kernels."""
+
+
+def why_older_than(version: tuple[int, int], purpose: str) -> str | None:
+    """Why the installed Triton will not do for `purpose`, such as "this kernel"; else None."""
+    if version <= VERSION:
+        return None
+    needed, found = "{}.{}".format(*version), triton.__version__
+    return f"{purpose} needs Triton {needed}, and this is {found}: update Triton, or torch with it"
+
 
 _cross_compiling: contextvars.ContextVar[tuple[Target, list[Any]] | None] = contextvars.ContextVar(
     "cross_compiling", default=None
@@ -105,6 +116,8 @@ def _prepare(kernel: Any) -> None:
     Triton would force it to 32 bits, and no longer make a stride of 1 a constant, without which
     nothing is loaded in vectors.
     """
+    if reason := why_older_than(OLDEST, "launching a kernel"):
+        raise RuntimeError(f"rocmfx: {reason}")
     for parameter in kernel.params:
         if parameter._param.annotation is int:
             parameter.annotation_type = ""

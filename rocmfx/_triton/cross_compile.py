@@ -21,10 +21,9 @@ def compile_for(target: Target, kernel: Any, args: tuple[Any, ...], options: dic
         gpu = GPUTarget("cuda", target.capability, target.lanes)
     backend = make_backend(gpu)
     # A real launch adds these two, and they are part of the key in Triton's disk cache.
-    options = options | {
-        "debug": kernel.debug or knobs.runtime.debug,
-        "instrumentation_mode": knobs.compilation.instrumentation_mode,
-    }
+    options = options | {"debug": kernel.debug or knobs.runtime.debug}
+    if hasattr(knobs.compilation, "instrumentation_mode"):  # from Triton 3.6
+        options["instrumentation_mode"] = knobs.compilation.instrumentation_mode
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     parsed, *description = kernel._pack_args(backend, options, *bind(*args, **options))
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *description)

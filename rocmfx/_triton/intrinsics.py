@@ -4,21 +4,19 @@ Prefer one to inline assembly on AMD: LLVM spaces an instruction from the MFMAs 
 it knows what the instruction is.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import triton.language as tl
 
-from rocmfx._triton.interpreter.builder import CpuBuilder, rounded, tile
-
-INTRINSICS: dict[str, Callable[..., np.ndarray]] = {}
-"""The name of an intrinsic -> a NumPy function of its operands, for running on the CPU."""
+from rocmfx._triton.interpreter import INTRINSICS
+from rocmfx._triton.triton_language import tl
 
 
 @tl.core.builtin
 def word_intrinsic(name: tl.constexpr, operands: tl.tuple, _semantic: Any = None) -> tl.tensor:
     """Elementwise, for a pure intrinsic whose operands and result are all 32-bit integers."""
+    from rocmfx._triton.interpreter.builder import CpuBuilder, rounded, tile  # needs a new Triton
+
     symbol = tl.core._unwrap_if_constexpr(name)
     words = [_semantic.cast(_semantic.to_tensor(x), tl.int32) for x in operands]
     if isinstance(_semantic.builder, CpuBuilder):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from rocmfx import _triton, messages
-from rocmfx._triton import cross_compile
 from rocmfx.checks import machine_code, subprocesses
 from rocmfx.kernels.base import Kernel, Operation, Tile
 from rocmfx.kernels.registry import OPERATIONS, operation_of
@@ -48,6 +47,8 @@ def _tiles(kernel: Kernel[Any], problem: Problem, target: Target) -> Sequence[Ti
 
 def compile_all(chosen: list[Case], target: Target) -> tuple[list[Record], list[str]]:
     """A record for each function launched, and a line for each case that did not compile."""
+    from rocmfx._triton import cross_compile  # which too old a Triton cannot import
+
     jobs = [functools.partial(_compile, *case, target) for case in chosen]
     results = {}
     cross_compile.warm_up()

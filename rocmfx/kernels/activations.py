@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
+
+from rocmfx._triton.triton_language import tl, triton
 
 REFERENCES: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,

@@ -150,14 +150,14 @@ def why_not_gpu(target: Target) -> str | None:
         return 'the tensors are not on a GPU: move the model, or try emulate="gfx942"'
     if target.vendor == "nvidia" and target.capability < 80:
         return f"{target.name} is older than sm_80, the first that Triton supports"
-    return None
+    return _triton.why_older_than(_triton.OLDEST, "this kernel")
+
+
+def why_no_gluon() -> str | None:
+    """The limit of all our Gluon kernels."""
+    return _triton.why_older_than(_triton.OLDEST_GLUON, "a Gluon kernel")
 
 
 def why_no_matrix_product(target: Target) -> str | None:
     """The limit of kernels that multiply fp16 or bf16 on the matrix unit."""
-    if target.matrix_triton > _triton.VERSION:
-        first = "{}.{}".format(*target.matrix_triton)
-        return (
-            f"Triton before {first} has no 16-bit matrix product for {target.name}: update Triton"
-        )
-    return None
+    return _triton.why_older_than(target.matrix_triton, f"a 16-bit matrix product on {target.name}")

@@ -1,8 +1,8 @@
-"""A NamedTuple as one `constexpr` argument of a kernel."""
+"""Compile-time constants: a NamedTuple as one `constexpr` argument, and arithmetic on them."""
 
 from typing import Any
 
-import triton.language as tl
+from rocmfx._triton.triton_language import tl, triton
 
 
 class Constants:
@@ -14,3 +14,15 @@ class Constants:
 
     def __repr__(self) -> str:  # what Triton's caches know it by
         return self._text
+
+
+@triton.constexpr_function
+def smaller(a: int, b: int) -> int:
+    """`min`, which Triton 3.5 would make a tensor of, even for two constants."""
+    return min(a, b)
+
+
+@triton.constexpr_function
+def larger(a: int, b: int) -> int:
+    """`max`, likewise."""
+    return max(a, b)

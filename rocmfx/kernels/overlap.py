@@ -5,10 +5,7 @@ That hides a microsecond or two of launch latency, which is much of a short kern
 
 from typing import Any
 
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
+from rocmfx._triton.triton_language import cuda, tl, triton
 from rocmfx.targets import Target
 
 
@@ -23,8 +20,8 @@ def options(target: Target) -> dict[str, Any]:
 def begin(OVERLAP: tl.constexpr) -> None:
     """Let the next kernel start, and wait for the one before."""
     if OVERLAP:
-        gdc_launch_dependents()
-        gdc_wait()
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
 
 
 @triton.jit
@@ -35,11 +32,11 @@ def wait(OVERLAP: tl.constexpr) -> None:
     that is bound by decoding more than the launch does.
     """
     if OVERLAP:
-        gdc_wait()
+        cuda.gdc_wait()
 
 
 @triton.jit
 def admit_next(OVERLAP: tl.constexpr) -> None:
     """After `wait`, let the next kernel start before this one ends."""
     if OVERLAP:
-        gdc_launch_dependents()
+        cuda.gdc_launch_dependents()

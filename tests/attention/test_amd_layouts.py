@@ -4,11 +4,10 @@ import itertools
 
 import pytest
 import torch
-import triton
-import triton.language as tl
-from triton.experimental.gluon import language as gl
 
 from rocmfx import _triton, targets
+from rocmfx._triton.gluon_language import gl
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.attention import layouts, steps, tiles
 from rocmfx.kernels.attention.specialisation import Specialisation, Tile, constants
 

@@ -44,6 +44,13 @@ def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     return TensorHandle(values.astype(storage, copy=False), dtype)
 
 
+def _fitted(handle: TensorHandle) -> TensorHandle:
+    """In the width of its type. NumPy widens mixed signs, which Triton 3.5 does not undo."""
+    storage = _get_np_dtype(handle.dtype)
+    is_wider = handle.data.itemsize > storage.itemsize
+    return TensorHandle(handle.data.astype(storage), handle.dtype) if is_wider else handle
+
+
 def tile(handle: TensorHandle, shape: Iterable[int] | None = None) -> tl.tensor:
     """A value that kernel code can use. An empty `shape` makes a scalar."""
     shape = list(handle.data.shape if shape is None else shape)
@@ -96,7 +103,10 @@ class CpuBuilder(InterpreterBuilder):
         if x.dtype.scalar.is_floating():
             return self._compute(op, x, y)
         result = super().binary_op(x, y, op)
-        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else _fitted(result)
+
+    def ternary_op(self, *operands: Any) -> TensorHandle:
+        return _fitted(super().ternary_op(*operands))
 
     def create_fma(self, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
         return self._compute(lambda x, y, z: x.astype(np.float64) * y + z, x, y, z)

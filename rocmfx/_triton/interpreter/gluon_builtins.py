@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import triton.language as tl
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd import cdna3, cdna4, gfx1250
-from triton.experimental.gluon.language.nvidia import ampere
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
+from rocmfx._triton.gluon_language import ampere, cdna3, cdna4, gfx1250, gl
 from rocmfx._triton.interpreter import triton_builtins
 from rocmfx._triton.interpreter.builder import KernelFault, tile
 from rocmfx._triton.interpreter.triton_builtins import integer

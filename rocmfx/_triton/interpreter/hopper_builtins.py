@@ -15,10 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import triton.language as tl
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from rocmfx._triton.gluon_language import gl, hopper, mbarrier, tma
 from rocmfx._triton.interpreter.builder import KernelFault, tile
 from rocmfx._triton.interpreter.gluon_builtins import Descriptor, Queue, Shared
 from rocmfx._triton.interpreter.triton_builtins import integer

@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import _implicit_cvt
 from triton.runtime.jit import ConstexprFunction, JITFunction
 
 from rocmfx._torch import tree_leaves
+from rocmfx._triton.gluon_language import TensorDescriptor, gl
 from rocmfx._triton.interpreter import gluon_builtins, hopper_builtins, triton_builtins
 from rocmfx._triton.interpreter.builder import CpuBuilder
 from rocmfx._triton.interpreter.translate import translate

@@ -13,16 +13,11 @@ import triton.language as tl
 from triton.language.extra import cuda
 from triton.runtime.interpreter import TensorHandle
 
+from rocmfx._triton.interpreter import ASSEMBLY
 from rocmfx._triton.interpreter.builder import numbers, rounded, tile
 
 if TYPE_CHECKING:
     from rocmfx._triton.interpreter.program import Program
-
-ASSEMBLY: dict[str, Callable[..., Any]] = {}
-"""The text of inline assembly -> a NumPy function of its operands, giving its result or results.
-
-A model tests the code around an instruction, not the instruction.
-"""
 
 _FOLDS = {"_sum_combine": np.add, "_elementwise_max": np.fmax, "_elementwise_min": np.fmin}
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)

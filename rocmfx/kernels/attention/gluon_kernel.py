@@ -10,17 +10,14 @@ gfx950 it goes straight to LDS; on gfx1250 the tensor data mover (TDM) brings it
 
 from collections.abc import Sequence
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd import cdna3, cdna4, gfx1250
-from triton.experimental.gluon.language.nvidia import ampere
-
 from rocmfx import _triton
+from rocmfx._triton.gluon_language import ampere, cdna3, cdna4, gfx1250, gl, gluon
 from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import layouts, rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.attention.views import on_boundary
+from rocmfx.kernels.base import why_no_gluon
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -260,7 +257,7 @@ class GluonAttention(Flash):
         return problem.table is None
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
-        if reason := super().refusal(problem, target):
+        if reason := super().refusal(problem, target) or why_no_gluon():
             return reason
         if not self.is_relevant(problem, target):
             return "K and V are " + ("not paged" if problem.table is None else "paged")

@@ -10,17 +10,14 @@ each. A warpgroup starts the products of one tile before it finishes the softmax
 from collections.abc import Sequence
 
 import torch
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rocmfx import _triton
+from rocmfx._triton.gluon_language import TensorDescriptor, gl, gluon, hopper, mbarrier
 from rocmfx.kernels.attention import ring, rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.attention.views import View, on_boundary
+from rocmfx.kernels.base import why_no_gluon
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
@@ -315,7 +312,7 @@ class HopperAttention(Flash):
             return "it serves many queries and unpaged keys, on sm_90"
         if problem.factor is not None:
             return "it takes the scale only as a number"
-        reason = super().refusal(problem, target)
+        reason = super().refusal(problem, target) or why_no_gluon()
         return reason or rules.why_unaligned(Q=problem.q, K=problem.k, V=problem.v)
 
     def why_not_timed(self, problem: Attention, target: Target) -> str | None:

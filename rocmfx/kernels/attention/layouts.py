@@ -3,9 +3,8 @@
 import functools
 from typing import Any, NamedTuple
 
-from triton.experimental.gluon import language as gl
-
 from rocmfx import _triton
+from rocmfx._triton.gluon_language import gl
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.constants import Constants
 from rocmfx.targets import Target

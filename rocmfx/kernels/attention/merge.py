@@ -7,11 +7,10 @@ sum of weights, and two unused numbers that keep the next share aligned.
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from rocmfx import _triton
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import steps
 

@@ -4,9 +4,7 @@ A ring is its buffers, the barriers that say when each is full, and those that s
 empty. `turn` counts the tiles that have gone through it, and so gives a buffer and a phase.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from rocmfx._triton.gluon_language import gl, gluon, mbarrier, tma
 
 
 @gluon.jit

@@ -9,10 +9,9 @@ the lowest finite value, which masks hold, would overflow.
 """
 
 import numpy as np
-import triton
-import triton.language as tl
 
-from rocmfx._triton.interpreter.triton_builtins import ASSEMBLY
+from rocmfx._triton.interpreter import ASSEMBLY
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.problems.attention import MaskOp
 
 LOG2_E = tl.constexpr(1.4426950408889634)

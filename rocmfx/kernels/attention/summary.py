@@ -10,11 +10,10 @@ and gets the average that PyTorch gives it.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from rocmfx import _triton
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.attention import steps
 from rocmfx.kernels.attention.specialisation import Specialisation, constants
 from rocmfx.kernels.attention.views import View, broadcast_view, by_row, geometry, is_wide

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import triton
-import triton.language as tl
-
 from rocmfx import _triton
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op

@@ -5,9 +5,7 @@ which are one 128-bit load each, and takes them apart in registers: loading each
 window instead would be unaligned, and so go two bytes at a time.
 """
 
-import triton
-import triton.language as tl
-
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.grouped_conv.steps import affine, finish
 
 RUN = tl.constexpr(8)

@@ -7,9 +7,8 @@ sums of those rows stay in registers, so no value has to move between lanes.
 The outputs of a patch lie `dilation` apart, which makes its inputs a dense grid at any dilation.
 """
 
-import triton
-import triton.language as tl
-
+from rocmfx._triton.triton_language import tl, triton
+from rocmfx.kernels.constants import larger, smaller
 from rocmfx.kernels.grouped_conv.steps import (
     affine,
     block_channels,
@@ -57,7 +56,7 @@ def _load_step(
     x, corners, lives, top, left, height, width, rows = source
     PIXEL: tl.constexpr = L.pitch if L.channels_last else 1
     values: tl.tuple = ()
-    for phase in tl.static_range(min(L.stride_h, L.taps_h)):
+    for phase in tl.static_range(smaller(L.stride_h, L.taps_h)):
         index = step * L.stride_h + phase
         row = top + index * L.dilation_h
         inside = (row >= 0) & (row < height) & (index < (rows - 1) * L.stride_h + L.taps_h)
@@ -107,7 +106,7 @@ def _add_step(
     for age in tl.static_range((L.taps_h + L.stride_h - 1) // L.stride_h):
         for j in tl.static_range(COLUMNS):
             total = zero if age == 0 else sums[(age - 1) * COLUMNS + j]
-            for phase in tl.static_range(min(L.stride_h, L.taps_h - age * L.stride_h)):
+            for phase in tl.static_range(smaller(L.stride_h, L.taps_h - age * L.stride_h)):
                 for i in tl.static_range(ROW):
                     operand = operands[(phase * SPAN + j * L.stride_w) * CHUNKS + i]
                     tap = taps[(age * L.stride_h + phase) * ROW + i]
@@ -176,13 +175,13 @@ def _slide(
     first, last = 0, rows + LAG
     if L.dilation_h == 1 and LAG > 0:
         whole = rows >= out_height
-        first = tl.where(whole, min(L.pad_h // L.stride_h, LAG), 0)
+        first = tl.where(whole, smaller(L.pad_h // L.stride_h, LAG), 0)
         last = tl.where(whole, min(tl.cdiv(height + L.pad_h, L.stride_h), last), last)
 
     sums, witness = (zero,) * (LAG * COLUMNS), zero
     if STAGES == 0:
         ahead = _load_step(source, first, COLUMNS, L)
-    for step in tl.range(first, last, num_stages=max(STAGES, 1)):
+    for step in tl.range(first, last, num_stages=larger(STAGES, 1)):
         if STAGES == 0:
             values = ahead
             ahead = _load_step(source, step + 1, COLUMNS, L)

@@ -1,8 +1,6 @@
 """The device code that the kernels share. `L` is a `Layer`, as compile-time constants."""
 
-import triton
-import triton.language as tl
-
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.activations import activate
 
 

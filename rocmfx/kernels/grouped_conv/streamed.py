@@ -4,9 +4,7 @@ Each step of the loop loads one tap of the weight and the pixels under it, so th
 the registers, provides the reuse.
 """
 
-import triton
-import triton.language as tl
-
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.grouped_conv.steps import (
     affine,
     block_channels,

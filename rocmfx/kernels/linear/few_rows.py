@@ -6,9 +6,7 @@ split among waves and workgroups in a fixed order, so equal inputs give equal bi
 infinity reach only the outputs that they take part in. With no rows, nothing is launched.
 """
 
-import triton
-import triton.language as tl
-
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.activations import activate
 

@@ -6,9 +6,7 @@ scale for each, and gives `[R, 8 * C]` weights. Nothing here creates a tile from
 Triton and Gluon kernels share it.
 """
 
-import triton
-import triton.language as tl
-
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.linear_4bit.instructions import opaque_one, pick_bytes, select, times, widen
 
 LARGEST_QUICK_SCALE = tl.constexpr(128)
@@ -127,7 +125,10 @@ def tables_in_registers(T: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     The instruction that looks bytes up takes two words, of which only one may be a constant.
     """
     one = opaque_one() if PTX else 1
-    return one * T[0], T[1], one * T[2], T[3], one * T[4], T[5], one * T[6], T[7]
+    tables: tl.tuple = ()
+    for i in tl.static_range(8):  # each as a tensor: Triton 3.7 cannot return a plain integer
+        tables += (tl.cast(T[i], tl.int32) if i % 2 else one * T[i],)
+    return tables
 
 
 @triton.jit

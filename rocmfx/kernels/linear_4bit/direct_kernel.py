@@ -10,13 +10,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd import cdna3
-from triton.experimental.gluon.language.nvidia import ampere
-
+from rocmfx._triton.gluon_language import ampere, cdna3, gl, gluon
 from rocmfx.kernels import overlap
-from rocmfx.kernels.base import Tile
+from rocmfx.kernels.base import Tile, why_no_gluon
 from rocmfx.kernels.linear_4bit import (
     decode,
     epilogue,
@@ -203,7 +199,8 @@ class DirectLinear4bit(launching.DecodingKernel):
             return f"it has no layouts for {target.name}"
         if problem.input_scale_mode and target.fp4_matrix:
             return f"{target.name} multiplies W4A4 without decoding it"
-        return launching.why_too_many_rows(problem, _MOST_ROWS) or super().refusal(problem, target)
+        reason = launching.why_too_many_rows(problem, _MOST_ROWS)
+        return reason or super().refusal(problem, target) or why_no_gluon()
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
         return tiles.for_direct(*problem.sizes, target)

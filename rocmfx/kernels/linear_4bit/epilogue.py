@@ -1,8 +1,6 @@
 """The end of both Gluon kernels: adding up the waves that split K."""
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-
+from rocmfx._triton.gluon_language import gl, gluon
 from rocmfx.kernels.linear_4bit import splitting
 
 

@@ -1,11 +1,10 @@
 """W4A4's quantised input as bf16, which holds it exactly, for kernels with a 16-bit product."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from rocmfx import _triton
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.linear_4bit import decode
 from rocmfx.kernels.ops import launcher
 

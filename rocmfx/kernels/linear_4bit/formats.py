@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.problems.linear_4bit import ABSMAX_GROUP, CodeBookWeight, Mxfp4Weight
 from rocmfx.problems.mxfp4_quant import BLOCK
 

@@ -4,11 +4,10 @@ import functools
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 
-from rocmfx._triton.interpreter.triton_builtins import ASSEMBLY
-from rocmfx._triton.intrinsics import INTRINSICS, word_intrinsic
+from rocmfx._triton.interpreter import ASSEMBLY, INTRINSICS
+from rocmfx._triton.intrinsics import word_intrinsic
+from rocmfx._triton.triton_language import tl, triton
 
 _PRMT = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
 _PERM = tl.constexpr("llvm.amdgcn.perm")

@@ -7,11 +7,10 @@ in fp32, and is rounded once, after the bias. A scale of 255 makes its row or co
 from collections.abc import Sequence
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from rocmfx import _triton, targets
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.linear_4bit import formats, operands, splitting, tiles
 from rocmfx.kernels.ops import launcher

@@ -8,11 +8,10 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from rocmfx import _triton
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.targets import Target
 

@@ -7,13 +7,9 @@ Warps split K as well as N, so that a narrow layer still fills the GPU.
 
 from collections.abc import Sequence
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import ampere
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
-
+from rocmfx._triton.gluon_language import ampere, async_copy, gl, gluon
 from rocmfx.kernels import overlap
-from rocmfx.kernels.base import Tile
+from rocmfx.kernels.base import Tile, why_no_gluon
 from rocmfx.kernels.linear_4bit import (
     decode,
     epilogue,
@@ -265,7 +261,8 @@ class StagedLinear4bit(launching.DecodingKernel):
             multiple, most = 128 if weight.absmax_book is None else 256, _MOST_CODE_BOOK_ROWS
         if k % multiple:
             return f"K={k} is not a multiple of {multiple}"
-        return launching.why_too_many_rows(problem, most) or super().refusal(problem, target)
+        reason = launching.why_too_many_rows(problem, most)
+        return reason or super().refusal(problem, target) or why_no_gluon()
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
         return tiles.for_staged(*problem.sizes, target)

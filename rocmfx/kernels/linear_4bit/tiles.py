@@ -3,10 +3,8 @@
 import functools
 from typing import NamedTuple, TypeVar
 
-import triton
-import triton.language as tl
-
 from rocmfx import _triton
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.targets import Target
 
 

@@ -8,11 +8,10 @@ bf16, which holds it exactly.
 
 from collections.abc import Sequence
 
-import triton
-import triton.language as tl
-
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tile, why_no_matrix_product
+from rocmfx.kernels.constants import smaller
 from rocmfx.kernels.linear_4bit import decode, formats, launching, splitting, tiles
 from rocmfx.problems.linear_4bit import CodeBookWeight, Linear4bit
 from rocmfx.targets import Target
@@ -56,7 +55,7 @@ def linear_4bit_kernel(
     TABLES: tl.constexpr = FORMAT.tables
     STEPS: tl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
     RAGGED: tl.constexpr = K % (BK * SPLITS) != 0
-    SPAN: tl.constexpr = min(FORMAT.block, 64)  # a longer block's scale is loaded more than once
+    SPAN: tl.constexpr = smaller(FORMAT.block, 64)  # a longer block's scale is loaded repeatedly
     first_row, first_column = tiles.corner(N, BM, BN, CHIPLETS)
     # Rows past the end repeat the last, which keeps their masks out of the loop.
     m = tl.minimum(tl.arange(0, BM), (rows - first_row - 1).to(tl.int32))[:, None]

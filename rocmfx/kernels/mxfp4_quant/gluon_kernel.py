@@ -8,12 +8,10 @@ several tiles in turn, and computes on one while the next arrives.
 from collections.abc import Sequence
 
 import torch
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd.gfx1250 import tdm
 
 from rocmfx import _triton
-from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx._triton.gluon_language import gl, gluon, tdm
+from rocmfx.kernels.base import Kernel, Tensors, Tile, why_no_gluon
 from rocmfx.kernels.mxfp4_quant import launching, steps
 from rocmfx.kernels.mxfp4_quant.tiles import QuantTile, tiles_for
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
@@ -194,7 +192,8 @@ class GluonQuantizer(Kernel[Mxfp4Quant]):
         if target.copies != "tdm":
             return f"it loads with gfx1250's tensor data mover, which {target.name} lacks"
         operands = problem.x, problem.residual, problem.factor
-        return launching.why_too_long(problem) or launching.why_not_matrices(*operands)
+        reason = launching.why_too_long(problem) or launching.why_not_matrices(*operands)
+        return reason or why_no_gluon()
 
     def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:
         return tiles_for(problem, target)

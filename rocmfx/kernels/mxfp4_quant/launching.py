@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from rocmfx import targets
+from rocmfx._triton.triton_language import tl
 from rocmfx.kernels.base import Tensors, Tile
 from rocmfx.kernels.mxfp4_quant.reference import CARRIES, PADDING_SCALE, shuffled_shape
 from rocmfx.kernels.ops import launcher

@@ -4,10 +4,9 @@ Nothing here creates a tile from nothing, so nothing needs a Gluon layout.
 """
 
 import numpy as np
-import triton
-import triton.language as tl
 
-from rocmfx._triton.interpreter.triton_builtins import ASSEMBLY
+from rocmfx._triton.interpreter import ASSEMBLY
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.activations import activate
 
 _CONVERT_PAIR = tl.constexpr("v_cvt_scalef32_pk_fp4_f32 $0, $1, $2, 1.0")

@@ -8,10 +8,9 @@ activation uses the GPU's exponential, so a rare element lands on the other side
 from collections.abc import Sequence
 
 import torch
-import triton
-import triton.language as tl
 
 from rocmfx import _triton
+from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
 from rocmfx.kernels.mxfp4_quant import launching, steps
 from rocmfx.kernels.mxfp4_quant.tiles import QuantTile, tiles_for
