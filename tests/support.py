@@ -3,14 +3,26 @@
 import contextlib
 import copy
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rocmfx
 from rocmfx import accuracy, strided, targets
+from rocmfx.kernels.base import why_no_gluon
 
 GLUON_TARGETS = ("gfx942", "gfx950", "gfx1250")
+RDNA_TARGETS = ("gfx1100", "gfx1151", "gfx1201")
 OUR_PROVIDERS = ["gluon", "triton"]
+
+
+def skip_if_triton_is_too_old(reason):
+    """Skip the test if `reason`, a kernel's refusal, asks for a newer Triton."""
+    if reason and "update Triton" in reason:
+        pytest.skip(reason)
+
+
+needs_gluon = pytest.mark.skipif(why_no_gluon() is not None, reason=why_no_gluon() or "")
 
 
 def compiled(function, *, dynamic=False, fullgraph=False, with_inductor=False, **options):
@@ -53,7 +65,8 @@ def poisoned():
 def solve(kernel, problem, target, tile=None):
     """Run one kernel on poisoned outputs: interpreted for CPU tensors, for real on a GPU."""
     target = targets.named(target) if isinstance(target, str) else target
-    assert (reason := kernel.refusal(problem, target)) is None, reason
+    skip_if_triton_is_too_old(reason := kernel.refusal(problem, target))
+    assert reason is None, reason
     tile = kernel.tiles(problem, target)[0] if tile is None else tile
     with poisoned():
         return kernel.apply(problem, kernel.pack(problem, target), target, tile)

@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
 from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems.grouped_conv import GroupedConv
+from tests.support import RDNA_TARGETS
 
 ROOT = Path(__file__).parents[1]
 AMD = [name for name, target in targets.TARGETS.items() if target.vendor == "amd"]
@@ -34,12 +36,18 @@ AITERS_COUNTS = {  # causal: the main loop's matrix, vector and LDS instructions
 }
 
 
+def test_seven_targets_are_gated():
+    assert ["gfx90a", "gfx942", "gfx950", "gfx1250", *RDNA_TARGETS] == AMD
+
+
 def has(instructions, pattern):
     return any(re.search(pattern, mnemonic) for mnemonic in instructions)
 
 
 @pytest.mark.parametrize("target", AMD)
 def test_machine_code(target):
+    if _triton.VERSION < _triton.OLDEST_GLUON:
+        pytest.skip("tiles are chosen for the code that Triton 3.6 and later make")
     command = sys.executable, "-m", "rocmfx", "kernels", "--target", target, "--defaults", "--json"
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -53,12 +61,14 @@ def test_machine_code(target):
 
     names = {x["kernel"] for x in records}
     multiplying = {kernel.name for _, kernel in verify.all_kernels() if kernel.uses_matrix_unit}
-    assert using("^v_wmma" if target == "gfx1250" else "^v_mfma") == names & multiplying
+    assert using(f"^v_{targets.named(target).matrix_unit}") == names & multiplying
     assert using(WIDE_LOAD) == names  # some have no loop, and so none for the command to check
     excused = {x["function"] for x in records if x["why_narrow"]}
     assert all(name == "_route" or name.endswith("_conv") for name in excused)
     if target == "gfx950":
         assert "triton.linear_w4a4" in using("^v_mfma_scale_.*f8f6f4")
+    if target in RDNA_TARGETS:
+        assert {"gluon.attention", "gluon.linear_4bit_direct", "triton.linear"} <= using("^v_wmma")
     if target == "gfx1250":
         assert "gluon.mxfp4_quant" in using("^tensor_load")
         assert "gluon.attention" in using("^tensor_load") or _triton.VERSION < (3, 8)
@@ -103,6 +113,19 @@ def test_the_gate_fails_a_tile_that_spills():
     case = TritonAttention(), causal_attention(128), Tile(128, 128, 4, 1)
     (record,), failures = gate.compile_all([case], targets.named("gfx942"))
     assert not failures and record["spills"] and record["faults"][0].startswith("spills ")
+
+
+@pytest.mark.parametrize(
+    ("name", "pairs", "kib", "waves"),
+    [("gfx942", 0, 40, 1), ("gfx1100", 1, 40, 3), ("gfx1100", 0, 40, 2), ("gfx1100", 1, 8, 5)],
+)
+def test_lds_limits_the_waves_by_what_a_workgroup_runs_on(name, pairs, kib, waves):
+    """That is four SIMDs and 64 KiB on CDNA. On RDNA it is twice that LDS, unless in CU mode."""
+    text = f"""; Occupancy: 5 .vgpr_count: 200 .vgpr_spill_count: 0
+        .private_segment_fixed_size: 0 .workgroup_processor_mode: {pairs}"""
+    metadata = types.SimpleNamespace(shared=kib * 1024, num_warps=4)
+    compiled = types.SimpleNamespace(name="kernel", asm={"amdgcn": text}, metadata=metadata)
+    assert machine_code.read(compiled, targets.named(name)).waves_per_simd == waves
 
 
 def test_the_gate_fails_a_main_loop_whose_loads_are_narrow():

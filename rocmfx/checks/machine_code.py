@@ -7,7 +7,6 @@ from typing import Any
 
 from rocmfx.targets import Target
 
-_SIMDS = 4  # in a compute unit
 _KINDS = {  # the first that matches
     "matrix": r"v_(s?mfma|s?wmma)",
     "lds": r"ds_",
@@ -62,9 +61,11 @@ def read(compiled: Any, target: Target) -> MachineCode:
             raise ValueError(f"the assembly of {compiled.name} does not give its {name}")
         return int(found[1])
 
-    # LLVM counts registers only, because Triton asks for its LDS at launch.
-    groups = target.shared_bytes // lds if lds else float("inf")
-    waves = min(figure("; Occupancy"), groups * compiled.metadata.num_warps / _SIMDS)
+    # LLVM counts registers only, because Triton asks for its LDS at launch. A workgroup runs on
+    # one compute unit or, in RDNA's default mode, on a pair.
+    units = 2 if target.paired_units and figure(".workgroup_processor_mode") else 1
+    groups = units * target.shared_bytes // lds if lds else float("inf")
+    waves = min(figure("; Occupancy"), groups * compiled.metadata.num_warps / units / target.simds)
     whole, loops = _instructions(text)
     main: dict[str, int] = max(loops, key=_weight, default={})
     return MachineCode(

@@ -4,9 +4,10 @@ import argparse
 import json
 import sys
 
-from rocmfx import _triton, messages, targets
+from rocmfx import messages, targets
 from rocmfx.checks import gate, machine_code
 from rocmfx.checks.gate import Record
+from rocmfx.kernels.base import why_not_gpu
 from rocmfx.messages import UsageError
 
 _KINDS = ("matrix", "vector", "lds", "memory")
@@ -16,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     target = targets.named(arguments.target)
     if target.vendor != "amd":
         raise UsageError(f"{target.name} is not an AMD target: try --target gfx942")
-    if reason := _triton.why_older_than(_triton.OLDEST, "compiling our kernels"):
+    if reason := why_not_gpu(target):
         raise UsageError(reason)
     chosen = [
         case for case in gate.cases(target, arguments.defaults) if arguments.only in case[0].name

@@ -150,7 +150,8 @@ def why_not_gpu(target: Target) -> str | None:
         return 'the tensors are not on a GPU: move the model, or try emulate="gfx942"'
     if target.vendor == "nvidia" and target.capability < 80:
         return f"{target.name} is older than sm_80, the first that Triton supports"
-    return _triton.why_older_than(_triton.OLDEST, "this kernel")
+    oldest = max(_triton.OLDEST, target.oldest_triton)
+    return _triton.why_older_than(oldest, f"a kernel for {target.name}")
 
 
 def why_no_gluon() -> str | None:

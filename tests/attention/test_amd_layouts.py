@@ -10,6 +10,7 @@ from rocmfx._triton.gluon_language import gl
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.attention import layouts, steps, tiles
 from rocmfx.kernels.attention.specialisation import Specialisation, Tile, constants
+from tests.support import needs_gluon
 
 
 def in_turn(lanes):
@@ -99,6 +100,7 @@ def worst(name, tile, width, **replaced):
     )
 
 
+@needs_gluon
 @pytest.mark.parametrize("width", [32, 64, 128, 256])
 @pytest.mark.parametrize("name", ["gfx942", "gfx950"])
 def test_k_and_v_have_no_bank_conflicts(name, width):
@@ -107,6 +109,7 @@ def test_k_and_v_have_no_bank_conflicts(name, width):
     assert [worst(name, tile, width) for tile in tiles.GLUON[name][max(width, 64)]] == [1, 1]
 
 
+@needs_gluon
 @pytest.mark.parametrize(("name", "ways"), [("gfx942", 8), ("gfx950", 16)])
 def test_plain_rows_would_have_them(name, ways):
     plain = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
@@ -121,13 +124,20 @@ def _places(Out, sizes, S: tl.constexpr):
 
 
 @pytest.mark.parametrize(
-    ("batch", "heads", "group", "seen"), [(2, 32, 4, 2), (2, 20, 1, 5), (1, 28, 7, 1), (1, 3, 1, 3)]
+    ("chiplets", "together", "batch", "heads", "group", "seen"),
+    [
+        (8, 32, 2, 32, 4, 2),
+        (8, 32, 2, 20, 1, 5),
+        (8, 32, 1, 28, 7, 1),
+        (8, 32, 1, 3, 1, 3),
+        (6, 24, 2, 24, 4, 2),
+        (4, 32, 2, 32, 4, 4),
+    ],
 )
-def test_a_chiplet_keeps_to_its_own_heads_of_k_and_v(batch, heads, group, seen):
-    given = Specialisation(128, 64, (), (), (), False, False, False, chiplets=8)
+def test_a_chiplet_keeps_to_its_own_heads_of_k_and_v(chiplets, together, batch, heads, group, seen):
+    given = Specialisation(128, 64, (), (), (), False, False, False, chiplets=chiplets)
     out = torch.empty(batch * heads * 8, 2, dtype=torch.int32)
-    _triton.launch(
-        _places, (len(out),), out, (batch, heads, group, 1024, 1024, 32), constants(given)
-    )
+    sizes = batch, heads, group, 1024, 1024, together
+    _triton.launch(_places, (len(out),), out, sizes, constants(given))
     assert len(out.unique(dim=0)) == len(out) and out.amax(0).tolist() == [batch * heads - 1, 7]
-    assert {len((out[chiplet::8, 0] // group).unique()) for chiplet in range(8)} == {seen}
+    assert {len((out[n::chiplets, 0] // group).unique()) for n in range(chiplets)} == {seen}

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 import rocmfx
 from rocmfx import accuracy
 from rocmfx.kernels.attention.examples import visible
-from tests.support import applied, normal, refused
+from rocmfx.kernels.base import why_no_gluon
+from tests.support import applied, normal, refused, skip_if_triton_is_too_old
 
 sdpa = F.scaled_dot_product_attention
 
@@ -44,10 +45,15 @@ def operands(n_queries, n_keys, device):
         (dense, (2048, 2048), "sm_90", "PyTorch's own flash kernel"),
         (dense, (1, 8192), "sm_90", "PyTorch's own flash kernel"),
         (masked, (32, 32), "sm_90", "too small"),
+        (dense, (2048, 2048), "rx7900xtx", "gluon.attention"),
+        (dense, (400, 400), "strix-halo", "gluon.attention"),
+        (dense, (1, 8192), "gfx1200", "gluon.attention"),
+        (dense, (32, 32), "r9700", "too small"),
     ],
 )
 def test_fixed_rules(function, lengths, target, outcome):
     report = rocmfx.explain(function, *operands(*lengths, "meta"), target=target)
+    skip_if_triton_is_too_old(outcome.startswith("gluon") and why_no_gluon())
     (said,) = applied("attention", report) + refused("attention", report)
     assert said == outcome if "." in outcome else outcome in said
 

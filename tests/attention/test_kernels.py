@@ -13,15 +13,14 @@ from rocmfx.kernels.attention.examples import additive, hiding, paged, random_pr
 from rocmfx.kernels.attention.reference import reference
 from rocmfx.kernels.base import why_no_matrix_product
 from rocmfx.problems.attention import Attention, MaskOp, Term
-from tests.support import GLUON_TARGETS, in_float64, normal, solve
+from tests.support import GLUON_TARGETS, in_float64, normal, skip_if_triton_is_too_old, solve
 
 KERNELS = {kernel.name: kernel for kernel in OPERATION.kernels}
 CPU, INF = torch.device("cpu"), math.inf
 OURS = ["triton.attention", "gluon.attention", "gluon.attention_hopper"]
 EMULATED = [
-    ("triton.attention", "gfx90a"),
-    ("triton.attention", "sm_90"),
-    *(("gluon.attention", target) for target in (*GLUON_TARGETS, "sm_90")),
+    *(("triton.attention", target) for target in ("gfx90a", "gfx1151", "sm_90")),
+    *(("gluon.attention", target) for target in (*GLUON_TARGETS, "gfx1100", "gfx1201", "sm_90")),
     ("gluon.attention_hopper", "sm_90"),
 ]
 PLACES = [
@@ -185,11 +184,10 @@ def test_pages(place, n_queries, page):
     place.check(paged(problem, page))
 
 
-def test_more_jobs_than_workgroups(place, monkeypatch):
+def test_more_jobs_than_workgroups(place):
     length = 300 if place.device == CPU else 4096
     if place.device == CPU:
-        small = dataclasses.replace(place.target, compute_units=2)
-        monkeypatch.setitem(targets.TARGETS, small.name, small)
+        place.target = dataclasses.replace(place.target, compute_units=2)
     place.check(
         random_problem(
             place.device,
@@ -200,6 +198,12 @@ def test_more_jobs_than_workgroups(place, monkeypatch):
             causal=True,
         )
     )
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(1, 8), (2, 9), (1, 3), (4, 10)])
+def test_six_chiplets_leave_no_head_out(batch, heads):
+    problem = random_problem(CPU, batch, (heads, heads), (17, 20), 16)
+    Place("triton.attention", targets.named("mi300a"), CPU).check(problem)
 
 
 def visits(*terms, causal=False):
@@ -238,7 +242,8 @@ def test_summary_keeps_tiles_that_a_mild_mask_only_dims():
 )
 def test_refusals(name, target, size, reason):
     problem = random_problem(CPU, 1, (1, 1), (32, 32), size)
-    assert reason in KERNELS[name].refusal(problem, targets.named(target))
+    skip_if_triton_is_too_old(given := KERNELS[name].refusal(problem, targets.named(target)))
+    assert reason in given
 
 
 @pytest.mark.parametrize(

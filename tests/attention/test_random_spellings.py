@@ -74,7 +74,7 @@ def random_program(rng):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("target", [*GLUON_TARGETS, "gfx90a"])
+@pytest.mark.parametrize("target", [*GLUON_TARGETS, "gfx90a", "gfx1100"])
 def test_random_spelling(target, seed):
     if reason := why_no_matrix_product(targets.named(target)):
         pytest.skip(reason)

@@ -7,15 +7,15 @@ import random
 import pytest
 import torch
 
-from rocmfx import _triton, accuracy, targets
+from rocmfx import accuracy, targets
 from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.grouped_conv import OPERATION, tiles
 from rocmfx.kernels.grouped_conv.examples import random_problem
 from rocmfx.kernels.grouped_conv.reference import reference
-from tests.support import in_float64, solve
+from tests.support import RDNA_TARGETS, in_float64, skip_if_triton_is_too_old, solve
 
 DEPTHWISE, PLANAR, MERGED, STREAMED = OPERATION.kernels
-TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1250", "sm_90")
+TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1250", *RDNA_TARGETS, "sm_90")
 
 every_kernel = pytest.mark.parametrize("kernel", OPERATION.kernels, ids=lambda kernel: kernel.name)
 every_device = pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def assert_right(kernel, problem, target, tile=None):
     return got
 
 
-def drawn(kernel, rng, device):
+def drawn(kernel, rng, device, target):
     """A random problem that the kernel takes."""
     while True:
         is_depthwise = kernel in (DEPTHWISE, PLANAR)
@@ -68,18 +68,18 @@ def drawn(kernel, rng, device):
             dilation=dilation,
             activation=rng.choice(list(REFERENCES)),
         )
-        if kernel.refusal(problem, target_for(device)) is None:
+        skip_if_triton_is_too_old(reason := kernel.refusal(problem, target))
+        if reason is None:
             return problem
 
 
 @every_device
 @every_kernel
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_problems(seed, kernel, device):
     rng = random.Random(seed)
-    problem, target = drawn(kernel, rng, device), target_for(device, rng.choice(TARGETS))
-    if _triton.VERSION < (3, 8) and "before 3.8" in (kernel.refusal(problem, target) or ""):
-        pytest.skip("it declines gfx1250 before Triton 3.8")
+    target = target_for(device, TARGETS[seed % len(TARGETS)])
+    problem = drawn(kernel, rng, device, target)
     assert_right(kernel, problem, target, rng.choice([(), *kernel.tiles(problem, target)]))
 
 

@@ -4,14 +4,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rocmfx import _triton, targets
+from rocmfx import targets
 from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear.reference import reference
 from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear, ShuffledLinear
-from tests.support import assert_as_accurate, in_float64, solve
+from tests.support import RDNA_TARGETS, assert_as_accurate, in_float64, solve
 
+TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1250", *RDNA_TARGETS, "sm_90")
 KERNELS = pytest.mark.parametrize(
     "kernel", [ShuffledLinear(), InPlaceLinear()], ids=lambda k: k.name
 )
@@ -46,16 +47,11 @@ def assert_right(results, problem):
 
 
 @KERNELS
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_problems_with_each_targets_tiles(kernel, seed):
     choose = random.Random(seed)
     problem = random_problem(choose, "cpu")
-    target = targets.named(
-        choose.choice(["gfx90a", "gfx942", "gfx950", "gfx1250", "sm_90", "gfx1100"])
-    )
-    if target.name == "gfx1250" and _triton.VERSION < (3, 8):
-        assert "update Triton" in kernel.refusal(problem, target)
-        return
+    target = targets.named(TARGETS[seed % len(TARGETS)])
     assert_right(
         solve(kernel, problem, target, choose.choice(kernel.tiles(problem, target))), problem
     )

@@ -12,16 +12,17 @@ from rocmfx.kernels.linear_4bit import OPERATION
 from rocmfx.kernels.linear_4bit.examples import code_book_weight, mxfp4_weight
 from rocmfx.problems.linear_4bit import Linear4bit, Mxfp4Weight
 from tests.mxfp4.support import by_definition, values_of
-from tests.support import solve
+from tests.support import skip_if_triton_is_too_old, solve
 
 KERNELS = {kernel.name: kernel for kernel in OPERATION.kernels}
+DIRECT_TARGETS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(
     params=[
-        *(("triton.linear_4bit", target) for target in ("gfx942", "gfx950", "sm_90")),
-        *(("gluon.linear_4bit_direct", target) for target in ("gfx942", "gfx950")),
+        *(("triton.linear_4bit", target) for target in ("gfx942", "gfx950", "gfx1151", "sm_90")),
+        *(("gluon.linear_4bit_direct", target) for target in DIRECT_TARGETS),
         ("gluon.linear_4bit", "sm_90"),
         pytest.param(("gluon.linear_4bit_direct", None), marks=pytest.mark.gpu),
         pytest.param(("triton.linear_4bit", None), marks=pytest.mark.gpu),
@@ -39,11 +40,11 @@ def product(request):
 
 def _product(name, target, problem):
     if target is None:
-        problem, target = (
-            problem.map(torch.Tensor.cuda),
-            targets.of_device(torch.device("cuda")).name,
-        )
-    if KERNELS[name].refusal(problem, targets.named(target)):
+        problem, target = problem.map(torch.Tensor.cuda), targets.of_device(torch.device("cuda"))
+    else:
+        target = targets.named(target)
+    skip_if_triton_is_too_old(reason := KERNELS[name].refusal(problem, target))
+    if reason:
         return None
     return solve(KERNELS[name], problem, target)[0].cpu()
 

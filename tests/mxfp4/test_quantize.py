@@ -20,6 +20,7 @@ PLACES = {
     "gfx942": "triton.mxfp4_quant",
     "gfx950": "triton.mxfp4_quant",
     "gfx1250": "gluon.mxfp4_quant",
+    "gfx1201": "triton.mxfp4_quant",
 }
 
 

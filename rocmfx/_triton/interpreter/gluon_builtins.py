@@ -15,7 +15,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
-from rocmfx._triton.gluon_language import ampere, cdna3, cdna4, gfx1250, gl
+from rocmfx._triton.gluon_language import ampere, cdna3, cdna4, gfx1250, gl, rdna3, rdna4
 from rocmfx._triton.interpreter import triton_builtins
 from rocmfx._triton.interpreter.builder import KernelFault, tile
 from rocmfx._triton.interpreter.triton_builtins import integer
@@ -210,7 +210,8 @@ MODELS: dict[Any, Callable[..., Any]] = {
     gl.num_warps: lambda program: program.num_warps,
     getattr(gl, "barrier", None) or gl.thread_barrier: lambda program: None,
     gl.allocate_shared_memory: _allocate,
-    **dict.fromkeys((cdna3.mfma, gfx1250.wmma, ampere.mma_v2), _matrix_product),
+    **dict.fromkeys((cdna3.mfma, ampere.mma_v2), _matrix_product),
+    **dict.fromkeys((rdna3.wmma, rdna4.wmma, gfx1250.wmma), _matrix_product),
     **dict.fromkeys((cdna4.mfma_scaled, gfx1250.wmma_scaled), triton_builtins.dot_scaled),
     cdna3.buffer_load: _buffer_load,
     cdna3.buffer_store: _buffer_store,

@@ -133,7 +133,7 @@ class Flash(Kernel[Attention]):
         return reason or base.why_no_matrix_product(target)
 
     def why_not_by_default(self, problem: Attention, target: Target) -> str | None:
-        return rules.why_no_gain(problem)
+        return rules.why_no_gain(problem, target)
 
     def dynamic_sizes(self, problem: Attention) -> DynamicSizes:
         varies = _torch.is_symbolic(problem.q.shape[2])  # the tile depends on it
@@ -177,7 +177,7 @@ class Flash(Kernel[Attention]):
             causal=p.causal,
             zero_empty_rows=p.zero_empty_rows,
             heads_per_tile=rules.heads_per_tile(p),
-            target=target.name,
+            target=target.key,
             tile=list(shape),
         )
         return (out,)

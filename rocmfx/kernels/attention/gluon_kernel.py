@@ -1,18 +1,18 @@
-"""Flash attention in Gluon: one source for gfx942, gfx950, gfx1250 and NVIDIA.
+"""Flash attention in Gluon: one source for gfx942, gfx950, gfx1250, RDNA and NVIDIA.
 
 `flash.py` states the contract. The last stride of Q, K and V must be 1, and their other strides
 and head sizes multiples of 8, so that tiles move 128 bits a lane.
 
-The next tile of K and V is on its way while this one is used. On gfx942 it waits in registers; on
-gfx950 it goes straight to LDS; on gfx1250 the tensor data mover (TDM) brings it; on NVIDIA,
-`cp.async`. `L` is a `layouts.Layouts`.
+The next tile of K and V is on its way while this one is used. On gfx942 and RDNA it waits in
+registers; on gfx950 it goes straight to LDS; on gfx1250 the tensor data mover (TDM) brings it; on
+NVIDIA, `cp.async`. `L` is a `layouts.Layouts`.
 """
 
 from collections.abc import Sequence
 
 from rocmfx import _triton
 from rocmfx._triton.gluon_language import ampere, cdna3, cdna4, gfx1250, gl, gluon
-from rocmfx.kernels import overlap
+from rocmfx.kernels import matrix, overlap
 from rocmfx.kernels.attention import layouts, rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.specialisation import Tile
@@ -27,13 +27,7 @@ _FURTHEST_ROWS = 2**22  # elements, so that a tile of 128 rows spans less than 2
 
 @gluon.jit
 def _product(a: gl.tensor, b: gl.tensor, acc: gl.tensor, L: gl.constexpr) -> gl.tensor:
-    if L.copy == "cp.async":
-        acc = ampere.mma_v2(a, b, acc)
-    elif L.copy == "tdm":
-        acc = gfx1250.wmma(a, b, acc)
-    else:
-        acc = cdna3.mfma(a, b, acc)
-    return acc
+    return matrix.product(a, b, acc, L.matrix_unit, L.matrix_version)
 
 
 @gluon.jit
@@ -162,7 +156,8 @@ def _visit(
             start, k_tile, v_tile = _fetch(feed, step + 1, span[2], S, L)
 
         products = gl.zeros([S.rows, S.keys], gl.float32, L.acc)
-        products = _product(q, _read(k.permute([1, 0]), L.k, L), products, L)
+        queries = q if L.q_shared is None else q.load(L.q)
+        products = _product(queries, _read(k.permute([1, 0]), L.k, L), products, L)
         products, unit = steps.scaled(products, scale, softcap, S)
         if EDIT:
             read = steps.read_terms(terms, place, key, n_keys, S)
@@ -217,6 +212,8 @@ def _attention(
     column = gl.arange(0, S.width, gl.SliceLayout(0, L.q))[None, :]
     pointers = steps.address(steps.aligned(q, S), batch, heads, query, column, S)
     queries = gl.load(pointers, column < S.size, 0.0)
+    if L.q_shared is not None:
+        queries = gl.allocate_shared_memory(queries.dtype, queries.shape, L.q_shared, queries)
 
     row = block * S.rows + gl.arange(0, S.rows, gl.SliceLayout(1, L.acc))[:, None]
     heads, query = steps.head_and_query(row, head, n_queries, S)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from rocmfx import _triton
 from rocmfx._triton.gluon_language import gl
+from rocmfx.kernels import matrix
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.constants import Constants
 from rocmfx.targets import Target
@@ -16,12 +17,15 @@ Bases = list[list[int]]
 
 
 class Layouts(NamedTuple):
-    copy: str
+    copy: str  # as `Target.copies`
+    matrix_unit: str | None
+    matrix_version: int
     acc: Any  # of scores and of the result
     q: Any  # the operands of the two products
     k: Any
     weights: Any
     v: Any
+    q_shared: Any  # None where Q stays in registers
     k_copied: Any  # on the way to shared memory
     k_shared: Any
     v_copied: Any
@@ -31,7 +35,7 @@ class Layouts(NamedTuple):
 
 def exist_for(target: Target) -> bool:
     """Whether `layouts` knows the target's matrix instructions."""
-    return target.matrix_unit == "mma" or target.matrix_version >= 3
+    return target.matrix_unit in ("mma", "wmma") or target.matrix_version >= 3
 
 
 @functools.cache
@@ -59,19 +63,22 @@ def layouts(target: Target, tile: Tile, width: int, width_v: int) -> Any:
     elif target.transposing_loads:
         k, v = by_rows(width, _swizzled(width)), by_rows(width_v, _swizzled(width_v))
     else:
-        k, v = by_rows(width, _swizzled(width)), _transposed(tile, width_v, side)
+        k, v = by_rows(width, _swizzled(width)), _transposed(target, tile, width_v)
     chosen = Layouts(
         copy=target.copies,
+        matrix_unit=target.matrix_unit,
+        matrix_version=target.matrix_version,
         acc=acc,
         q=gl.DotOperandLayout(0, acc, first),
         k=gl.DotOperandLayout(1, acc, first),
         weights=gl.DotOperandLayout(0, acc, second),
         v=gl.DotOperandLayout(1, acc, second),
+        q_shared=_swizzled(width) if _crowds_registers(target, width) else None,
         k_copied=k[0],
         k_shared=k[1],
         v_copied=v[0],
         v_shared=v[1],
-        lane_bits=8 if target.matrix_unit == "wmma" else 4 if side == 32 else 12,
+        lane_bits=_lane_bits(target, side),
     )
     return Constants(chosen)
 
@@ -84,7 +91,19 @@ def _operand_widths(target: Target, width: int, side: int) -> tuple[int, int]:
     """
     if target.matrix_unit == "mfma":
         return min(8, width * side // 64), 4
-    return (8, 8) if target.matrix_unit == "wmma" else (2, 2)
+    return (matrix.wmma_width(target),) * 2 if target.matrix_unit == "wmma" else (2, 2)
+
+
+def _crowds_registers(target: Target, width: int) -> bool:
+    """Whether Q would take half of a lane's registers. On RDNA 3, a lane holds a whole row."""
+    return target.matrix_unit == "wmma" and target.matrix_version == 1 and width >= target.registers
+
+
+def _lane_bits(target: Target, side: int) -> int:
+    """See `Layouts.lane_bits`. On RDNA 3, the halves of a wave hold the even and the odd keys."""
+    if target.matrix_unit == "wmma":
+        return 1 if target.matrix_version == 1 else 8
+    return 4 if side == 32 else 12
 
 
 def _accumulator(target: Target, side: int, down: int, across: int) -> Any:
@@ -93,10 +112,7 @@ def _accumulator(target: Target, side: int, down: int, across: int) -> Any:
     if target.matrix_unit == "mma":
         return gl.NVMMADistributedLayout([version, 0], [down, across], [16, 8])
     if target.matrix_unit == "wmma":
-        warps: list[Any] = [down, across]
-        if _triton.VERSION >= (3, 7):  # where it takes a basis for each bit of a wave's number
-            warps = [[0, n] for n in _bits(across)] + [[n, 0] for n in _bits(down)]
-        return gl.amd.AMDWMMALayout(version, True, warps, instr_shape=shape)
+        return matrix.wmma_layout(target, True, [down, across])
     return gl.amd.AMDMFMALayout(version, shape, True, [down, across])
 
 
@@ -116,15 +132,16 @@ def _padded(rows: int, columns: int, pad: int) -> Any:
     return gl.PaddedSharedLayout.with_identity_for([[columns, pad]], [rows, columns], [1, 0])
 
 
-def _dealt(tile: Tile, columns: int, own: Bases, rest: Bases) -> Any:
+def _dealt(tile: Tile, columns: int, own: Bases, rest: Bases, lanes: int = 64) -> Any:
     """A layout in registers, from its bases.
 
     `own` lie within a lane. `rest` go to the lanes, then to the waves, then to more registers.
     """
-    waves = 6 + len(_bits(tile.warps))
+    wave = len(_bits(lanes))
+    waves = wave + len(_bits(tile.warps))
     rest = rest + [[0, 0]] * (waves - len(rest))  # a small tile is copied more than once
     shape = [tile.keys, columns]
-    return gl.DistributedLinearLayout(own + rest[waves:], rest[:6], rest[6:waves], [], shape)
+    return gl.DistributedLinearLayout(own + rest[waves:], rest[:wave], rest[wave:waves], [], shape)
 
 
 def _chunked(tile: Tile, columns: int, run: int) -> tuple[Any, Any]:
@@ -143,15 +160,16 @@ def _chunked(tile: Tile, columns: int, run: int) -> tuple[Any, Any]:
     return _dealt(tile, columns, bases[:3], bases[3:]), shared
 
 
-def _transposed(tile: Tile, columns: int, side: int) -> tuple[Any, Any]:
+def _transposed(target: Target, tile: Tile, columns: int) -> tuple[Any, Any]:
     """V's copied and shared layouts where no load transposes: a column's keys lie together.
 
-    The keys that a lane gives to two matrix instructions lie together, for one read, and
+    Eight keys that a lane gives to matrix instructions lie together, for one read, and
     neighbouring columns follow. A lane writes two keys of eight columns, so a swizzle spreads the
     lanes that write together over the banks.
     """
     keys, across = [[n, 0] for n in _bits(tile.keys)], [[0, n] for n in _bits(columns)]
-    together = [key for key in keys if key[0] in (1, 2, 256 // side)]
+    third = 4 if target.matrix_unit == "wmma" else 256 // tile.side(target)
+    together = [key for key in keys if key[0] in (1, 2, third)]
     others, cover = [key for key in keys if key not in together], 6 - len(together)
     spread = across[cover : cover + 3]
     spread += others[max(0, len(others) + len(spread) - 3) :]
@@ -159,4 +177,4 @@ def _transposed(tile: Tile, columns: int, side: int) -> tuple[Any, Any]:
     swizzle = [[key, column | 1 << bit] for bit, (key, column) in enumerate(spread)]
     shared = gl.SharedLinearLayout(together + across[:cover] + swizzle + rest)
     lanes = across[3:cover] + spread + together[1:] + rest
-    return _dealt(tile, columns, across[:3] + keys[:1], lanes), shared
+    return _dealt(tile, columns, across[:3] + keys[:1], lanes, target.lanes), shared

@@ -30,7 +30,7 @@ class Request(NamedTuple):
     causal: bool
     zero_empty_rows: bool
     heads_per_tile: int
-    target: str
+    target: str  # a `Target.key`
     tile: tuple[int, ...]
 
 
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
 def make_plan(request: Request) -> Plan:
     """A job is one tile of rows. Where there are too few jobs, each is split along its keys."""
     q, k, v, heads_per_tile = request.q, request.k, request.v, request.heads_per_tile
-    target, tile = targets.of_architecture(request.target), Tile(*request.tile)
+    target, tile = targets.of_key(request.target), Tile(*request.tile)
     (batch, heads, n_queries, size), (_, kv_heads, page, size_v) = q[0], v[0]
     n_keys, group = page * (request.pages or 1), heads // kv_heads
     jobs = batch * (heads // heads_per_tile) * -(-n_queries * heads_per_tile // tile.rows)
@@ -83,7 +83,8 @@ def make_plan(request: Request) -> Plan:
         chiplets=target.chiplets,
     )
     cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))
-    sizes = batch, heads, group, n_queries, n_keys, min(32, max(8, cached // 8 * 8))
+    run = target.chiplets if 8 % target.chiplets else 8  # which the chiplets share evenly
+    sizes = batch, heads, group, n_queries, n_keys, max(min(cached, 32) // run, 1) * run
     return Plan((jobs, shares), steps, sizes, constants(specialisation), target, tile)
 
 

@@ -7,6 +7,7 @@ from rocmfx.kernels.attention.plan import FEW_QUERIES
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.base import why_not_half
 from rocmfx.problems.attention import Attention
+from rocmfx.targets import Target
 
 LARGEST_HEAD = 256
 _MOST_TILES = 2**22  # of 64 queries. HIP counts a grid's threads in 32 bits
@@ -79,17 +80,18 @@ def is_worth_summarising(problem: Attention, tile: Tile) -> bool:
     return heads_per_tile(problem) == 1 or all(term.tensor.shape[1] == 1 for term in problem.terms)
 
 
-def why_too_small(problem: Attention) -> str | None:
+def why_too_small(problem: Attention, flash_sdpa: bool = True) -> str | None:
+    """Without `flash_sdpa`, SDPA stores its scores, as attention that is written by hand does."""
     batch, heads, n_queries, size = problem.q.shape
     scores = batch * heads * n_queries * problem.n_keys
     moved = 2 * batch * heads * problem.n_keys * (size + problem.v.shape[3])
-    least = _LEAST_SCORES_IN_SDPA if problem.is_fused_already else _LEAST_SCORES
+    least = _LEAST_SCORES_IN_SDPA if problem.is_fused_already and flash_sdpa else _LEAST_SCORES
     if scores < least and moved < _LEAST_DECODED_BYTES:
         return f"with {scores} scores it is too small to repay a launch"
     return None
 
 
-def why_no_gain(problem: Attention) -> str | None:
-    if problem.is_fused_already and not problem.terms:
+def why_no_gain(problem: Attention, target: Target) -> str | None:
+    if problem.is_fused_already and target.flash_sdpa and not problem.terms:
         return "with no mask tensor and no copies to save, PyTorch's own flash kernel is as fast"
-    return why_too_small(problem)
+    return why_too_small(problem, target.flash_sdpa)

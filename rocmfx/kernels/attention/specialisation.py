@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     def options(self, target: Target) -> dict[str, Any]:
         """The options for Triton's compiler."""
         options: dict[str, Any] = {"num_warps": self.warps}
-        if target.vendor == "amd" and self.rows >= 64:
+        if target.registers > 256 and self.rows >= 64:  # with all of them, one wave fills a SIMD
             options["waves_per_eu"] = 2  # an upper limit too, which small tiles must not get
         if target.family == "gfx950" and _triton.VERSION >= (3, 8):
             # Else half the registers are set aside as accumulators, which softmax cannot read.

@@ -40,7 +40,12 @@ def locate(job: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor,
     rank = job - first * blocks
     turn = rank % count
     if S.chiplets > 1:
-        runs = tl.minimum(count & -count, S.chiplets)
+        # `runs` has to divide `count`, or two jobs would get one head.
+        EVEN: tl.constexpr = S.chiplets & -S.chiplets
+        ODD: tl.constexpr = S.chiplets // EVEN
+        runs = tl.minimum(count & -count, EVEN)
+        if ODD > 1:
+            runs *= tl.where(count % ODD == 0, ODD, 1)
         turn = turn % runs * (count // runs) + turn // runs
     flat = first + turn
     return flat // tiles, flat % tiles * S.heads_per_tile, blocks - 1 - rank // count

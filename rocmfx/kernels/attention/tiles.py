@@ -2,7 +2,8 @@
 
 Those for sm_90 were timed. Those for AMD are the largest that compile without spills and leave
 two waves on each SIMD. Where 64 lanes have 32 rows, they use the 32x32 matrix instruction, which
-reads half as much of LDS for the same work as the 16x16.
+reads half as much of LDS for the same work as the 16x16. On RDNA a lane has only 256
+registers, so a wave has 16 rows, and heads of 256 divide the result's columns among waves.
 """
 
 from rocmfx import _torch, _triton
@@ -20,7 +21,7 @@ _PORTABLE: Table = {
     256: (Tile(32, 16, 4, 2), Tile(16, 16, 4, 2)),
 }
 
-_GFX950_KEYS = 64 if _triton.VERSION >= (3, 8) else 32  # older compilers spill at 64
+_IS_NEW = _triton.VERSION >= (3, 8)  # older compilers need more registers, so a wave gets less
 
 TRITON: dict[str, Table] = {
     "gfx90a": {
@@ -35,13 +36,23 @@ TRITON: dict[str, Table] = {
     },
     "gfx950": {
         64: (Tile(128, 64, 4, 2), Tile(16, 64, 4, 2)),
-        128: (Tile(128, _GFX950_KEYS, 4, 2), Tile(16, 64, 4, 2)),
+        128: (Tile(128, 64 if _IS_NEW else 32, 4, 2), Tile(16, 64, 4, 2)),
         256: (Tile(64, 16, 4, 2), Tile(16, 32, 4, 2)),
     },
     "gfx1250": {
         64: (Tile(128, 32, 8, 2), Tile(16, 64, 4, 2)),
         128: (Tile(128, 32, 8, 2), Tile(16, 64, 4, 2)),
         256: (Tile(128, 32, 8, 2), Tile(16, 32, 4, 2)),
+    },
+    "rdna3": {
+        64: (Tile(64, 32, 4, 1), Tile(16, 64, 4, 1)),
+        128: (Tile(64, 16, 4, 1), Tile(16, 32, 8, 1)),
+        256: (Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
+    },
+    "rdna4": {
+        64: (Tile(128, 64, 8, 1), Tile(16, 64, 4, 1)),
+        128: (Tile(128, 32, 8, 1), Tile(16, 32, 4, 1)),
+        256: (Tile(64, 16, 4 if _IS_NEW else 8, 1), Tile(16, 16, 4, 1)),
     },
     "sm_90": {
         64: (Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
@@ -58,13 +69,23 @@ GLUON: dict[str, Table] = {
     },
     "gfx950": {
         64: (Tile(128, 64, 4, 2), Tile(16, 64, 4, 2)),
-        128: (Tile(128, _GFX950_KEYS, 4, 2), Tile(16, 64, 4, 2)),
+        128: (Tile(128, 64 if _IS_NEW else 32, 4, 2), Tile(16, 64, 4, 2)),
         256: (Tile(64, 32, 4, 2), Tile(16, 32, 4, 2)),
     },
     "gfx1250": {
         64: (Tile(128, 64, 4, 2), Tile(16, 64, 4, 2)),
         128: (Tile(128, 32, 4, 2), Tile(16, 64, 4, 2)),
         256: (Tile(128, 32, 8, 2), Tile(16, 32, 4, 2)),
+    },
+    "rdna3": {
+        64: (Tile(128, 64 if _IS_NEW else 32, 8, 1), Tile(16, 64, 4, 1)),
+        128: (Tile(128, 32, 8, 1), Tile(16, 32, 4, 1)),
+        256: (Tile(64 if _IS_NEW else 32, 16, 8, 1), Tile(16, 32 if _IS_NEW else 16, 8, 1)),
+    },
+    "rdna4": {
+        64: (Tile(128, 64, 8, 1), Tile(16, 64, 4, 1)),
+        128: (Tile(128, 32, 8, 1), Tile(16, 32, 4, 1)),
+        256: (Tile(64, 32 if _IS_NEW else 16, 8, 1), Tile(16, 32, 8, 1)),
     },
     "sm_90": {
         64: (Tile(128, 64, 8, 2), Tile(16, 128, 4, 2)),
@@ -87,10 +108,17 @@ def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
     width = width_of(problem)
     many, few = tables.get(target.family, _PORTABLE)[width]
     if not rules.is_decoding(problem):
+        if target.is_rdna and rules.term_bytes(problem):
+            return many if rules.has_aligned_terms(problem) else _with_fewer_scores(many, width)
         needs_room = tables is TRITON and target.vendor == "amd" and problem.terms
         return _with_room(many, problem, target) if needs_room else many
     rows = problem.q.shape[2] * rules.heads_per_tile(problem)
     return few._replace(rows=32) if width < 256 and _torch.surely(rows > 16) else few
+
+
+def _with_fewer_scores(tile: Tile, width: int) -> Tile:
+    """For RDNA, whose registers overflow when unaligned terms need an address for each score."""
+    return tile._replace(keys=max(tile.keys // 2, 16), warps=8 if width == 256 else tile.warps)
 
 
 def _with_room(tile: Tile, problem: Attention, target: Target) -> Tile:

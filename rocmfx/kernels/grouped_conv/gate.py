@@ -45,7 +45,7 @@ def _why_narrow(function: str, problem: GroupedConv, tile: Tile, target: Target)
         too_few = tile.vector < WIDE
         return "a lane keeps its channels' filters, and has no room for eight" if too_few else None
     if isinstance(tile, MergedTile):
-        too_few = tile.patches < 32
+        too_few = tile.patches < 32 and not target.is_rdna
         return "16 patches, which keep the sums small, are 64 bits a lane" if too_few else None
     if problem.group_in < 16:
         return "narrow groups' weights are gathered one by one into a block-diagonal matrix"

@@ -105,6 +105,7 @@ class Request(NamedTuple):
     """Which kernel: a key of `_PLANNERS` and of `tiles.TABLES`."""
     layer: Layer
     target: str
+    """A `Target.key`."""
     tile: Shape
     """Empty to pick from the table by the sizes of each call."""
 
@@ -131,6 +132,16 @@ def _result(layer: Layer, shape: Sequence[int]) -> tuple[Shape, Shape]:
 _decoded = functools.lru_cache(1024)(Request.decoded)
 
 
+@functools.lru_cache(1024)
+def _with_strides(text: str, strides: Shape) -> Request:
+    """The request, with the weight's strides in its layer."""
+    request, (outputs, inputs, down, across) = _decoded(text), strides
+    layer = request.layer._replace(
+        weight_out=outputs, weight_in=inputs, weight_h=down, weight_w=across
+    )
+    return request._replace(layer=layer)
+
+
 def _fake(x: Tensor, *rest: Any) -> Tensor:
     request = rest[-1]
     return x.new_empty_strided(*_result(_decoded(request).layer, x.shape))
@@ -147,10 +158,8 @@ def grouped_conv(
     beta: Tensor | None,
     request: str,
 ) -> Tensor:
-    method, layer, architecture, tile = _decoded(request)
-    outputs, inputs, down, across = weight.stride()
-    layer = layer._replace(weight_out=outputs, weight_in=inputs, weight_h=down, weight_w=across)
-    target, (shape, strides) = targets.of_architecture(architecture), _result(layer, x.shape)
+    method, layer, key, tile = _with_strides(request, weight.stride())
+    target, (shape, strides) = targets.of_key(key), _result(layer, x.shape)
     y = x.new_empty_strided(shape, strides)
     tile = tile or tiles.TABLES[method](layer, shape, target)[0]
     batch, _, height, width = x.shape

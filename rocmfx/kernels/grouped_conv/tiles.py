@@ -2,6 +2,7 @@
 
 NVIDIA's were timed on an H200. AMD's were chosen by their machine code: no spills, two waves or
 more on a SIMD, and 16 patches a wave, which selects the 16x16 MFMA and keeps the sums small.
+RDNA has half the registers for each lane, so it keeps smaller filters on the chip.
 """
 
 import math
@@ -15,6 +16,15 @@ from rocmfx.targets import Target
 Shape = tuple[int, ...]
 
 MOST_DEPTHWISE_TAPS = 49
+
+# By family and whether channels are last, then by the width of a block. A 16x16 tap takes 8 of a
+# lane's 256 registers on RDNA 3, and 4 on RDNA 4.
+_MOST_TAPS_ON_RDNA = {
+    ("rdna3", True): {16: 9, 32: 9, 64: 4},
+    ("rdna3", False): {16: 9, 32: 4, 64: 2},
+    ("rdna4", True): {16: 25, 32: 9, 64: 9},
+    ("rdna4", False): {16: 16, 32: 9, 64: 4},
+}
 
 _WARPS_PER_UNIT = 6  # fewer leave memory idle; more only repeat the filter's load and the halo
 
@@ -67,8 +77,10 @@ def padded(channels: int) -> int:
     return max(16, 1 << (channels - 1).bit_length())
 
 
-def most_merged_taps(width: int, target: Target) -> int:
+def most_merged_taps(width: int, channels_last: bool, target: Target) -> int:
     """The largest filter for groups of this width that fits a wave's registers beside its sums."""
+    if target.is_rdna:
+        return _MOST_TAPS_ON_RDNA[target.family, channels_last][padded(width)]
     if width > 32:
         return 9
     return 25 if width > 16 or (target.vendor, target.lanes) == ("amd", 32) else 49
@@ -117,12 +129,16 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
         tile = MergedTile(channels, 1, 32 if taps <= 9 and warps == 1 else 16, 1, 0, warps, 0)
         is_crowded = is_amd and taps > (9 if target.matrix_unit == "wmma" else 25)
         tile = tile._replace(warps=warps * tile.patches // 16, stages=int(is_crowded))
+        if target.is_rdna:
+            tile = _on_rdna(tile, layer, block, target)
     else:
         # A program covers 128 bytes of each pixel, which is a cache line.
         blocks = 1 if warps > 1 or block.depth > 16 else 4 if taps <= 9 else 2
         blocks = min(blocks, 1 << (ceil(layer.groups, block.merge) - 1).bit_length())
         tile = MergedTile(channels, blocks, 16, columns, 0, blocks * warps, 0)
-        if is_amd and taps > 9:
+        if target.is_rdna:
+            tile = _on_rdna(tile, layer, block, target)
+        elif is_amd and taps > 9:
             tile = tile._replace(columns=1, stages=int(taps > 25))  # no registers for a row ahead
         elif is_amd and blocks == 4 and layer.stride_h == layer.stride_w == 1:
             is_crowded = target.family == "gfx90a" and _triton.VERSION < (3, 8)
@@ -136,6 +152,15 @@ def merged(layer: Layer, shape: Shape, target: Target) -> list[MergedTile]:
     if tile.blocks == 4 and not is_amd:  # smaller programs often end closer together
         found.append(found[-1]._replace(blocks=2, warps=2))
     return found
+
+
+def _on_rdna(tile: MergedTile, layer: Layer, block: Block, target: Target) -> MergedTile:
+    """The tile, with a second column and a row loaded ahead only where the registers hold them."""
+    operand = (8 if target.matrix_version == 1 else 4) * block.depth // 16  # registers
+    held = layer.taps_h * layer.taps_w * operand + 8 * ceil(layer.taps_h, layer.stride_h)
+    if held > 64:
+        tile = tile._replace(columns=1)
+    return tile._replace(stages=int(held > 100 or not layer.channels_last))
 
 
 def _stages(layer: Layer, block: Block, tile: MergedTile, target: Target) -> int:

@@ -74,7 +74,7 @@ class _Conv(Kernel[GroupedConv]):
             x = strided.relayout(x, _order(channels_last))
         if p.group_in >= 16:  # every program reads its weights, so let them come in vectors
             weight = strided.relayout(weight, strided.CHANNELS_LAST)
-        request = Request(self.method, _layer(p, channels_last, pitch), target.name, tuple(tile))
+        request = Request(self.method, _layer(p, channels_last, pitch), target.key, tuple(tile))
         vectors = p.bias, p.mean, p.variance, p.gamma, p.beta
         bias, mean, variance, gamma, beta = (v if v is None else v.contiguous() for v in vectors)
         y = grouped_conv(x, weight, bias, mean, variance, gamma, beta, request.encoded())
@@ -200,7 +200,8 @@ class MergedConv(_Conv):
         width = _width(problem)
         if width > 64:
             return f"a group has {width} channels, more than the 64 whose filter stays on the chip"
-        if reason := _why_too_many_taps(problem, tiles.most_merged_taps(width, target)):
+        most = tiles.most_merged_taps(width, self.works_channels_last(problem), target)
+        if reason := _why_too_many_taps(problem, most):
             return reason
         layer = _layer(problem, True, None)
         needed = tiles.filter_bytes(layer, tiles.block_of(layer, 16, target))

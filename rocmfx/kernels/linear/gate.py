@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Hashable, Iterator
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 from rocmfx.kernels.gate_rules import META, WIDE, GateRules, any_size, without_splits
@@ -14,8 +14,11 @@ from rocmfx.targets import Target
 
 def _sweep() -> Iterator[tuple[Hashable, Linear]]:
     depths = 8192, 1024, 512, 256, 128, 64, 32
-    for gated, depth, rows, width in product((1, 0), depths, (1, 16, 32, 64, 300), (1, 12, 32)):
-        widths = [width * 1024 >> gated] * (1 + gated)
+    # Tiles go by outputs for each compute unit, so the second set of widths is for smaller cards.
+    totals = (1024, 12288, 32768), (512, 3072)
+    grids = (product((1, 0), depths, (1, 16, 32, 64, 300), each) for each in totals)
+    for gated, depth, rows, total in chain(*grids):
+        widths = [total >> gated] * (1 + gated)
         gate: dict[str, Any] = {"activation": "silu", "gated": True} if gated else {}
         yield (), random_linear(META, rows, widths, depth, True, **gate)
 

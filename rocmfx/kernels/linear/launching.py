@@ -43,7 +43,7 @@ def linear(
     tile: Sequence[int],
 ) -> list[Tensor]:
     """Without a `tile`, one is picked for this call, or many rows go to the vendor's GEMM."""
-    gpu, (rows, depth) = targets.of_architecture(target), x.shape
+    gpu, (rows, depth) = targets.of_key(target), x.shape
     widths = tuple(weight.shape[0] for weight in weights)
     biases = tuple(None if bias is None else bias.contiguous() for bias in biases)
     uses_vendor = not tile and rows > FEW_ROWS and x.is_cuda and not shuffled and scale == 1

@@ -45,6 +45,11 @@ _ONE_ROW_64_LANES = {
     "middling": [(4, 1024, 1, 1, 2, 1), (8, 512, 1, 1, 1, 1)],
     "wide": [(8, 1024, 1, 1, 2, 1), (4, 512, 1, 1, 1, 1)],
 }
+_ONE_ROW_RDNA = {  # and with 32 lanes, 256
+    "narrow": [(4, 2048, 1, 1, 8, 1), (4, 1024, 1, 1, 4, 1)],
+    "middling": [(4, 1024, 1, 1, 4, 1), (8, 512, 1, 1, 2, 1)],
+    "wide": [(8, 1024, 1, 1, 4, 1), (4, 512, 1, 1, 2, 1)],
+}
 _NVIDIA = {
     "narrow": [(64, 128, 1, 4, 4, 4), (16, 512, 4, 1, 4, 6)],
     "middling": [
@@ -60,7 +65,14 @@ _AMD = {
     "middling": [(16, 256, 4, 1, 4, 2), (64, 128, 1, 4, 4, 2)],
     "wide": [(32, 256, 4, 1, 4, 2), (64, 128, 1, 1, 4, 2)],
 }
+# A second stage of the wide tile would spill. RDNA has room for many waves, which hide its loads.
+_RDNA = {
+    "narrow": [(16, 256, 4, 4, 4, 2), (16, 256, 4, 1, 4, 2)],
+    "middling": [(16, 256, 4, 1, 4, 2), (64, 128, 1, 4, 4, 1)],
+    "wide": [(64, 128, 1, 1, 4, 1), (16, 256, 4, 1, 4, 2)],
+}
 _MANY_ROWS = GemmTile(128, 64, 64, 1, 1, 4, 3)
+_MANY_ROWS_RDNA = GemmTile(128, 64, 64, 1, 1, 8, 1)
 
 
 def tiles(
@@ -68,15 +80,23 @@ def tiles(
 ) -> list[GemmTile]:
     per_unit = sum(widths) / target.compute_units
     kind = "narrow" if per_unit < 24 else "middling" if per_unit < 64 else "wide"
-    if rows > FEW_ROWS:
+    if rows > FEW_ROWS and target.is_rdna:
+        found = [_MANY_ROWS_RDNA._replace(depth=32) if gated else _MANY_ROWS_RDNA]
+    elif rows > FEW_ROWS:
         is_crowded = gated and target.matrix_unit == "wmma"  # two sets of sums, on 32 lanes
         found = [_MANY_ROWS._replace(warps=8) if is_crowded else _MANY_ROWS]
     elif rows == 1 and not shuffled:
-        table = _ONE_ROW_64_LANES if target.lanes == 64 else _ONE_ROW
+        table = (
+            _ONE_ROW_64_LANES
+            if target.lanes == 64
+            else _ONE_ROW_RDNA
+            if target.is_rdna
+            else _ONE_ROW
+        )
         found = [GemmTile(1, *sizes) for sizes in table[kind]]
     else:
         block = 16 if rows <= 16 else 32 if rows <= 32 else 64
-        table = _NVIDIA if target.vendor == "nvidia" else _AMD
+        table = _NVIDIA if target.vendor == "nvidia" else _RDNA if target.is_rdna else _AMD
         found = [GemmTile(block, *sizes) for sizes in table[kind]]
         if target.vendor == "nvidia" and not shuffled:
             found = [_balanced(tile, widths[:1] if gated else widths, target) for tile in found]
@@ -110,8 +130,8 @@ def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTil
         room //= stages  # each is copied straight to LDS, and none waits in registers
     while step > 32 * tile.slices and (step >= 2 * depth or stage_bytes(step) > room):
         step //= 2
-    if tile.rows == 1 and target.lanes == 64:
-        tile = tile._replace(warps=min(tile.warps, max(step // 512, 1)))
+    if tile.rows == 1 and (target.lanes == 64 or target.is_rdna):
+        tile = tile._replace(warps=min(tile.warps, max(step // (8 * target.lanes), 1)))
     splits = min(tile.splits, max(depth // (4 * step), 1))
     return tile._replace(
         depth=step, splits=splits, stages=min(stages, target.shared_bytes // stage_bytes(step))

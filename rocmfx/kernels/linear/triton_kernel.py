@@ -49,7 +49,7 @@ class _TritonLinear(Kernel[Linear]):
             activation=problem.activation,
             gated=problem.gated,
             scale=problem.scale,
-            target=target.name,
+            target=target.key,
             tile=tile,
         )
         return tuple(results)

@@ -2,17 +2,18 @@
 
 It gives what the Triton kernel gives, but for the order of the sum. That one sends its decoded
 weights through LDS on AMD. Here each lane loads 32 neighbouring codes in one 128-bit load, and
-decodes them under their one scale into the registers that MFMA or `mma` reads. Waves split K, and
-meet only to add their sums.
+decodes them under their one scale into the registers that MFMA, WMMA or `mma` reads. Waves split K,
+and meet only to add their sums.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from rocmfx._triton.gluon_language import ampere, cdna3, gl, gluon
-from rocmfx.kernels import overlap
+from rocmfx._triton.gluon_language import gl, gluon
+from rocmfx.kernels import matrix, overlap
 from rocmfx.kernels.base import Tile, why_no_gluon
+from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.linear_4bit import (
     decode,
     epilogue,
@@ -27,17 +28,45 @@ from rocmfx.targets import Target
 _MOST_ROWS = 32
 
 
+class _Layouts(NamedTuple):
+    unit: str | None  # with `version`, the target's matrix instruction
+    version: int
+    width: int  # the neighbours along K that a lane gives to it
+    lanes: int
+    sums: Any  # of `[waves, N, M]`
+    words: Any  # of `[waves, N, 4 spans of K, 4 words]`
+    inputs: Any  # of `[waves, M, 4 spans of K, 32 elements]`
+    in_place: bool  # whether each lane decodes the very weights that it gives to the product
+
+
 @functools.cache
-def _layouts(target: Target, waves: int) -> tuple[Any, ...]:
-    """Of the sums `[waves, N, M]`, and of tiles `[waves, rows, 4 lanes, 1, 4 or 32 elements]`."""
+def _layouts(target: Target, waves: int) -> Any:
+    """The constants of a `_Layouts`."""
+    grid, order = [waves, 1, 1], [3, 1, 2, 0]
     if target.matrix_unit == "mfma":
         shape = [16, 16, target.matrix_depth]
-        sums = gl.amd.AMDMFMALayout(target.matrix_version, shape, False, [waves, 1, 1])
-        lanes, order = [1, 16, 4, 1], [3, 1, 2, 0]
+        sums = gl.amd.AMDMFMALayout(target.matrix_version, shape, False, grid)
+        lanes, width = [1, 16, 4, 1], target.matrix_depth // 4
+    elif target.matrix_unit == "wmma":
+        sums = matrix.wmma_layout(target, False, grid)
+        lanes, width = [1, 16, 2, 1], matrix.wmma_width(target)
     else:
-        sums = gl.NVMMADistributedLayout([2, 0], [waves, 1, 1], [1, 16, 8])
-        lanes, order = [1, 8, 4, 1], [3, 2, 1, 0]
-    return sums, *(gl.BlockedLayout([1, 1, 1, n], lanes, [waves, 1, 1, 1], order) for n in (4, 32))
+        sums = gl.NVMMADistributedLayout([2, 0], grid, [1, 16, 8])
+        lanes, width, order = [1, 8, 4, 1], 2, [3, 2, 1, 0]
+    # On RDNA 3 both halves of a wave give the whole operand. Each loads all of x, but decodes only
+    # half of the weights, since swapping them costs less than decoding them twice.
+    is_doubled = width == 16
+    chosen = _Layouts(
+        unit=target.matrix_unit,
+        version=target.matrix_version,
+        width=width,
+        lanes=target.lanes,
+        sums=sums,
+        words=gl.BlockedLayout([1, 1, 1, 4], lanes, [*grid, 1], order),
+        inputs=gl.BlockedLayout([1, 1, 4 if is_doubled else 1, 32], lanes, [*grid, 1], order),
+        in_place=not is_doubled,
+    )
+    return Constants(chosen)
 
 
 @gluon.jit
@@ -102,10 +131,7 @@ def linear_4bit_direct_kernel(
     BN: gl.constexpr,
     AHEAD: gl.constexpr,
     SPLITS: gl.constexpr,
-    SUMS: gl.constexpr,
-    WORDS: gl.constexpr,
-    INPUTS: gl.constexpr,
-    LANES: gl.constexpr,
+    L: gl.constexpr,
     PTX: gl.constexpr,
     NATIVE: gl.constexpr,
     OVERLAP: gl.constexpr,
@@ -113,7 +139,10 @@ def linear_4bit_direct_kernel(
     DTYPE: gl.constexpr = x.dtype.element_ty
     TABLES: gl.constexpr = FORMAT.tables
     WAVES: gl.constexpr = gl.num_warps()
-    WIDTH: gl.constexpr = 2 if PTX else 8 if NATIVE else 4
+    SUMS: gl.constexpr = L.sums
+    WORDS: gl.constexpr = L.words
+    INPUTS: gl.constexpr = L.inputs
+    WIDTH: gl.constexpr = L.width
     TURN: gl.constexpr = 128 * WAVES * AHEAD * SPLITS
     STEPS: gl.constexpr = (K + TURN - 1) // TURN * AHEAD
     RAGGED: gl.constexpr = K % TURN != 0
@@ -154,13 +183,13 @@ def linear_4bit_direct_kernel(
             else:
                 weights = decode.mxfp4(codes, factors, DTYPE, NATIVE)
             left, right = _operand(weights, WAVES, WIDTH), _operand(inputs, WAVES, WIDTH)
-            left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, WIDTH), True)
+            left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, WIDTH), L.in_place)
             right = gl.convert_layout(
                 right.permute(0, 2, 1), gl.DotOperandLayout(1, SUMS, WIDTH), True
             )
-            total = ampere.mma_v2(left, right, total) if PTX else cdna3.mfma(left, right, total)
+            total = matrix.product(left, right, total, L.unit, L.version)
 
-    epilogue.store(total, out, bias, (first_row, first_column), (rows, N), BM, LANES)
+    epilogue.store(total, out, bias, (first_row, first_column), (rows, N), BM, L.lanes)
 
 
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
@@ -168,7 +197,6 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     if m > _MOST_ROWS and not tile:
         return triton_kernel.launch(call, target, tile)
     bm, bn, waves, ahead, splits = tile or tiles.for_direct(m, n, k, target)[0]
-    sums, words, inputs = _layouts(target, waves)
     call.launch(
         linear_4bit_direct_kernel,
         target,
@@ -176,10 +204,7 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         BN=bn,
         AHEAD=ahead,
         SPLITS=splits,
-        SUMS=sums,
-        WORDS=words,
-        INPUTS=inputs,
-        LANES=target.lanes,
+        L=_layouts(target, waves),
         PTX=target.vendor == "nvidia",
         NATIVE=target.fp4_conversion,
         num_warps=waves,
@@ -192,7 +217,7 @@ class DirectLinear4bit(launching.DecodingKernel):
     op = staticmethod(launching.as_op("gluon_linear_4bit_direct", _launch))
 
     def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
-        return target.matrix_unit == "mfma" or target.family == "sm_90"
+        return target.matrix_unit == "mfma" or target.is_rdna or target.family == "sm_90"
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
         if not self.is_relevant(problem, target):

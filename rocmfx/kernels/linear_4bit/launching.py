@@ -82,7 +82,7 @@ def as_op(name: str, launch: Callable[[Call, Target, list[int]], None]) -> Calla
         x, codes, scales, *nested = map(_aligned, (x, *weight))
         constants = formats.format_of(block, swizzled, tuple(book), x.dtype)
         call = Call(x, codes.view(torch.int32), scales, tuple(nested), constants, bias, out)
-        launch(call, targets.of_architecture(target), tile)
+        launch(call, targets.of_key(target), tile)
         return out
 
     return op
@@ -123,7 +123,7 @@ class DecodingKernel(Kernel[Linear4bit]):
             swizzled=weight.swizzled,
             book=weight.book,
             bias=operands.bias_of(problem),
-            target=target.name,
+            target=target.key,
             tile=list(tile),
         )
         return (out,)

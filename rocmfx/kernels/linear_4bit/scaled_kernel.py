@@ -86,7 +86,7 @@ def _run(
     tile: list[int],
 ) -> Tensor:
     out = _allocate(x, x_scales, w, w_scales, swizzled, bias, dtype)
-    (m, n), k, gpu = out.shape, x.shape[1] * 2, targets.of_architecture(target)
+    (m, n), k, gpu = out.shape, x.shape[1] * 2, targets.of_key(target)
     bm, bn, bk, warps, stages, splits = tile or tiles.for_scaled(m, n, k, gpu)[0]
     with splitting.into(out, bias, splits, gpu) as (sums, sums_bias):
         _triton.launch(
@@ -142,7 +142,7 @@ class TritonW4A4(Kernel[Linear4bit]):
             swizzled=weight.swizzled,
             bias=operands.bias_of(problem),
             dtype=problem.x.dtype,
-            target=target.name,
+            target=target.key,
             tile=list(tile),
         )
         return (out,)

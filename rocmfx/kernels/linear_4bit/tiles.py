@@ -42,6 +42,8 @@ class DirectTile(NamedTuple):
 
 T = TypeVar("T", DotTile, WarpTile, DirectTile)
 
+_IS_NEW = _triton.VERSION >= (3, 8)  # older compilers need more registers
+
 # Each table goes from the largest M that a row serves to its tiles. The last row serves any M.
 # Those for sm_90 were timed on an H200. The others were chosen by their machine code.
 _DECODING = {
@@ -63,6 +65,18 @@ _DECODING = {
         64: [DotTile(64, 64, 128, 4, 2)],
         128: [DotTile(128, 128, 64, 8, 2)],
     },
+    # With one stage, Triton has both halves of an RDNA 3 wave decode the same weights. With two,
+    # it leaves x unswizzled in LDS. Only a timing can say which costs more.
+    "rdna3": {
+        16: [DotTile(16, 64, 64, 4, 2), DotTile(16, 64, 64, 4, 1)],
+        64: [DotTile(64, 64, 64, 4, 2), DotTile(64, 64, 64, 4, 1)],
+        128: [DotTile(128, 128 if _IS_NEW else 64, 64, 8, 2)],
+    },
+    "rdna4": {
+        16: [DotTile(16, 64, 128, 4, 1)],
+        64: [DotTile(64, 64, 64, 4, 1)],
+        128: [DotTile(128, 128, 64, 8, 1)],
+    },
     "portable": {16: [DotTile(16, 64, 128, 4, 2)], 64: [DotTile(64, 64, 128, 4, 2)]},
 }
 _SCALED = {
@@ -77,11 +91,22 @@ _STAGED = {
     32: [WarpTile(32, 128, 4, 2, 3)],
     64: [WarpTile(64, 128, 2, 4, 4)],
 }
+_DIRECT_RDNA3 = {  # where a lane holds twice as much of x
+    4: [DirectTile(16, 16, 4, 2), DirectTile(16, 32, 4, 1)],
+    16: [DirectTile(16, 32, 4, 1), DirectTile(16, 16, 4, 2)],
+    32: [DirectTile(32, 16, 4, 1)],
+}
 _DIRECT = {
     "nvidia": {8: [DirectTile(8, 16, 4, 2)], 16: [DirectTile(16, 32, 4, 1)]},
     "amd": {
         4: [DirectTile(16, 16, 4, 2), DirectTile(16, 32, 4, 2)],
         16: [DirectTile(16, 32, 4, 2), DirectTile(16, 64, 4, 1)],
+        32: [DirectTile(32, 32, 4, 1)],
+    },
+    "rdna3": _DIRECT_RDNA3 if _IS_NEW else {16: [DirectTile(16, 16, 4, 1)]},
+    "rdna4": {
+        4: [DirectTile(16, 16, 4, 2), DirectTile(16, 32, 4, 2)],
+        16: [DirectTile(16, 32, 4, 2), DirectTile(16, 16, 4, 2)],
         32: [DirectTile(32, 32, 4, 1)],
     },
 }
@@ -112,7 +137,9 @@ def _split_dots(tiles: list[DotTile], m: int, n: int, k: int, target: Target) ->
 @functools.lru_cache(4096)
 def for_decoding(m: int, n: int, k: int, is_mxfp4: bool, target: Target) -> list[DotTile]:
     family = "instinct" if target.lanes == 64 or target.family == "gfx1250" else "portable"
-    if target.family == "sm_90":
+    if target.is_rdna:
+        family = target.family
+    elif target.family == "sm_90":
         family = "sm_90 mxfp4" if is_mxfp4 and k % 128 == 0 else "sm_90"
     return _split_dots(_row(_DECODING[family], m), m, n, k, target)
 
@@ -136,10 +163,10 @@ def for_staged(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
 
 @functools.lru_cache(4096)
 def for_direct(m: int, n: int, k: int, target: Target) -> list[DirectTile]:
-    is_crowded = target.family == "gfx90a" and _triton.VERSION < (3, 8)  # 64 outputs leave one wave
+    is_crowded = target.family == "gfx90a" and not _IS_NEW  # 64 outputs leave one wave
     return [
         _split(tile, m, n, -(-k // (128 * tile.waves)), 4 * target.compute_units, tile.steps_ahead)
-        for tile in _row(_DIRECT[target.vendor], m)
+        for tile in _row(_DIRECT[target.family if target.is_rdna else target.vendor], m)
         if tile.n < 64 or not is_crowded
     ]
 

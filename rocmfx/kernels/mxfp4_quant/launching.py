@@ -154,11 +154,11 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
         if outputs.scales.numel() * BLOCK != x.numel():
             outputs.scales.fill_(PADDING_SCALE)
         if x.numel():
-            launch(problem, outputs, targets.of_architecture(target), tile)
+            launch(problem, outputs, targets.of_key(target), tile)
         return _present(outputs)
 
     def run(problem: Mxfp4Quant, target: Target, tile: Tile) -> Tensors:
-        arguments: list[Any] = [*vars(problem).values(), target.name, list(tile)]
+        arguments: list[Any] = [*vars(problem).values(), target.key, list(tile)]
         return tuple(op(*arguments))
 
     return run

@@ -1,4 +1,4 @@
-"""Tile sizes of the quantisers."""
+"""Tile sizes of the quantisers. One rule serves every target, by the width of its waves."""
 
 import functools
 from typing import NamedTuple
