@@ -55,7 +55,7 @@ def _gpus() -> str:
             torch.cuda.get_device_properties(index),
             targets.of_device(torch.device("cuda", index)),
         )
-        kind = "" if target.name in targets.TARGETS else ", which gets the portable kernels"
+        kind = "" if target.family != "portable" else ", which gets the portable kernels"
         lines.append(f"{card.name} ({target.name}{kind}; {messages.size(card.total_memory)})")
     return ", ".join(f"{lines.count(line)} x {line}" for line in dict.fromkeys(lines))
 
