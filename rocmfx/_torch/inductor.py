@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 import sys
 import types
 import typing
@@ -58,9 +59,16 @@ def uses_cuda_graphs(settings: Settings) -> bool:
     return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
-def chooses_channels_last() -> bool:
+def chooses_channels_last(settings: Settings) -> bool:
     """Whether Inductor runs graphs with dense convolutions channels last. On ROCm it does not."""
-    return bool(config.layout_optimization)
+    return bool(settings.get("layout_optimization", config.layout_optimization))
+
+
+def with_rocm_layouts(settings: Settings) -> Settings:
+    """`settings`, with ROCm's default for `chooses_channels_last` unless the user has chosen."""
+    is_chosen = "TORCHINDUCTOR_LAYOUT_OPTIMIZATION" in os.environ
+    is_chosen |= not config._is_default("layout_optimization")
+    return settings if is_chosen else {"layout_optimization": False, **settings}
 
 
 _IDENTITIES: list[Any] = []

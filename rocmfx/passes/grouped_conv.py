@@ -60,7 +60,7 @@ def recognise(anchor: Node, options: Options) -> Iterator[Match]:
         return
     bare = _convolution(anchor, given)
     whole = _with_pad(_with_epilogue(bare, options), options)
-    channels_last = _runs_channels_last(whole)
+    channels_last = _runs_channels_last(whole, options)
     yield _match(whole, channels_last)
     # Offering the bare convolution costs a second measurement, so only where it may be needed.
     if whole.length > 1 and _has_writes_within(whole):
@@ -168,14 +168,14 @@ def _has_writes_within(chain: _Chain) -> bool:
     return False
 
 
-def _runs_channels_last(chain: _Chain) -> bool:
+def _runs_channels_last(chain: _Chain, options: Options) -> bool:
     """Whether Inductor will hold these tensors channels last, though the trace does not."""
     x = value(chain.tensors["x"])
     if x.dim() != 4 or strided.has_channels_last(x) or any(map(_torch.is_symbolic, x.shape)):
         return False
     graph = chain.first.graph
     others = (graph.find_nodes(op="call_function", target=op, sort=False) for op in _CONVOLUTIONS)
-    return inductor.chooses_channels_last() and any(
+    return inductor.chooses_channels_last(options.inductor or {}) and any(
         value(node).dim() == 4 and nodes.arguments(node)["groups"] == 1
         for node in itertools.chain.from_iterable(others)
     )
