@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from rocmfx import _torch, messages
+from rocmfx._torch.inductor import with_rocm_layouts
 from rocmfx.graph import arithmetic
 from rocmfx.graph.capture import Captured, source_line
 from rocmfx.graph.choice import Choice
@@ -50,6 +51,8 @@ class Pipeline:
     def __init__(self, captured: Captured, options: Options, chooser: Chooser, dump: Dump) -> None:
         self.captured, self.options, self.chooser, self.dump = captured, options, chooser, dump
         self.budget = Budget(options.max_packed_bytes, is_dry_run=chooser.dry_run is not None)
+        if _is_for_absent_amd(captured, options, chooser):  # the passes then see ROCm's defaults
+            self.options = replace(options, inductor=with_rocm_layouts(options.inductor or {}))
         self.applied: list[Choice] = []
 
     def run(self) -> Report:
@@ -147,6 +150,13 @@ class Pipeline:
                 rewriter.apply(site, choice)
                 self.applied.append(choice)
             rewriter.finish()
+
+
+def _is_for_absent_amd(captured: Captured, options: Options, chooser: Chooser) -> bool:
+    """Whether decisions are made for an AMD target by `explain` or `emulate`."""
+    is_on_gpu = any(getattr(x, "is_cuda", False) for x in captured.inputs.values())
+    target = chooser.dry_run or (None if is_on_gpu else options.emulate)
+    return target is not None and target.vendor == "amd"
 
 
 def _decisions(pass_name: str, finding: _Finding) -> list[Decision]:

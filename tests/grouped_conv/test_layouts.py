@@ -2,6 +2,8 @@
 
 import copy
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,8 +11,18 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
+import rocmfx
 from rocmfx import strided
+from rocmfx.kernels.grouped_conv.triton_kernel import DepthwiseConv
 from tests.support import applied, assert_as_accurate, check, compiled, normal
+
+
+@pytest.fixture(autouse=True)
+def _forgetting_the_choice():
+    """Undoing a patch sets the old value again, which would count as the user's choice."""
+    yield
+    del torch._inductor.config.layout_optimization
+    torch._inductor.config._config["layout_optimization"].hide = False
 
 
 def test_relayout_copies_only_what_is_not_in_that_order():
@@ -55,3 +67,51 @@ def test_results_keep_eagers_strides_when_inductor_drops_the_copies(dynamic, dev
     args = [normal(*shape, device=device) for shape in shapes]
     check(function, *args, dynamic=dynamic, with_inductor=True)
     assert len(applied("grouped_conv")) == 4
+
+
+def nchw_network():
+    return nn.Sequential(nn.Conv2d(4, 8, 1), nn.Conv2d(8, 8, 3, padding=1, groups=8)).bfloat16()
+
+
+def explained_for(target, **options):
+    with torch.device("meta"):
+        model, x = nchw_network(), torch.empty(64, 4, 64, 64, dtype=torch.bfloat16)
+    return applied("grouped_conv", rocmfx.explain(model, x, target=target, options=options))
+
+
+@pytest.mark.parametrize("target", ["mi300x", "rx7900xtx"])
+def test_an_absent_amd_target_keeps_nchw_as_rocm_does(target):
+    compiled(nchw_network(), with_inductor=True, emulate=None)(normal(1, 4, 8, 8))  # sets nothing
+    assert explained_for(target) == ["triton.planar_conv"]
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="ROCm's default is this machine's")
+def test_an_nvidia_target_runs_channels_last():
+    assert explained_for("h200") == ["triton.depthwise_conv"]
+
+
+def test_emulation_keeps_nchw_too(monkeypatch):
+    seen, apply = [], DepthwiseConv.apply
+    monkeypatch.setattr(DepthwiseConv, "apply", lambda *xs: seen.append(xs[1].x) or apply(*xs))
+    check(nchw_network(), normal(1, 4, 8, 8), emulate="gfx942")
+    assert seen and not any(map(strided.has_channels_last, seen))
+
+
+def test_the_users_own_choice_of_layouts_wins():
+    last = ["triton.depthwise_conv"]
+    assert explained_for("mi300x", inductor={"layout_optimization": True}) == last
+    assert explained_for("h200", inductor={"layout_optimization": False}) == ["triton.planar_conv"]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "os.environ['TORCHINDUCTOR_LAYOUT_OPTIMIZATION'] = '1'",
+        "import torch._inductor.config as config; config.layout_optimization = True",
+    ],
+)
+def test_a_choice_made_for_the_whole_process_wins(choice):
+    code = f"""import os; {choice}
+from rocmfx._torch import inductor
+assert inductor.chooses_channels_last(inductor.with_rocm_layouts({{}}))"""
+    subprocess.run([sys.executable, "-c", code], check=True)
