@@ -1,4 +1,4 @@
-"""Print the table in docs/amd.md: what is known of each kernel on each target."""
+"""Print the table in docs/amd.md: the strongest evidence for each kernel on each target."""
 
 import torch
 
@@ -31,9 +31,7 @@ def evidence(kernel, target):
         return "ran"
     if kernel.provider == "aten":
         return "PyTorch"
-    return "source, compiled" + (
-        ", emulated" if target.name in EMULATED.get(kernel.name, ()) else ""
-    )
+    return "emulated" if target.name in EMULATED.get(kernel.name, ()) else "compiled"
 
 
 print("| Kernel |", *(f"{target.name} |" for target in TARGETS))
