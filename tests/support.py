@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rocmfx
 from rocmfx import accuracy, strided, targets
-from rocmfx.kernels.base import why_no_gluon
+from rocmfx.kernels.base import why_no_gluon, why_not_gpu
 
 GLUON_TARGETS = ("gfx942", "gfx950", "gfx1250")
 RDNA_TARGETS = ("gfx1100", "gfx1151", "gfx1201")
@@ -25,6 +25,11 @@ def skip_if_triton_is_too_old(reason):
 needs_gluon = pytest.mark.skipif(why_no_gluon() is not None, reason=why_no_gluon() or "")
 
 
+def gluon_or(name, otherwise):
+    """The Gluon kernel that a test expects, or the one that serves where Triton is too old."""
+    return otherwise if why_no_gluon() else name
+
+
 def compiled(function, *, dynamic=False, fullgraph=False, with_inductor=False, **options):
     """`function` under rocmfx: forced, strict and emulating gfx942, unless `options` say otherwise.
 
@@ -33,6 +38,8 @@ def compiled(function, *, dynamic=False, fullgraph=False, with_inductor=False, *
     from rocmfx.backend import Backend
 
     options = {"emulate": "gfx942", "select": "force", "strict": True} | options
+    if options["emulate"] == "gfx1250":  # which Triton 3.5 does not know
+        skip_if_triton_is_too_old(why_not_gpu(targets.named("gfx1250")))
     backend = "rocmfx" if with_inductor else Backend(lambda graph, inputs, settings: graph.forward)
     return torch.compile(
         function, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options

@@ -18,12 +18,13 @@ from rocmfx.kernels.attention.examples import random_problem as random_attention
 from rocmfx.kernels.attention.gluon_kernel import GluonAttention
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.attention.triton_kernel import TritonAttention
+from rocmfx.kernels.base import why_not_gpu
 from rocmfx.kernels.linear.examples import random_linear
 from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
 from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems.grouped_conv import GroupedConv
-from tests.support import RDNA_TARGETS
+from tests.support import RDNA_TARGETS, skip_if_triton_is_too_old
 
 ROOT = Path(__file__).parents[1]
 AMD = [name for name, target in targets.TARGETS.items() if target.vendor == "amd"]
@@ -80,6 +81,7 @@ def test_each_kernels_source_runs_on_the_cpu(target, monkeypatch):
         for x in examples(*arguments):
             yield replace(x, x=x.x[:1]) if isinstance(x, GroupedConv) else x
 
+    skip_if_triton_is_too_old(why_not_gpu(targets.named(target)))
     monkeypatch.setattr(verify, "legal_examples", with_one_image)
     names = {kernel.name for kernel, _, _ in gate.cases(targets.named(target), True)}
     assert all(

@@ -10,7 +10,10 @@ from torch import nn
 
 from rocmfx import targets
 from rocmfx.kernels.base import why_no_matrix_product
-from tests.support import OUR_PROVIDERS, applied, check, compiled, normal, refused
+from tests.support import OUR_PROVIDERS, applied, check, compiled, gluon_or, normal, refused
+
+FLASH = gluon_or("gluon.attention", "triton.attention")
+PAGED = gluon_or("gluon.paged_attention", "triton.attention")
 
 sdpa, INF = F.scaled_dot_product_attention, math.inf
 B, H, L, S, D = 2, 4, 24, 40, 32
@@ -26,7 +29,7 @@ def operands(kv_heads=H):
 
 def taken(function, *args, **options):
     check(function, *args, providers=OUR_PROVIDERS, **options)
-    assert applied("attention") == ["gluon.attention"], refused("attention")
+    assert applied("attention") == [FLASH], refused("attention")
 
 
 def folded(q, k, v, bias, mask):
@@ -136,7 +139,7 @@ def test_one_graph_serves_every_length(name):
         q, k, v = (normal(3, n, H, D).transpose(1, 2) for n in (length, keys, keys))
         extras = normal(1, H, length, keys), torch.rand(3, 1, length, keys) < 0.7
         check(SPELLINGS[name], q, k, v, *extras, run=run)
-    assert applied("attention") == ["gluon.attention"]
+    assert applied("attention") == [FLASH]
 
 
 def test_folded_heads_with_symbolic_sizes():
@@ -152,7 +155,7 @@ def test_folded_heads_with_symbolic_sizes():
     for batch, length in ((2, 23), (3, 50)):
         q, k, v = (normal(batch, length, H, D).transpose(1, 2) for _ in "qkv")
         check(attend, q, k, v, normal(batch, 1, length, length), run=run)
-    assert applied("attention") == ["gluon.attention"]
+    assert applied("attention") == [FLASH]
 
 
 def expanded(x):
@@ -220,7 +223,7 @@ def test_gathered_pages_are_read_in_place(target, page, problems):
     caches = normal(9, page, 2, D), normal(9, page, 2, D)
     lengths = torch.tensor([5 * page - 3, page + 1])
     check(attend, normal(B, H, 1, D), *caches, table, lengths, emulate=target)
-    assert applied("attention") == ["gluon.paged_attention"]
+    assert applied("attention") == [PAGED]
     assert problems[-1].k.shape == (9, 2, page, D)
 
 
@@ -236,7 +239,7 @@ def test_pages_with_heads_outermost_that_the_graph_writes_to(batch, kv_heads):
     caches = [normal(7, kv_heads, 32, D) for _ in "kv"]
     table = torch.randperm(7, dtype=torch.int32)[: 3 * batch].view(batch, 3)
     check(step, normal(batch, H, 2, D), normal(batch, kv_heads, D), *caches, table)
-    assert applied("attention") == ["gluon.paged_attention"]
+    assert applied("attention") == [PAGED]
 
 
 def test_layers_share_one_summary(launches):
@@ -330,4 +333,4 @@ def test_inductor_compiles_the_rewritten_graph():
 
     q, k, v = (normal(1, n, 2, D).transpose(1, 2) for n in (L, 200, 200))
     check(both, q, k, v, torch.arange(200)[None] < 70, with_inductor=True, providers=OUR_PROVIDERS)
-    assert applied("attention") == ["gluon.attention"] * 2
+    assert applied("attention") == [FLASH] * 2

@@ -14,11 +14,12 @@ from torchao.quantization.quantize_.common import KernelPreference
 
 import rocmfx
 from tests.mxfp4.support import BF16, Block, assert_rounded_once, random, rounded, values_of
-from tests.support import applied, assert_as_accurate, compiled, refused
+from tests.support import applied, assert_as_accurate, compiled, gluon_or, refused
 
 FP4 = torch.float4_e2m1fn_x2
+FEW_ROWS = gluon_or("gluon.linear_4bit_direct", "triton.linear_4bit")
 W4A4_KERNELS = {
-    "gfx942": "gluon.linear_4bit_direct",
+    "gfx942": FEW_ROWS,
     "gfx950": "triton.linear_w4a4",
     "gfx1250": "triton.linear_w4a4",
 }
@@ -84,7 +85,7 @@ def test_explain_sees_both_libraries():
     layers = by_torchao(nn.Sequential(nn.Linear(64, 64, dtype=BF16))), by_bitsandbytes(64, 64)[0]
     layers[1](x := random(3, 64))
     report = rocmfx.explain(nn.Sequential(*layers), x, target="mi355x", options={"select": "force"})
-    assert applied("linear_4bit", report) == ["aiter.gemm_afp4wfp4", "gluon.linear_4bit_direct"]
+    assert applied("linear_4bit", report) == ["aiter.gemm_afp4wfp4", FEW_ROWS]
 
 
 def test_a_transposed_mx_weight():
@@ -155,7 +156,7 @@ def test_bitsandbytes_with_other_storage_through_inductor():
     x = random(5, 192)
     eager = layer(x)
     assert_rounded_once(compiled(layer, with_inductor=True)(x), eager, roundings=2)
-    assert applied("linear_4bit") == ["gluon.linear_4bit_direct"]
+    assert applied("linear_4bit") == [FEW_ROWS]
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_linear_on_dequantize_mxfp4(spell, w4a4):
     x, weight = random(2, 3, 96), rocmfx.quantize_mxfp4(random(40, 96))
     truth = (rounded(x) if w4a4 else x.double()) @ values_of(*weight).T
     assert_as_accurate(compiled(layer, emulate="gfx950")(x, *weight), layer(x, *weight), truth)
-    assert applied("linear_4bit") == ["triton.linear_w4a4" if w4a4 else "gluon.linear_4bit_direct"]
+    assert applied("linear_4bit") == ["triton.linear_w4a4" if w4a4 else FEW_ROWS]
 
 
 def test_blocks_along_n_are_left_alone():

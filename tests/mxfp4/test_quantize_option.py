@@ -10,7 +10,7 @@ from torch import nn
 
 from rocmfx import _triton, accuracy
 from tests.mxfp4.support import BF16, Block, assert_rounded_once, random, rounded
-from tests.support import OUR_PROVIDERS, applied, compiled, refused
+from tests.support import OUR_PROVIDERS, applied, compiled, needs_gluon, refused
 
 
 def _quantised(layer, x, scheme):
@@ -102,6 +102,7 @@ def test_quantize_leaves_other_layers_alone(k, dtype, reason):
     assert reason in refused("linear_4bit")[0]
 
 
+@needs_gluon
 def test_one_compile_hands_long_calls_to_the_triton_kernel(monkeypatch):
     launched, launch = [], _triton.launch
     monkeypatch.setattr(

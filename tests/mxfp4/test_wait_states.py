@@ -14,6 +14,7 @@ from rocmfx import _triton, targets
 from rocmfx.kernels.linear_4bit.direct_kernel import DirectLinear4bit
 from rocmfx.kernels.linear_4bit.examples import examples
 from rocmfx.kernels.linear_4bit.triton_kernel import TritonLinear4bit
+from tests.support import skip_if_triton_is_too_old
 
 
 class Instruction(NamedTuple):
@@ -79,6 +80,7 @@ def test_an_overwritten_accumulator_is_found(nop, count):
 def test_decoding_keeps_clear_of_mfmas_in_flight(kernel, name, example, decoder):
     target = targets.named(name)
     problem = list(examples(torch.device("meta")))[example]
+    skip_if_triton_is_too_old(kernel.refusal(problem, target))
     with _triton.cross_compiling(target) as compiled:
         kernel.apply(
             problem, kernel.pack(problem, target), target, kernel.tiles(problem, target)[0]
