@@ -39,26 +39,28 @@ class Call(NamedTuple):
     ) -> None:
         """Launch a workgroup for each tile and split of K. `constants` are the kernel's own."""
         m, n, k = self.sizes
-        with splitting.into(self.out, self.bias, SPLITS, target) as (out, bias):
-            _triton.launch(
-                kernel,
-                (-(-m // BM) * -(-n // BN), SPLITS),
-                self.x,
-                words=self.words,
-                scales=self.scales,
-                nested=self.nested,
-                out=out,
-                bias=bias,
-                rows=m,
-                N=n,
-                K=k,
-                FORMAT=self.format,
-                BM=BM,
-                BN=BN,
-                SPLITS=SPLITS,
-                **constants,
-                **overlap.options(target),
-            )
+        shares = splitting.shares_for(self.out, SPLITS)
+        _triton.launch(
+            kernel,
+            (-(-m // BM) * -(-n // BN), SPLITS),
+            self.x,
+            words=self.words,
+            scales=self.scales,
+            nested=self.nested,
+            out=shares,
+            bias=self.bias if SPLITS == 1 else None,
+            rows=m,
+            N=n,
+            K=k,
+            FORMAT=self.format,
+            BM=BM,
+            BN=BN,
+            SPLITS=SPLITS,
+            **constants,
+            **overlap.options(target),
+        )
+        if SPLITS > 1:
+            splitting.add_up(shares, self.bias, self.out, target)
 
 
 def _allocate(x: Tensor, weight: list[Tensor], dtype: torch.dtype, *rest: Any) -> Tensor:

@@ -88,29 +88,31 @@ def _run(
     out = _allocate(x, x_scales, w, w_scales, swizzled, bias, dtype)
     (m, n), k, gpu = out.shape, x.shape[1] * 2, targets.of_key(target)
     bm, bn, bk, warps, stages, splits = tile or tiles.for_scaled(m, n, k, gpu)[0]
-    with splitting.into(out, bias, splits, gpu) as (sums, sums_bias):
-        _triton.launch(
-            linear_w4a4_kernel,
-            (-(-m // bm) * -(-n // bn), splits),
-            x,
-            x_scales=x_scales,
-            w=w,
-            w_scales=w_scales,
-            out=sums,
-            bias=sums_bias,
-            rows=m,
-            N=n,
-            K=k,
-            SWIZZLED=swizzled,
-            BM=bm,
-            BN=bn,
-            BK=bk,
-            SPLITS=splits,
-            CHIPLETS=gpu.chiplets,
-            num_warps=warps,
-            num_stages=stages,
-            matrix_instr_nonkdim=16 if bm < 128 else 32,
-        )
+    shares = splitting.shares_for(out, splits)
+    _triton.launch(
+        linear_w4a4_kernel,
+        (-(-m // bm) * -(-n // bn), splits),
+        x,
+        x_scales=x_scales,
+        w=w,
+        w_scales=w_scales,
+        out=shares,
+        bias=bias if splits == 1 else None,
+        rows=m,
+        N=n,
+        K=k,
+        SWIZZLED=swizzled,
+        BM=bm,
+        BN=bn,
+        BK=bk,
+        SPLITS=splits,
+        CHIPLETS=gpu.chiplets,
+        num_warps=warps,
+        num_stages=stages,
+        matrix_instr_nonkdim=16 if bm < 128 else 32,
+    )
+    if splits > 1:
+        splitting.add_up(shares, bias, out, gpu)
     return out
 
 

@@ -4,9 +4,6 @@ Each writes its share in fp32, and a second kernel adds the shares in a fixed or
 inputs give equal bits.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -52,16 +49,12 @@ def linear_4bit_sum(
     tl.store(out + at, total, at < size)
 
 
-@contextlib.contextmanager
-def into(
-    out: Tensor, bias: Tensor | None, splits: int, target: Target
-) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """The `out` and `bias` to give `store`. On leaving, the real `out` holds the sum."""
-    if splits == 1:
-        yield out, bias
-        return
-    shares = out.new_empty((splits, *out.shape), dtype=torch.float32)
-    yield shares, None
+def shares_for(out: Tensor, splits: int) -> Tensor:
+    """Where `store` writes. That is `out` itself unless K is split, and then `add_up` follows."""
+    return out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
+
+
+def add_up(shares: Tensor, bias: Tensor | None, out: Tensor, target: Target) -> None:
     size = out.numel()
     _triton.launch(
         linear_4bit_sum,
@@ -71,7 +64,7 @@ def into(
         out=out,
         size=size,
         width=out.shape[1],
-        SPLITS=splits,
+        SPLITS=shares.shape[0],
         BLOCK=_BLOCK,
         **overlap.options(target),
     )
