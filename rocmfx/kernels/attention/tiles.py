@@ -79,7 +79,7 @@ GLUON: dict[str, Table] = {
     },
     "rdna3": {
         64: (Tile(128, 64 if _IS_NEW else 32, 8, 1), Tile(16, 64, 4, 1)),
-        128: (Tile(128, 32, 8, 1), Tile(16, 32, 4, 1)),
+        128: (Tile(128, 32, 8, 1), Tile(16, 32, 8, 1)),
         256: (Tile(64 if _IS_NEW else 32, 16, 8, 1), Tile(16, 32 if _IS_NEW else 16, 8, 1)),
     },
     "rdna4": {
@@ -109,7 +109,9 @@ def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
     many, few = tables.get(target.family, _PORTABLE)[width]
     if not rules.is_decoding(problem):
         if target.is_rdna and rules.term_bytes(problem):
-            return many if rules.has_aligned_terms(problem) else _with_fewer_scores(many, width)
+            is_full = target.family == "rdna3" and many.keys == 64
+            if is_full or not rules.has_aligned_terms(problem):
+                return _with_fewer_scores(many, width)
         needs_room = tables is TRITON and target.vendor == "amd" and problem.terms
         return _with_room(many, problem, target) if needs_room else many
     rows = problem.q.shape[2] * rules.heads_per_tile(problem)
@@ -117,7 +119,7 @@ def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
 
 
 def _with_fewer_scores(tile: Tile, width: int) -> Tile:
-    """For RDNA, whose registers overflow when unaligned terms need an address for each score."""
+    """The tile, changed to leave RDNA registers for masks and biases, unaligned ones above all."""
     return tile._replace(keys=max(tile.keys // 2, 16), warps=8 if width == 256 else tile.warps)
 
 

@@ -16,7 +16,7 @@ from rocmfx.targets import Target
 
 
 def _sweep() -> Iterator[tuple[Hashable, GroupedConv]]:
-    filters = (7, 7), (5, 5), (3, 3), (1, 1), (1, 49), (1, 31), (1, 9), (1, 4)
+    filters = (7, 7), (5, 5), (3, 3), (1, 1), (1, 49), (1, 31), (1, 9), (1, 4), (1, 2)
     kinds = (64, 8), (32, 8), (16, 16), (16, 2), (16, 1), (1, 128), (1, 63)  # width, groups
     for taps, (width, groups), stride, last, side in product(
         filters, kinds, (2, 1), (True, False), (56, 32, 1)
