@@ -80,7 +80,7 @@ GLUON: dict[str, Table] = {
     "rdna3": {
         64: (Tile(128, 64 if _IS_NEW else 32, 8, 1), Tile(16, 64, 4, 1)),
         128: (Tile(128, 32, 8, 1), Tile(16, 32, 8, 1)),
-        256: (Tile(64 if _IS_NEW else 32, 16, 8, 1), Tile(16, 32 if _IS_NEW else 16, 8, 1)),
+        256: (Tile(64 if _IS_NEW else 32, 16, 8, 1), Tile(16, 16, 4, 1)),
     },
     "rdna4": {
         64: (Tile(128, 64, 8, 1), Tile(16, 64, 4, 1)),

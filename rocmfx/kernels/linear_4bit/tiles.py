@@ -70,7 +70,7 @@ _DECODING = {
     "rdna3": {
         16: [DotTile(16, 64, 64, 4, 2), DotTile(16, 64, 64, 4, 1)],
         64: [DotTile(64, 64, 64, 4, 2), DotTile(64, 64, 64, 4, 1)],
-        128: [DotTile(128, 128 if _IS_NEW else 64, 64, 8, 2)],
+        128: [DotTile(128, 64, 64, 8, 2)],
     },
     "rdna4": {
         16: [DotTile(16, 64, 128, 4, 1)],
