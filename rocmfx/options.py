@@ -172,6 +172,7 @@ class Options:
     strict: bool = _option(False, _flag)
     mode: str | None = _option(None, _optional(_one_of(MODES)))
     inductor: Mapping[str, Any] | None = _option(None, _optional(_inductor))
+    experts: bool = _option(True, _flag)
 
 
 def covers(glob: str, module: str) -> bool:

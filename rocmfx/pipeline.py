@@ -175,9 +175,11 @@ def _decisions(pass_name: str, finding: _Finding) -> list[Decision]:
             flops=sum(map(arithmetic.flops, worked)),
         )
         if site and isinstance(choice, Choice):
+            note = site.match.note if choice.kernel else ""
             decision = replace(
                 decision,
                 applied=choice.kernel is not None,
+                reason=f"{choice.reason}; {note}" if note else choice.reason,
                 kernel=choice.kernel.name if choice.kernel else None,
                 problem=summary(site.problem),
                 target=choice.target.name,

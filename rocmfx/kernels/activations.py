@@ -12,6 +12,7 @@ REFERENCES: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": torch.relu,
     "relu6": F.relu6,
+    "relu_squared": lambda x: torch.relu(x).square(),
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
@@ -25,6 +26,8 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0.0, x)
     elif NAME == "relu6":
         x = tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))
+    elif NAME == "relu_squared":
+        x = tl.where(x < 0, 0.0, x * x)
     elif NAME == "silu":
         x = x / (1 + tl.exp(-x))
     elif NAME == "gelu":

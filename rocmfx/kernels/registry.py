@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from rocmfx.kernels import attention, grouped_conv, linear, linear_4bit, mxfp4_quant
+from rocmfx.kernels import attention, experts, grouped_conv, linear, linear_4bit, mxfp4_quant
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
 
 OPERATIONS: list[Operation[Any]] = [
     attention.OPERATION,
+    experts.OPERATION,
+    experts.ROUTED_LINEAR,
     grouped_conv.OPERATION,
     linear.OPERATION,
     linear_4bit.OPERATION,

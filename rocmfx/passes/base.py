@@ -45,6 +45,8 @@ class Match:
     """The user asked for different arithmetic, so the original is not an alternative."""
     channels_last: bool = False
     """Inductor will hold the first input and the outputs channels last, unlike the trace."""
+    note: str = ""
+    """What a report adds to the reason if a kernel takes it, such as why no more was matched."""
 
 
 @dataclass(frozen=True)

@@ -36,16 +36,8 @@ def _bitsandbytes_op(name: str) -> Any:
     return getattr(getattr(torch.ops.bitsandbytes, name, None), "default", None)
 
 
-class _Anchors(Collection[Any]):
-    def __iter__(self) -> Iterator[Any]:
-        yield from linear.ANCHORS
-        yield from filter(None, map(_bitsandbytes_op, ("gemm_4bit", "gemv_4bit")))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __contains__(self, op: object) -> bool:
-        return any(op is each for each in self)
+def _anchors() -> Collection[Any]:
+    return *linear.ANCHORS, *filter(None, map(_bitsandbytes_op, ("gemm_4bit", "gemv_4bit")))
 
 
 def recognise(node: Node, options: Options) -> Iterator[Match]:
@@ -261,4 +253,4 @@ def _code_book(name: str) -> tuple[float, ...]:
         return tuple(book.tolist())
 
 
-PASS = Pass("linear_4bit", _Anchors(), recognise)
+PASS = Pass("linear_4bit", nodes.Late(_anchors), recognise)

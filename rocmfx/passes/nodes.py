@@ -1,6 +1,6 @@
 """Small readers of pre-dispatch ATen graphs, shared by the passes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -119,3 +119,19 @@ def is_weight(node: Node) -> bool:
     while _torch.is_view(node):
         node = operand(node)
     return retrace.is_static(node)
+
+
+class Late(Collection[Any]):
+    """Anchors that are listed anew each time, as a library may register its ops at any moment."""
+
+    def __init__(self, ops: Callable[[], Collection[Any]]) -> None:
+        self._ops = ops
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._ops())
+
+    def __len__(self) -> int:
+        return len(self._ops())
+
+    def __contains__(self, op: object) -> bool:
+        return any(op is each for each in self)

@@ -1,10 +1,20 @@
 """The passes, in the order in which they run."""
 
-from rocmfx.passes import attention, grouped_conv, linear, linear_4bit, merge_linears, mxfp4_quant
+from rocmfx.passes import (
+    attention,
+    experts,
+    grouped_conv,
+    linear,
+    linear_4bit,
+    merge_linears,
+    mxfp4_quant,
+)
 from rocmfx.passes.base import Pass
 
 PASSES: list[Pass] = [
-    # linear_4bit comes first: it takes Linear layers from the 16-bit passes, and leaves
+    # Experts come first: others would take an einsum over all of them for one wide layer.
+    experts.PASS,
+    # linear_4bit takes Linear layers from the 16-bit passes, and leaves
     # quantisers behind for mxfp4_quant to fuse.
     linear_4bit.PASS,
     mxfp4_quant.PASS,

@@ -15,6 +15,7 @@ from rocmfx import _torch
 from rocmfx.graph import regions
 from rocmfx.graph.capture import Captured
 from rocmfx.passes import nodes
+from rocmfx.passes.experts.products import grouped_ops
 from rocmfx.passes.nodes import aten
 
 
@@ -44,6 +45,17 @@ def _used_by(node: Node) -> Iterator[tuple[Node, range]]:
         yield index, range(torch.Size(sizes).numel() if axis is None else sizes[axis])
 
 
+def _ends_of(node: Node) -> Node | None:
+    """The offsets of a grouped product whose groups are of rows."""
+    is_grouped = nodes.is_call(node, *grouped_ops()) and nodes.value(node).dim() == 2
+    return nodes.arguments(node)["offs"] if is_grouped else None
+
+
+def _is_partition(ends: Tensor, rows: int) -> bool:
+    """Whether each row is in one group. A grouped product leaves garbage in any other."""
+    return bool(ends[0] >= 0 and ends[-1] == rows and (ends.diff() >= 0).all())
+
+
 def bounds(steps: Sequence[Node]) -> dict[Node, int]:
     """For each integer that `steps` turn into an index, the size of the smallest axis indexed."""
     found, inside = dict[Node, int](), set(steps)
@@ -71,8 +83,9 @@ def run_checked(
     is out of range raises `OutOfRange` before it is used.
     """
     inside, values = set(steps), dict(given)
+    used = (index for step in steps for index, _ in _used_by(step))
     needed = regions.ancestors(
-        [*wanted, *(index for step in steps for index, _ in _used_by(step))],
+        [*wanted, *used, *filter(None, map(_ends_of, steps))],
         lambda node: node in inside or node in given,
         lambda node: [
             *(node.all_input_nodes if node in inside else ()),
@@ -89,6 +102,8 @@ def run_checked(
                 int(x) in allowed for x in values[index].aminmax()
             ):
                 raise OutOfRange
+        if (ends := _ends_of(step)) and not _is_partition(values[ends], nodes.shape(step)[0]):
+            raise OutOfRange
         if step in needed and step.op == "get_attr":
             values[step] = getattr(captured.module, str(step.target))
         elif step in needed:

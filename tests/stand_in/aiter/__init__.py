@@ -9,6 +9,7 @@ import logging
 import torch._dynamo
 
 from aiter import jit
+from aiter.fused_moe import ActivationType
 from aiter.jit import calls
 from aiter.ops.gemm import gemm_a16w16_asm, hipb_create_extension, hipb_findallsols, hipb_mm
 from aiter.ops.mha import flash_attn_func

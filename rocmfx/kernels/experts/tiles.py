@@ -1,0 +1,73 @@
+"""Tile sizes for the routed product, by how many rows an expert gets and how its weight lies.
+
+Those for AMD were chosen by their machine code: 128-bit loads, no spills, and room for two waves
+a SIMD. Those for NVIDIA follow the dense GEMM's, and have not been tuned.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from rocmfx.problems.experts import Bank
+from rocmfx.targets import Target
+
+Layout = Literal["nk", "kn", "mxfp4"]
+"""Whether neighbours in memory lie along K or along N, or are 4-bit codes."""
+
+_MOST_UNSORTED = 32  # slots
+
+
+class Tile(NamedTuple):
+    rows: int
+    """Slots of one expert. 1 takes no sort and the vector unit, and from 16 the matrix unit."""
+    outputs: int
+    """Of the gate and of up together."""
+    step: int
+    """The stretch of K that one turn of the loop reads."""
+    warps: int
+    stages: int
+
+
+# For each number of rows, the other columns of `Tile`. The first is the default.
+Table = dict[int, list[tuple[int, int, int, int]]]
+
+_HOPPER: Table = {
+    16: [(128, 128, 4, 4), (128, 64, 4, 5)],
+    64: [(128, 64, 4, 4), (256, 64, 8, 4)],
+    128: [(256, 64, 8, 4), (128, 64, 8, 4)],
+}
+_PORTABLE: Table = {16: [(64, 64, 4, 3)], 64: [(128, 64, 4, 2)], 128: [(128, 32, 8, 3)]}
+_CDNA: Table = {16: [(64, 128, 4, 2)], 64: [(128, 64, 4, 2)], 128: [(128, 64, 4, 2)]}
+_RDNA: Table = {16: [(64, 64, 4, 1)], 64: [(64, 32, 4, 1)], 128: [(64, 32, 8, 1)]}
+_FOUR_BITS: Table = {16: [(128, 128, 4, 1)], 64: [(128, 128, 4, 1)], 128: [(128, 128, 8, 1)]}
+_FOUR_BITS_WMMA: Table = {16: [(64, 64, 4, 1)], 64: [(64, 64, 8, 1)], 128: [(32, 64, 8, 1)]}
+_ONE_ROW: dict[Layout, list[tuple[int, int, int, int]]] = {
+    "nk": [(8, 512, 4, 1), (4, 1024, 4, 1)],
+    "kn": [(64, 128, 4, 1), (32, 256, 4, 1)],
+    "mxfp4": [(8, 512, 1, 1)],
+}
+
+
+def layout_of(banks: Sequence[Bank]) -> Layout:
+    if any(bank.is_4bit for bank in banks):
+        return "mxfp4"
+    return "nk" if banks[0].weight.stride(2) == 1 else "kn"
+
+
+def tiles(slots: int, experts: int, layout: Layout, target: Target, has_ids: bool) -> list[Tile]:
+    """Without ids, the slots come sorted, and there are no tiles of one row."""
+    each = slots / experts
+    rows = 16 if each <= 16 else 64 if each <= 96 else 128
+    found = [Tile(rows, *sizes) for sizes in _table(layout, target)[rows]]
+    if not has_ids or slots > _MOST_UNSORTED:
+        return found
+    unsorted = [Tile(1, *sizes) for sizes in _ONE_ROW[layout]]
+    # Unsorted, an expert is read once for each of its slots.
+    return unsorted + found if each <= 0.5 else found + unsorted[:1]
+
+
+def _table(layout: Layout, target: Target) -> Table:
+    if layout == "mxfp4":
+        return _FOUR_BITS_WMMA if target.matrix_unit == "wmma" else _FOUR_BITS
+    if target.matrix_unit in ("wmma", "mfma"):
+        return _RDNA if target.matrix_unit == "wmma" else _CDNA
+    return _HOPPER if target.warpgroups else _PORTABLE

@@ -1,0 +1,117 @@
+"""Our kernels for experts: which problems they take, and how they are called. See `product.py`."""
+
+from collections.abc import Sequence
+
+from rocmfx import _torch
+from rocmfx.kernels import base
+from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.experts import launching
+from rocmfx.kernels.experts.product import WIDEST_STRIDE
+from rocmfx.kernels.experts.tiles import layout_of, tiles
+from rocmfx.problems.experts import Bank, Experts, RoutedLinear
+from rocmfx.problems.linear_4bit import OUR_SCALE_MODE
+from rocmfx.problems.mxfp4_quant import QUANTIZE
+from rocmfx.targets import Target
+
+_MOST_EXPERTS = 4095  # each workgroup looks through them all
+_MOST_CHOICES = 64  # the sum over them is unrolled
+_MOST_SLOTS = 2**24
+
+
+class TritonExperts(Kernel[Experts]):
+    name = "triton.experts"
+    uses_matrix_unit = True
+
+    def refusal(self, problem: Experts, target: Target) -> str | None:
+        if (k := problem.ids.shape[1]) > _MOST_CHOICES:
+            return f"each token has {k} experts, which is over {_MOST_CHOICES}"
+        reason = base.why_not_half(problem.x.dtype)
+        return reason or _why_not(problem.banks, problem.ids.numel(), target)
+
+    def tiles(self, problem: Experts, target: Target) -> Sequence[Tile]:
+        experts = problem.down.sizes[0]
+        return tiles(problem.ids.numel(), experts, layout_of(problem.banks), target, True)
+
+    def pack(self, problem: Experts, target: Target) -> Tensors:
+        return _quantised(problem.banks)
+
+    def apply(self, problem: Experts, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        total = launching.experts(
+            problem.x,
+            ids=problem.live_ids(),
+            shares=problem.shares,
+            banks=launching.flat_banks(_with_packs(problem.banks, packs)),
+            is_wide=problem.is_result_wide,
+            activation=problem.gating.activation,
+            numbers=launching.gating_numbers(problem.gating),
+            interleaved=problem.gating.interleaved,
+            wraps=problem.wraps,
+            shares_scale_input=problem.shares_scale_input,
+            target=target.key,
+            tile=tile,
+        )
+        return (total,)
+
+
+class TritonRoutedLinear(Kernel[RoutedLinear]):
+    name = "triton.routed_linear"
+    uses_matrix_unit = True
+
+    def refusal(self, problem: RoutedLinear, target: Target) -> str | None:
+        return base.why_not_half(problem.x.dtype) or _why_not([problem.bank], problem.slots, target)
+
+    def why_not_by_default(self, problem: RoutedLinear, target: Target) -> str | None:
+        if problem.ends is not None and target.warpgroups and not problem.bank.is_4bit:
+            return f"PyTorch has a grouped GEMM of its own for {target.name}"
+        return None
+
+    def tiles(self, problem: RoutedLinear, target: Target) -> Sequence[Tile]:
+        layout, has_ids = layout_of([problem.bank]), problem.ids is not None
+        return tiles(problem.slots, problem.bank.sizes[0], layout, target, has_ids)
+
+    def pack(self, problem: RoutedLinear, target: Target) -> Tensors:
+        return _quantised([problem.bank])
+
+    def apply(self, problem: RoutedLinear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        rows = launching.routed_linear(
+            problem.x,
+            bank=launching.flat_banks(_with_packs([problem.bank], packs)),
+            ids=problem.ids,
+            ends=problem.ends,
+            target=target.key,
+            tile=tile,
+        )
+        return (rows,)
+
+
+def _why_not(banks: Sequence[Bank], slots: int, target: Target) -> str | None:
+    if reason := base.why_not_gpu(target) or base.why_no_matrix_product(target):
+        return reason
+    if (experts := banks[0].sizes[0]) > _MOST_EXPERTS:
+        return f"there are {experts} experts, which is over {_MOST_EXPERTS}"
+    if _torch.surely(slots > _MOST_SLOTS):
+        return f"it has over {_MOST_SLOTS} rows, too many for one grid: split the batch"
+    return next(filter(None, map(_why_unreadable, banks)), None)
+
+
+def _why_unreadable(bank: Bank) -> str | None:
+    if 0 in bank.sizes:
+        return f"a weight is empty: its shape is {list(bank.sizes)}"
+    strides = bank.weight.stride()
+    if bank.scales is not None and (strides[2] != 1 or strides[0] % 16 or strides[1] % 16):
+        return f"the strides of the codes, {strides}, are not multiples of 16 and then 1"
+    for tensor in (bank.weight, bank.scales):
+        if tensor is not None and max(tensor.stride()[1:]) > WIDEST_STRIDE:
+            return f"inside one expert, the strides {tensor.stride()[1:]} are over {WIDEST_STRIDE}"
+    return None
+
+
+def _quantised(banks: Sequence[Bank]) -> Tensors:
+    """The codes and scales of each bank that `quantize` asks for. All others are read in place."""
+    wanted = (bank.weight for bank in banks if bank.is_to_quantise)
+    return tuple(x.contiguous() for w in wanted for x in QUANTIZE(w, OUR_SCALE_MODE, False, False))
+
+
+def _with_packs(banks: Sequence[Bank], packs: Tensors) -> list[Bank]:
+    packed = iter(packs)
+    return [Bank(next(packed), next(packed), x.bias) if x.is_to_quantise else x for x in banks]
