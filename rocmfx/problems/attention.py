@@ -34,7 +34,8 @@ class Attention(Problem):
     """`softmax(scores) @ v`, of shape [B, H, Sq, Dv].
 
     The scores are `scale * factor * q @ k.mT`; then `softcap * tanh(scores / softcap)`; then
-    each term in order; then minus infinity above the diagonal, if `causal`.
+    each term in order; then minus infinity above the diagonal, if `causal`. A row's sink is
+    one more score in its softmax, with no key and no value: it only takes weight from the others.
     """
 
     q: Tensor
@@ -59,6 +60,8 @@ class Attention(Problem):
     """[B, n] page numbers. Then `k` and `v` are [pages, Hk, page size, D], and Sk is n pages."""
     is_fused_already: bool = False
     """The graph calls SDPA, on a K and V that it has not repeated or gathered."""
+    sinks: Tensor | None = None
+    """Of four axes, and broadcasts to [B, H, Sq, 1]. No scale, cap or term acts on it."""
 
     @property
     def n_keys(self) -> int:
@@ -106,6 +109,7 @@ class Attention(Problem):
             k=by_key(self.k),
             v=by_key(self.v),
             factor=by_query(self.factor),
+            sinks=by_query(self.sinks),
             terms=terms,
             causal=False,
             table=None,

@@ -9,7 +9,14 @@ import torch
 
 from rocmfx import accuracy, targets
 from rocmfx.kernels.attention import OPERATION, layouts, summary
-from rocmfx.kernels.attention.examples import additive, hiding, paged, random_problem, visible
+from rocmfx.kernels.attention.examples import (
+    additive,
+    hiding,
+    paged,
+    random_problem,
+    visible,
+    with_sinks,
+)
 from rocmfx.kernels.attention.reference import reference
 from rocmfx.kernels.base import why_no_matrix_product
 from rocmfx.problems.attention import Attention, MaskOp, Term
@@ -132,6 +139,38 @@ def random_case(rng, place):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_problems(place, seed):
     place.check(random_case(random.Random(f"{seed} {place.name} {place.target.name}"), place))
+
+
+def test_a_random_problem_with_sinks(place):
+    rng = random.Random(f"sinks {place.name} {place.target.name}")
+    problem = random_case(rng, place)
+    shape = [rng.choice([1, size]) for size in problem.q.shape[:3]]
+    dtype = rng.choice([problem.q.dtype, torch.float32])
+    sinks = normal(*shape, 2, dtype=dtype, device=place.device)[..., 1:] * 2 + 3
+    place.check(dataclasses.replace(problem, sinks=sinks))
+
+
+@pytest.mark.parametrize("n_queries", [1, 20])
+def test_extreme_sinks_beside_rows_that_are_hidden_throughout(place, n_queries, launches):
+    """The batch holds a window, a row of minus infinity, and a row of the lowest finite value."""
+    if place.device == CPU and place.target.name != "sm_90":
+        pytest.skip("every target adds its sinks by the same steps")
+    lowest = torch.finfo(torch.bfloat16).min
+    term = additive(visible(place.device, 512, [512, 0, 0], window=150)[:, :, -n_queries:])
+    term.tensor[1] = -INF
+    sinks = torch.tensor([5, -INF, 3e38, lowest / 2, 200, INF, math.nan], device=place.device)
+    fields = {"terms": (term,), "sinks": sinks.view(1, 7, 1, 1), "zero_empty_rows": False}
+    problem = random_problem(place.device, 3, (7, 1), (n_queries, 512), 16, **fields)
+    got, (truth,) = place.solve(problem), truth_of(problem)
+    torch.testing.assert_close(got.double(), truth, atol=0.004, rtol=0.008, equal_nan=True)
+    assert got[1, 1].isnan().all() and not got[1:, 0].any() and not got[:, 2].any()
+    assert ("_merge" in launches) == (n_queries == 1) and "_route" in launches
+
+
+def test_a_sink_counts_once_among_split_keys_and_pages(place, launches):
+    problem = with_sinks(random_problem(place.device, 1, (4, 2), (2, 768), 32))
+    place.check(paged(problem, 16))
+    assert "_merge" in launches
 
 
 def test_left_padding_with_the_lowest_finite_value_averages_every_key(place):

@@ -120,9 +120,33 @@ def test_a_pretrained_model_generates_the_greedy_tokens():
     assert_greedy_tokens(model, tokenizer("Once upon a time", return_tensors="pt"), 4)
 
 
+def gpt_oss(layers):
+    sizes = DECODER | {"num_hidden_layers": layers, "num_local_experts": 2, "sliding_window": 6}
+    config = transformers.AutoConfig.for_model("gpt_oss", num_experts_per_tok=2, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for layer in model.model.layers:  # so that the sinks, and attention as a whole, matter
+        layer.self_attn.sinks.normal_(2)
+        layer.self_attn.o_proj.weight.mul_(20)
+    return model.eval().bfloat16()
+
+
+def padded_prompts(length):
+    mask = (torch.arange(length) >= torch.tensor([[0], [4]])).long()
+    return {"input_ids": torch.randint(3, 99, (2, length)), "attention_mask": mask}
+
+
+def test_gpt_oss_with_its_sinks_and_windows(problems):
+    inputs = padded_prompts(40)
+    assert_all_taken(Calling(gpt_oss(2), *inputs), *inputs.values(), count=2)
+    assert {(x.sinks.shape, x.group) for x in problems} == {((1, 4, 1, 1), 2)}
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_gpt_oss_generates(cache):
+    assert_greedy_tokens(gpt_oss(1), padded_prompts(9), 4, cache_implementation=cache)
+
+
 def test_generating_with_a_static_cache_and_left_padding():
     config = transformers.AutoConfig.for_model("llama", **DECODER | {"num_hidden_layers": 1})
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    mask = (torch.arange(9) >= torch.tensor([[0], [4]])).long()
-    inputs = {"input_ids": torch.randint(3, 99, (2, 9)), "attention_mask": mask}
-    assert_greedy_tokens(model.eval().half(), inputs, 4, cache_implementation="static")
+    assert_greedy_tokens(model.eval().half(), padded_prompts(9), 4, cache_implementation="static")

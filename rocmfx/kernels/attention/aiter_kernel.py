@@ -131,6 +131,8 @@ class AiterAttention(aiter_base.AiterKernel[Attention]):
             return reason
         if problem.softcap is not None:
             return "aiter's flash_attn_func has no soft-capping"
+        if problem.sinks is not None:
+            return "aiter may pick an assembly kernel, which would ignore the sinks"
         if problem.factor is not None or (problem.scale is not None and not problem.scale > 0):
             return "aiter takes the scale only as a positive number"
         if problem.table is not None:

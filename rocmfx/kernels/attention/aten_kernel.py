@@ -45,6 +45,8 @@ class Sdpa(Kernel[Attention]):
 def _why_not(problem: Attention) -> str | None:
     if problem.softcap is not None or problem.factor is not None or problem.table is not None:
         return "SDPA takes no soft cap, scale tensor or page table"
+    if problem.sinks is not None:
+        return "SDPA takes no sinks"
     if problem.scale is not None and not problem.scale > 0:
         return "SDPA's kernels need a positive scale"
     if problem.terms and problem.causal:

@@ -57,6 +57,12 @@ def paged(problem: Attention, page: int) -> Attention:
     return dataclasses.replace(problem, k=cache(problem.k), v=cache(problem.v), table=table)
 
 
+def with_sinks(problem: Attention) -> Attention:
+    """The same problem with a sink for each head, high enough to take much of the weight."""
+    sinks = problem.q.new_empty(1, problem.q.shape[1], 1, 1).normal_(math.log(problem.n_keys))
+    return dataclasses.replace(problem, sinks=sinks)
+
+
 def examples(device: torch.device) -> Iterator[Attention]:
     mask = visible(device, 400, [400, 170])
     hidden, low, last = hiding(mask), additive(mask), hiding(mask[:, :, -1:])
@@ -68,3 +74,6 @@ def examples(device: torch.device) -> Iterator[Attention]:
     yield random_problem(device, 2, (8, 2), (1, 1024), 128)
     for page in (16, 128):
         yield paged(random_problem(device, 2, (8, 2), (1, 1024), 128), page)
+    window = additive(visible(device, 512, [512], window=128))
+    yield with_sinks(random_problem(device, 1, (4, 1), (512, 512), 64, terms=(window,)))
+    yield with_sinks(random_problem(device, 2, (16, 2), (1, 1024), 64))

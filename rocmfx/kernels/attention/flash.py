@@ -34,6 +34,7 @@ class Arguments(NamedTuple):
     v: Any
     terms: Any
     factor: Any
+    sinks: Any
     summary: Any
     table: Any
     sizes: tuple[int, ...]  # batch, heads, group, queries, keys, heads that run together
@@ -65,6 +66,7 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         edits: list[int],
         numbers: list[float],
         factor: Tensor | None,
+        sinks: Tensor | None,
         route: Tensor | None,
         table: Tensor | None,
         scale: float | None,
@@ -85,6 +87,7 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
             v=geometry(v),
             out_strides=out.stride(),
             terms=tuple(map(geometry, terms)),
+            sinks=() if sinks is None else (geometry(sinks),),
             edits=tuple(edits),
             numbers=tuple(numbers),
             pages=0 if table is None else table.shape[1],
@@ -107,6 +110,7 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
             v=view(v),
             terms=tuple(map(broadcast_view, terms)),
             factor=broadcast_view(factor),
+            sinks=broadcast_view(sinks),
             summary=summary.summary_view(route, plan.steps),
             table=() if table is None else (table, *table.stride(), k.shape[0]),
             sizes=plan.sizes,
@@ -116,7 +120,7 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         )
         start(plan.grid, arguments, plan.target, plan.tile)
         if shares > 1:
-            merge.merge(written, out, shares, plan.constants)
+            merge.merge(written, out, shares, plan.constants, arguments.sinks)
         return out
 
     return attend
@@ -170,6 +174,7 @@ class Flash(Kernel[Attention]):
             edits=edits,
             numbers=numbers,
             factor=p.factor,
+            sinks=p.sinks,
             route=route,
             table=p.table,
             scale=p.scale,

@@ -7,7 +7,7 @@ from itertools import product
 
 import torch
 
-from rocmfx.kernels.attention.examples import hiding, paged, random_problem
+from rocmfx.kernels.attention.examples import hiding, paged, random_problem, with_sinks
 from rocmfx.kernels.base import Tile
 from rocmfx.kernels.gate_rules import META, GateRules, any_size, meta_tensor
 from rocmfx.problems.attention import Attention, MaskOp, Term
@@ -28,6 +28,9 @@ def _sweep() -> Iterator[tuple[Hashable, Attention]]:
             yield (size, "padded"), make((queries, 4000), causal=True, terms=(padding,))
             yield (size, "ragged"), make((4001, 4001), causal=True)
         yield (size, "paged"), paged(make((queries, 4096)), 16)
+        yield (size, "sinks"), with_sinks(make((queries, 4000), terms=(bias,)))
+        yield (size, "odd, with sinks"), with_sinks(make((queries, 4001), terms=(odd,)))
+        yield (size, "paged, with sinks"), with_sinks(paged(make((queries, 4096)), 16))
 
 
 def _why_narrow(function: str, problem: Attention, tile: Tile, target: Target) -> str | None:

@@ -186,6 +186,7 @@ def _attention(
     v: gl.tuple,
     terms: gl.tuple,
     factor: gl.tuple,
+    sinks: gl.tuple,
     summary: gl.tuple,
     table: gl.tuple,
     sizes: gl.tuple,
@@ -235,7 +236,7 @@ def _attention(
     if not S.split:
         out = steps.aligned(out, S)
     column = gl.arange(0, S.width_v, gl.SliceLayout(0, L.acc))[None, :]
-    steps.store(out, state, place, column, row < n_queries * S.heads_per_tile, S)
+    steps.store(out, state, sinks, place, column, row < n_queries * S.heads_per_tile, S)
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:

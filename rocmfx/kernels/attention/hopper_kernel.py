@@ -169,6 +169,7 @@ def _consume(
     rings: gl.tuple,
     board: gl.shared_memory_descriptor,
     terms: gl.tuple,
+    sinks: gl.tuple,
     summary: gl.tuple,
     sizes: gl.tuple,
     scale: float,
@@ -213,6 +214,8 @@ def _consume(
         acc = hopper.warpgroup_mma(operand, ring.tile(values, turn - 1), acc)
         ring.release(values, turn - 1)
 
+        if len(sinks) > 0:
+            total = steps.with_sink(total, peak, sinks, (batch, head, query), S)
         acc = steps.normalised(acc, _by_row(total, acc)[:, None], S.zero_empty_rows)
         result = gl.convert_layout(acc.to(q.dtype), STORED)
         row = top + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))[:, None]
@@ -233,6 +236,7 @@ def _attention(
     k: gl.tensor,
     v: gl.tensor,
     terms: gl.tuple,
+    sinks: gl.tuple,
     summary: gl.tuple,
     sizes: gl.tuple,
     jobs: int,
@@ -247,8 +251,14 @@ def _attention(
     out = Out, out_strides[0], out_strides[1], out_strides[2]
     gl.warp_specialize(
         [
-            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _UPPER, S)),
-            (_consume, (out, rings, board, terms, summary, sizes, scale, softcap, _LOWER, S)),
+            (
+                _consume,
+                (out, rings, board, terms, sinks, summary, sizes, scale, softcap, _UPPER, S),
+            ),
+            (
+                _consume,
+                (out, rings, board, terms, sinks, summary, sizes, scale, softcap, _LOWER, S),
+            ),
             (_produce, (counter, (q, k, v), rings, board, summary, sizes, jobs, S)),
         ],
         [4, 1],
@@ -289,6 +299,7 @@ def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> N
         k=k,
         v=v,
         terms=a.terms,
+        sinks=a.sinks,
         summary=a.summary,
         sizes=a.sizes,
         jobs=grid[0],

@@ -1,7 +1,8 @@
 """Joining the shares of workgroups that split one row's keys between them.
 
 A share is the unnormalised fp32 result, padded to a power of two, then its maximum score, its
-sum of weights, and two unused numbers that keep the next share aligned.
+sum of weights, and two unused numbers that keep the next share aligned. No share holds the row's
+sink, which is added here so that it counts once.
 """
 
 from typing import Any
@@ -13,6 +14,7 @@ from rocmfx import _triton
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import steps
+from rocmfx.kernels.attention.views import View
 
 MOST_SHARES = 64
 _COLUMNS = 32
@@ -26,6 +28,7 @@ def allocate_shares(out: Tensor, count: int, width: int) -> Tensor:
 def _merge(
     Shares: tl.tensor,
     out: tl.tuple,
+    sinks: tl.tuple,
     heads: int,
     n_queries: int,
     count: int,
@@ -41,15 +44,19 @@ def _merge(
     peak = tl.load(shares + S.width_v, present, steps.LOWEST)
     total = tl.load(shares + S.width_v + 1, present, 0.0)
     acc = tl.load(shares[:, None] + column, present[:, None] & (column < S.size_v), 0.0)
-    weight = steps.decay(peak, tl.max(peak, 0))
+    highest = tl.max(peak, 0)
+    weight = steps.decay(peak, highest)
     acc, total = tl.sum(acc * weight[:, None], 0), tl.sum(total * weight, 0)
     flat = row // n_queries
-    pointers = steps.address(out, flat // heads, flat % heads, row % n_queries, column, S)
+    batch, head, query = flat // heads, flat % heads, row % n_queries
+    pointers = steps.address(out, batch, head, query, column, S)
+    if len(sinks) > 0:
+        total = steps.with_sink(total, highest, sinks, (batch, head, query), S)
     result = steps.normalised(acc, total, S.zero_empty_rows)
     tl.store(pointers, result.to(out[0].dtype.element_ty), column < S.size_v)
 
 
-def merge(shares: Tensor, out: Tensor, count: int, constants: Any) -> None:
+def merge(shares: Tensor, out: Tensor, count: int, constants: Any, sinks: View = ()) -> None:
     """Fill `out` from `count` shares a row. `constants` are those of a `Specialisation`."""
     batch, heads, n_queries, size = out.shape
     _triton.launch(
@@ -57,6 +64,7 @@ def merge(shares: Tensor, out: Tensor, count: int, constants: Any) -> None:
         (batch * heads * n_queries, -(-size // _COLUMNS)),
         shares,
         out=(out, *out.stride()),
+        sinks=sinks,
         heads=heads,
         n_queries=n_queries,
         count=count,

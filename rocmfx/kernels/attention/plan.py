@@ -22,6 +22,7 @@ class Request(NamedTuple):
     v: Geometry
     out_strides: tuple[int, ...]
     terms: tuple[Geometry, ...]
+    sinks: tuple[Geometry, ...]  # one or none
     edits: tuple[int, ...]
     numbers: tuple[float, ...]
     pages: int  # for each sequence, and 0 where K and V are not paged
@@ -64,7 +65,7 @@ def make_plan(request: Request) -> Plan:
         by_row=by_row(request.terms),
         causal=request.causal,
         ragged=n_keys % tile.keys != 0,
-        wide=any(map(is_wide, (q, k, v, out, *request.terms))),
+        wide=any(map(is_wide, (q, k, v, out, *request.terms, *request.sinks))),
         size=size,
         size_v=size_v,
         width=padded(size),

@@ -47,7 +47,9 @@ def _attend(problem: Attention, k: Tensor, v: Tensor, rows: slice) -> Tensor:
     if problem.causal:
         above = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(rows.start + 1)
         scores = scores.masked_fill(above, -math.inf)
+    if problem.sinks is not None:
+        scores = torch.cat([scores, part(problem.sinks).expand(*scores.shape[:3], 1)], -1)
     weights = scores.softmax(-1)
     if problem.zero_empty_rows:
         weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    return by_group(weights.to(v.dtype), v)
+    return by_group(weights[..., : k.shape[2]].to(v.dtype), v)

@@ -255,6 +255,20 @@ def decay(old_peak: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def with_sink(
+    total: tl.tensor, peak: tl.tensor, sinks: tl.tuple, place: tl.tuple, S: tl.constexpr
+) -> tl.tensor:
+    """Each row's sum of weights with its sink's added. It is called once all keys are summed.
+
+    A sink far above the row's maximum makes the sum infinite, and so the result zero, as it should
+    be. One that is infinite itself gives NaN, as it does in a softmax.
+    """
+    batch, head, query = place
+    sink = tl.load(address(sinks, batch, head, query, batch * 0, S)).to(tl.float32)
+    return total + tl.where(sink == float("inf"), float("nan"), decay(sink, peak))
+
+
+@triton.jit
 def normalised(acc: tl.tensor, total: tl.tensor, ZERO_EMPTY_ROWS: tl.constexpr) -> tl.tensor:
     if ZERO_EMPTY_ROWS:
         total = tl.where(total == 0, 1.0, total)
@@ -265,12 +279,13 @@ def normalised(acc: tl.tensor, total: tl.tensor, ZERO_EMPTY_ROWS: tl.constexpr) 
 def store(
     out: tl.tuple,
     state: tl.tuple,
+    sinks: tl.tuple,
     place: tl.tuple,
     column: tl.tensor,
     live: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Write the result or, for `merge` to finish, this workgroup's share of it."""
+    """Write the result or, for `merge` to finish, this workgroup's share of it, less the sinks."""
     acc, peak, total = state
     batch, head, query = place
     inside = live if S.size_v == S.width_v else live & (column < S.size_v)
@@ -281,6 +296,9 @@ def store(
         tl.store(statistics, peak[:, None], live)
         tl.store(statistics + 1, total[:, None], live)
     else:
-        acc = normalised(acc, total[:, None], S.zero_empty_rows)
+        total = total[:, None]
+        if len(sinks) > 0:
+            total = with_sink(total, peak[:, None], sinks, place, S)
+        acc = normalised(acc, total, S.zero_empty_rows)
         pointers = address(out, batch, head, query, column, S)
         tl.store(pointers, acc.to(out[0].dtype.element_ty), inside)

@@ -89,6 +89,7 @@ def _attention(
     v: tl.tuple,
     terms: tl.tuple,
     factor: tl.tuple,
+    sinks: tl.tuple,
     summary: tl.tuple,
     table: tl.tuple,
     sizes: tl.tuple,
@@ -122,9 +123,8 @@ def _attention(
     out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
     if not S.split:
         out = steps.aligned(out, S)
-    steps.store(
-        out, state, place, tl.arange(0, S.width_v)[None, :], row < n_queries * S.heads_per_tile, S
-    )
+    column = tl.arange(0, S.width_v)[None, :]
+    steps.store(out, state, sinks, place, column, row < n_queries * S.heads_per_tile, S)
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:

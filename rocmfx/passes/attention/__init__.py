@@ -25,7 +25,7 @@ _FUSED_MODULES = (
     aten._transformer_encoder_layer_fwd.default,
     aten._native_multi_head_attention.default,
 )
-_LONGEST = 8  # nodes from the softmax to the second product
+_LONGEST = 10  # nodes from the softmax to the second product
 
 
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:
@@ -89,7 +89,8 @@ def _onward(path: list[Node]) -> list[Node] | None:
     for user in reading.readers(path[-1]):
         if is_call(user, *PRODUCTS):
             return [*path, user]
-        if len(path) < _LONGEST and scores.is_light(user) and (way := _onward([*path, user])):
+        is_light = scores.is_light(user) or reading.is_piece(user)
+        if len(path) < _LONGEST and is_light and (way := _onward([*path, user])):
             return way
     return None
 
@@ -101,8 +102,15 @@ def _between(trail: list[Node], onward: list[Node]) -> Found:
         if others := [x for x in reading.readers(before) if x is not node]:
             use = "returned" if others[0].op == "output" else f"used by {name_of(others[0])}"
             raise NearMiss(f"its probabilities are also {use}, so they have to be stored")
-        if node is not product:
-            _read_onward(read, node)
+    between = [node for node in onward[:-1] if isinstance(value(node), torch.Tensor)]  # no `split`
+    holds_sink = read.sink
+    for before, node in itertools.pairwise(between):
+        if holds_sink and _drops_sink(holds_sink, before, node):
+            holds_sink = None
+        else:
+            _read_onward(read, node, holds_sink is not None)
+    if holds_sink:
+        raise NearMiss("the column that is joined to its scores is not sliced away afterwards")
     if product.target == aten.baddbmm.default:
         raise NearMiss("its second product is baddbmm, which adds to the result")
     q, k = products.queries_and_keys(trail[0])
@@ -113,9 +121,23 @@ def _between(trail: list[Node], onward: list[Node]) -> Found:
     return Found(q, k, v, read, result=product, result_order=order)
 
 
-def _read_onward(read: scores.Scores, node: Node) -> None:
+def _drops_sink(sink: scores.Sink, before: Node, node: Node) -> bool:
+    """Whether the node slices the sink away. Raises `NearMiss` if it keeps other columns."""
+    if not (is_call(node, aten.slice.Tensor, aten.narrow.default) or reading.is_piece(node)):
+        return False
+    if same(value(node).shape, value(before).shape):
+        return False
+    start = reading.first_column(value(node), value(before))
+    if start != int(sink.is_first) or not same(value(node).shape[-1:], [sink.n_keys]):
+        raise NearMiss("the slice of its probabilities does not drop just the sink's column")
+    return True
+
+
+def _read_onward(read: scores.Scores, node: Node, holds_sink: bool) -> None:
+    if is_call(node, aten.slice.Tensor) and same(value(node).shape, value(operand(node)).shape):
+        return
     if reading.keeps_matrices(node):
-        read.reshapes.append(read.inputs.repeater(node))
+        read.reshape(node, holds_sink)
     elif is_call(node, *nodes.DROPOUTS) and not nodes.is_inactive_dropout(node):
         raise NearMiss(f"dropout is on (p={nodes.arguments(node)['p']}): call model.eval()")
     elif not scores.is_transparent(node):

@@ -92,6 +92,10 @@ def match(found: Found) -> Match:
             return folding.broadcast(tensor, stages[each.reshapes], batch, heads)
 
         factors = [folded(each) for each in scores.factors]
+        sinks = None
+        if scores.sink:
+            sinks, number = folded(scores.sink.column), scores.sink.column.number
+            sinks = sinks if number == 1 else sinks.float() * number
         return Attention(
             folding.queries(queries, q, stages[0], batch, heads),
             *folding.with_equal_heads(keys, items, heads),
@@ -104,6 +108,7 @@ def match(found: Found) -> Match:
             heads_inner=heads_inner,
             table=read_table(values) if read_table else None,
             is_fused_already=is_fused_already,
+            sinks=sinks,
         )
 
     def finish(results: tuple[Tensor, ...], *values: Tensor) -> tuple[Tensor, ...]:

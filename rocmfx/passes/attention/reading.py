@@ -1,6 +1,7 @@
 """What the readers of attention share: families of ops, constants, and the inputs of a match."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from rocmfx.passes.nodes import aten, is_call, operand, value
 
 ALIASES = (aten.alias.default, aten.detach.default, aten.detach_.default)
 RESHAPES = (*nodes.RESHAPES, aten.unsqueeze.default, aten.squeeze.dim)
+JOINS = (aten.cat.default, aten.concat.default, aten.concatenate.default)
 MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Tensor, aten.mul_.Scalar)
 DIVIDES = (aten.div.Tensor, aten.div.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
@@ -63,6 +65,21 @@ def keeps_matrices(node: Node) -> bool:
     return is_call(node, *RESHAPES) and same(
         value(node).shape[-2:], value(operand(node)).shape[-2:]
     )
+
+
+def is_piece(node: Node) -> bool:
+    """Whether the node picks one of the views that `split` or `chunk` gives."""
+    return is_call(node, operator.getitem) and _torch.is_view(operand(node))
+
+
+def first_column(part: Tensor, whole: Tensor) -> int | None:
+    """Where a view of `whole` starts, if it is a run of its columns with all its rows."""
+    if not same(part.shape[:-1], whole.shape[:-1]) or not is_one(whole.stride(-1)):
+        return None
+    axes = [axis for axis, size in enumerate(part.shape) if not is_one(size)]
+    if not same(*([x.stride(axis) for axis in axes] for x in (part, whole))):
+        return None
+    return _torch.guarded(part.storage_offset() - whole.storage_offset())
 
 
 def permutation(node: Node) -> list[int] | None:

@@ -1,7 +1,8 @@
-"""From the first product to the softmax: scales, soft-capping, masks and biases."""
+"""From the first product to the softmax: scales, soft-capping, masks, biases and sinks."""
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -38,6 +39,15 @@ class Applied:
     number: float = 1.0
 
 
+@dataclass(frozen=True)
+class Sink:
+    """A column that is joined to the scores, and multiplied by `column.number`."""
+
+    column: Applied
+    is_first: bool
+    n_keys: int
+
+
 @dataclass
 class Scores:
     """`outer * tanh(scale * factors * q @ k.mT)` and then the terms; None is no tanh."""
@@ -48,9 +58,20 @@ class Scores:
     factors: list[Applied] = field(default_factory=list)
     terms: list[Applied] = field(default_factory=list)
     reshapes: list[Callable[[Tensor, Values], Tensor]] = field(default_factory=list)
+    sink: Sink | None = None
 
     def add(self, node: Node, edit: MaskOp, number: float) -> None:
         self.terms.append(Applied(self.inputs.read(node), len(self.reshapes), edit, number))
+
+    def reshape(self, node: Node, holds_sink: bool) -> None:
+        """Note a reshape of the leading axes. It is repeated on tensors with no sink's column."""
+        repeat = self.inputs.repeater(node)
+
+        def with_room(tensor: Tensor, values: Values) -> Tensor:
+            wider = tensor.new_empty(()).expand(*tensor.shape[:-1], tensor.shape[-1] + 1)
+            return repeat(wider, values)[..., 1:]
+
+        self.reshapes.append(with_room if holds_sink else repeat)
 
     def multiply(self, number: float) -> None:
         if self.outer is not None:
@@ -58,16 +79,23 @@ class Scores:
         elif self.scale is not None:
             self.scale *= number
         self.terms = [replace(term, number=term.number * number) for term in self.terms]
+        if self.sink:
+            column = replace(self.sink.column, number=self.sink.column.number * number)
+            self.sink = replace(self.sink, column=column)
 
 
 def trails(node: Node) -> Iterator[list[Node]]:
-    """Each way from a product to this node through tensors of its size, the product first."""
+    """Each way from a product to this node through tensors of its size or a `cat`, in order."""
     seen: set[Node] = set()
     pending = [[node]]
     while pending:
         first, *_ = trail = pending.pop()
         if is_call(first, *PRODUCTS):
             yield trail
+        elif is_call(first, *reading.JOINS) and first not in seen:
+            seen.add(first)
+            parts = sorted(first.all_input_nodes, key=lambda x: _torch.hint(value(x).numel()))
+            pending += ([x, *trail] for x in parts)  # the largest is tried first
         elif first not in seen and len(trail) < _LONGEST and is_light(first):
             seen.add(first)
             earlier = [x for x in _torch.operands_read(first) if _holds_scores(x, first)]
@@ -88,17 +116,20 @@ def _holds_scores(node: Node, user: Node) -> bool:
 
 
 def unshifted(node: Node) -> Node:
-    """The `x` of `x - x.amax(-1, keepdim=True)`, which means nothing to a softmax."""
+    """The `x` of `x - x.amax(-1, keepdim=True)`, or of that with `max`: a softmax ignores it."""
     if not is_call(node, aten.sub.Tensor) or nodes.arguments(node)["alpha"] != 1:
         return node
     peak = node.args[1]
     while is_call(peak, *reading.ALIASES) and len(peak.users) == 1:
         peak = operand(peak)
-    if not is_call(peak, aten.amax.default) or peak.args[0] is not node.args[0]:
+    if is_call(peak, operator.getitem) and peak.args[1] == 0 and len(peak.users) == 1:
+        peak = operand(peak)
+    if not is_call(peak, aten.amax.default, aten.max.dim) or peak.args[0] is not node.args[0]:
         return node
     given, last = nodes.arguments(peak), value(node).dim() - 1
-    is_shift = given["keepdim"] and list(given["dim"]) in ([-1], [last])
-    is_private = len(peak.users) == 1 and len(reading.readers(operand(node))) == 2
+    axes = [given["dim"]] if peak.target == aten.max.dim else list(given["dim"])
+    is_shift = given["keepdim"] and axes in ([-1], [last])
+    is_private = len(reading.readers(peak)) == 1 and len(reading.readers(operand(node))) == 2
     return operand(node) if is_shift and is_private else node
 
 
@@ -118,7 +149,10 @@ def read_scores(trail: list[Node], inputs: Inputs) -> Scores:
 
 def _read_step(scores: Scores, before: Node, node: Node) -> None:
     if reading.keeps_matrices(node):
-        scores.reshapes.append(scores.inputs.repeater(node))
+        scores.reshape(node, holds_sink=scores.sink is not None)
+        return
+    if is_call(node, *reading.JOINS):
+        _read_sink(scores, before, node)
         return
     if reading.permutation(node) or not same(value(node).shape, value(before).shape):
         raise NearMiss(f"{name_of(node)} moves the axes of its scores before the softmax")
@@ -128,6 +162,8 @@ def _read_step(scores: Scores, before: Node, node: Node) -> None:
         return
     if number := reading.multiplier(node, before):
         scores.multiply(number)
+    elif scores.sink:
+        raise NearMiss(f"{name_of(node)} acts on its sink too: join the sink to the scores last")
     elif is_call(node, *reading.MULTIPLIES, *reading.DIVIDES):
         _read_factor(scores, before, node)
     elif is_call(node, aten.tanh.default, aten.tanh_.default):
@@ -161,6 +197,21 @@ def _other_tensor(before: Node, node: Node) -> Node:
     if not (isinstance(other, Node) and isinstance(value(other), Tensor)):
         raise _unsupported(node)
     return other
+
+
+def _read_sink(scores: Scores, before: Node, node: Node) -> None:
+    given, rank = nodes.arguments(node), value(node).dim()
+    parts, n_keys = given["tensors"], value(before).shape[-1]
+    if nodes.constant(given["dim"], "dim") % rank != rank - 1:
+        raise NearMiss("its scores are joined to others along an axis that is not the keys")
+    others = [x for x in parts if x is not before]
+    is_one_more = len(parts) == 2 and len(others) == 1
+    if scores.sink or not is_one_more or not same(value(node).shape[-1:], [n_keys + 1]):
+        raise NearMiss("its scores are joined to more than the one column of a sink")
+    if not value(others[0]).is_floating_point():
+        raise NearMiss("its sink is not a floating-point tensor")
+    column = Applied(scores.inputs.read(others[0]), len(scores.reshapes))
+    scores.sink = Sink(column, is_first=parts[0] is not before, n_keys=n_keys)
 
 
 def _read_factor(scores: Scores, before: Node, node: Node) -> None:
