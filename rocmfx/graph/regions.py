@@ -42,7 +42,8 @@ def ancestors(
 
 def region_of(match: Match, captured: Captured) -> Region:
     """The match's nodes. Raises `NearMiss` unless one op at the first output can do all."""
-    nodes = ancestors(match.outputs, lambda x: x not in match.inputs and x.op != "placeholder")
+    roots = *match.outputs, *match.writes
+    nodes = ancestors(roots, lambda x: x not in match.inputs and x.op != "placeholder")
     spot = min(match.outputs)
     late = ancestors(match.inputs, lambda x: not x < spot, all_operands)
     if not set(late).isdisjoint(nodes):

@@ -47,6 +47,8 @@ class Match:
     """Inductor will hold the first input and the outputs channels last, unlike the trace."""
     note: str = ""
     """What a report adds to the reason if a kernel takes it, such as why no more was matched."""
+    writes: tuple[Node, ...] = ()
+    """In-place writes that fill a tensor of the region. They join it, with all that they read."""
 
 
 @dataclass(frozen=True)
