@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from rocmfx.kernels import attention, experts, grouped_conv, linear, linear_4bit, mxfp4_quant
+from rocmfx.kernels import (
+    attention,
+    experts,
+    grouped_conv,
+    latent_attention,
+    linear,
+    linear_4bit,
+    mxfp4_quant,
+)
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
 
@@ -11,6 +19,7 @@ OPERATIONS: list[Operation[Any]] = [
     experts.OPERATION,
     experts.ROUTED_LINEAR,
     grouped_conv.OPERATION,
+    latent_attention.OPERATION,
     linear.OPERATION,
     linear_4bit.OPERATION,
     mxfp4_quant.OPERATION,

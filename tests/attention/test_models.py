@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rocmfx
 from tests.support import applied, assert_as_accurate, compiled, normal, refused
 
 transformers = pytest.importorskip("transformers")
@@ -144,6 +145,38 @@ def test_gpt_oss_with_its_sinks_and_windows(problems):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_gpt_oss_generates(cache):
     assert_greedy_tokens(gpt_oss(1), padded_prompts(9), 4, cache_implementation=cache)
+
+
+def deepseek(implementation):
+    sizes = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+    sizes |= {"v_head_dim": 24, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = transformers.AutoConfig.for_model(
+        "deepseek_v3", **TEXT | {"num_hidden_layers": 1}, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=implementation
+    )
+    for name, weight in model.named_parameters():  # so that the scores, and attention, matter
+        if name.endswith(("b_proj.weight", "o_proj.weight", "mqa.weight")):
+            weight.mul_(8)
+    return model.eval().bfloat16()
+
+
+def test_a_prompt_of_deepseek_expands_its_latents():
+    inputs = padded_prompts(40)
+    assert_all_taken(Calling(deepseek("sdpa"), *inputs), *inputs.values(), count=1)
+    assert "with 40 queries, folding" in rocmfx.report().decisions[0].reason
+
+
+@pytest.mark.parametrize(
+    ("cache", "implementation"),
+    [("dynamic", "sdpa"), ("static", "eager"), ("static", "sdpa"), ("dynamic", "eager")],
+)
+def test_deepseek_generates_over_its_latents(cache, implementation):
+    model = deepseek(implementation)
+    assert_greedy_tokens(model, padded_prompts(20), 5, cache_implementation=cache)
+    prompt, *steps = applied("attention")
+    assert "latent" not in prompt and set(steps) == {"triton.latent_attention"} and len(steps) <= 2
 
 
 def test_generating_with_a_static_cache_and_left_padding():

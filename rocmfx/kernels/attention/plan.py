@@ -54,7 +54,8 @@ def make_plan(request: Request) -> Plan:
     jobs = batch * (heads // heads_per_tile) * -(-n_queries * heads_per_tile // tile.rows)
     steps, shares = -(-n_keys // tile.keys), 1
     if n_queries <= FEW_QUERIES and tile.rows <= 64:
-        shares = _shares(jobs, steps, padded(size) + padded(size_v), target, tile)
+        held = tile.stages * tile.keys * (padded(size) + padded(size_v)) * 2
+        shares = shares_for(jobs, steps, held, target)
     out = (batch, heads, n_queries, size_v), request.out_strides, 2
     strides = [step for each in (q, k, v, out) for n, step in zip(each[0][:3], each[1]) if n > 1]
     specialisation = Specialisation(
@@ -89,9 +90,12 @@ def make_plan(request: Request) -> Plan:
     return Plan((jobs, shares), steps, sizes, constants(specialisation), target, tile)
 
 
-def _shares(jobs: int, steps: int, columns: int, target: Target, tile: Tile) -> int:
-    """Among how many workgroups to split each job's keys, so as to fill the GPU once."""
-    resident = target.shared_bytes // (tile.stages * tile.keys * columns * 2)
+def shares_for(jobs: int, steps: int, held: int, target: Target) -> int:
+    """Among how many workgroups to split each job's keys, so as to fill the GPU once.
+
+    `held` is the bytes of shared memory that one workgroup takes.
+    """
+    resident = target.shared_bytes // held
     wanted = min(max(resident, 1), _MOST_RESIDENT) * target.compute_units // jobs
     # A share costs a start-up and a merge, so past 32 of them each has to be longer.
     worthwhile = max(min(steps // 2, 32), steps // 4)

@@ -1,12 +1,14 @@
 """Attention in plain PyTorch."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from rocmfx.kernels.base import Tensors
-from rocmfx.problems.attention import Attention, MaskOp
+from rocmfx.problems.attention import Attention, MaskOp, Term
 
 _MOST_SCORES = 2**27  # held at once, so that checking a long sequence does not run out of memory
 
@@ -37,19 +39,25 @@ def _attend(problem: Attention, k: Tensor, v: Tensor, rows: slice) -> Tensor:
         scores = scores * part(problem.factor)
     if problem.softcap is not None:
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
-    for term in problem.terms:
-        tensor = part(term.tensor)
-        if term.edit == MaskOp.ADD:
-            scores = scores + term.number * tensor
-        else:
-            hidden = tensor if term.edit == MaskOp.DROP else ~tensor
-            scores = torch.where(hidden, scores.new_tensor(term.number), scores)
-    if problem.causal:
-        above = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(rows.start + 1)
-        scores = scores.masked_fill(above, -math.inf)
+    terms = [replace(term, tensor=part(term.tensor)) for term in problem.terms]
+    scores = edited(scores, terms, rows.start if problem.causal else None)
     if problem.sinks is not None:
         scores = torch.cat([scores, part(problem.sinks).expand(*scores.shape[:3], 1)], -1)
     weights = scores.softmax(-1)
     if problem.zero_empty_rows:
         weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
     return by_group(weights[..., : k.shape[2]].to(v.dtype), v)
+
+
+def edited(scores: Tensor, terms: Sequence[Term], first_query: int | None) -> Tensor:
+    """The scores after each term, and then a causal mask if their first query is given."""
+    for term in terms:
+        if term.edit == MaskOp.ADD:
+            scores = scores + term.number * term.tensor
+        else:
+            hidden = term.tensor if term.edit == MaskOp.DROP else ~term.tensor
+            scores = torch.where(hidden, scores.new_tensor(term.number), scores)
+    if first_query is None:
+        return scores
+    above = scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(first_query + 1)
+    return scores.masked_fill(above, -math.inf)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
@@ -10,7 +11,7 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx.options import Options
 from rocmfx.passes import nodes
-from rocmfx.passes.attention import products, reading, scores
+from rocmfx.passes.attention import latent, products, reading, scores
 from rocmfx.passes.attention.matching import Found, match
 from rocmfx.passes.attention.operands import Operand
 from rocmfx.passes.attention.products import PRODUCTS
@@ -34,8 +35,17 @@ def recognise(anchor: Node, options: Options) -> Iterator[Match]:
             "PyTorch runs this module as one op, which hides its attention: "
             "call torch.backends.mha.set_fastpath_enabled(False)"
         )
-    if found := _sdpa(anchor) if anchor.target == _SDPA else _hand_written(anchor):
-        yield match(found)
+    if not (found := _sdpa(anchor) if anchor.target == _SDPA else _hand_written(anchor)):
+        return
+    why_expanded = ""
+    try:
+        if folded := latent.match(found):
+            yield folded
+            why_expanded = "no kernel over latents was both able and chosen to take it"
+    except NearMiss as miss:
+        why_expanded = str(miss)
+    note = why_expanded and f"its latents stay expanded, since {why_expanded}"
+    yield replace(match(found), note=note)
 
 
 def _sdpa(node: Node) -> Found:
@@ -60,7 +70,7 @@ def _sdpa(node: Node) -> Found:
         else:
             read.add(mask, MaskOp.ADD, 1.0)
     causal, in_order = bool(nodes.constant(given["is_causal"], "is_causal")), [*range(len(shape))]
-    return Found(q, k, v, read, result=node, result_order=in_order, is_sdpa=True, causal=causal)
+    return Found(q, k, v, read, node, in_order, products=(node,), is_sdpa=True, causal=causal)
 
 
 def _hand_written(softmax: Node) -> Found | None:
@@ -118,7 +128,7 @@ def _between(trail: list[Node], onward: list[Node]) -> Found:
     lead = [value(product).shape[order.index(axis)] for axis in range(len(order) - 2)]
     if not same(lead, value(weights).shape[:-2]):
         raise NearMiss("its scores are shared by several batches or heads of V")
-    return Found(q, k, v, read, result=product, result_order=order)
+    return Found(q, k, v, read, result=product, result_order=order, products=(trail[0], product))
 
 
 def _drops_sink(sink: scores.Sink, before: Node, node: Node) -> bool:

@@ -32,6 +32,8 @@ class Found:
     result: Node
     result_order: list[int]
     """For each axis of the result, which of [..., query, feature] it is."""
+    products: tuple[Node, ...]
+    """The nodes that read Q, K and V."""
     is_sdpa: bool = False
     causal: bool = False
 
@@ -49,8 +51,7 @@ def match(found: Found) -> Match:
     if scores.outer is not None and scale is not None:
         scale *= scores.outer
 
-    # Kernels hold these in fp32, where a scaled fill may overflow as it does in the model.
-    terms = [replace(x, number=reading.rounded(x.number, torch.float32)) for x in scores.terms]
+    terms = held_in_fp32(scores.terms)
     is_repeated = not same(*(x.lead_sizes(value(x.node)) for x in (k, found.k)))
     is_fused_already = found.is_sdpa and not (table or is_repeated)
 
@@ -122,6 +123,11 @@ def match(found: Found) -> Match:
         return (result,)
 
     return Match(tuple(inputs.nodes), (output,), describe, finish)
+
+
+def held_in_fp32(terms: list[Applied]) -> list[Applied]:
+    """With their numbers as kernels hold them: a scaled fill may overflow, as in the model."""
+    return [replace(x, number=reading.rounded(x.number, torch.float32)) for x in terms]
 
 
 def _leads_through(

@@ -70,12 +70,12 @@ def source(start: Operand, leeway: Leeway) -> Operand:
         tensor = value(each.node)
         return tensor.dtype in HALVES, is_one(tensor.stride(each.columns))
 
-    return max(reversed([x for x in _upstream(start, leeway) if len(x.rows) == 1]), key=merit)
+    return max(reversed([x for x in upstream(start, leeway) if len(x.rows) == 1]), key=merit)
 
 
 def pages(start: Operand, leeway: Leeway) -> tuple[Operand, Node] | None:
     """For matrices gathered by `cache[table]`: the cache as [pages, Hk, size, D], and the table."""
-    *_, last = _upstream(start, leeway)
+    *_, last = upstream(start, leeway)
     if not is_call(last.node, aten.index.Tensor):
         return None
     given = nodes.arguments(last.node)
@@ -90,7 +90,8 @@ def pages(start: Operand, leeway: Leeway) -> tuple[Operand, Node] | None:
     return Operand(given["self"], ((0,), (head,)), (row,), column, last.scale), table
 
 
-def _upstream(current: Operand | None, leeway: Leeway) -> Iterator[Operand]:
+def upstream(current: Operand | None, leeway: Leeway) -> Iterator[Operand]:
+    """The operand, and then each tensor further back that holds the same matrices."""
     for _ in range(_DEEPEST):
         if current is None:
             return

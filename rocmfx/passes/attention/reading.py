@@ -28,8 +28,8 @@ Values = Sequence[Any]
 class Inputs:
     """Collects the nodes that a match reads."""
 
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
+    def __init__(self, first: Sequence[Node] = ()) -> None:
+        self.nodes = [*first]
 
     def read(self, node: Node) -> Callable[[Values], Any]:
         if node not in self.nodes:
