@@ -106,6 +106,20 @@ def paged(pages: int, label: str) -> Comparison:
     return bench.compare(label, attend, args, kernel_only=True)
 
 
+def latent(batch: int, keys: int, label: str, heads: int = 128) -> Comparison:
+    """From the queries and the caches to the result, with DeepSeek-V3's sizes."""
+
+    def attend(q: Tensor, latents: Tensor, rotary: Tensor, weight: Tensor) -> Tensor:
+        expanded = F.linear(latents, weight).view(batch, keys, heads, -1).transpose(1, 2)
+        k, v = expanded.chunk(2, -1)
+        return sdpa(q, torch.cat([k, rotary.expand(-1, heads, -1, -1)], -1), v)
+
+    caches = gpu.normal(batch, 1, keys, 512), gpu.normal(batch, 1, keys, 64)
+    weight = gpu.normal(heads * 2 * SIZE, 512) * 512**-0.5
+    args = gpu.normal(batch, heads, 1, SIZE + 64), *caches, weight
+    return bench.compare(label, attend, args, kernel_only=True)
+
+
 def _long(row: Callable[..., Comparison], *args: Any, gib: float = 5) -> runner.Row:
     return runner.Costly(partial(row, *args), gib, seconds=50)
 
@@ -118,6 +132,7 @@ DECODING = {
     f"decoding, batch {batch:02}": _long(decode, batch, 8192, gib=3 + batch * 0.75)
     for batch in (1, 16)
 }
+LATENT = "DeepSeek-V3's attention, a step at batch 8 on 4096 cached tokens"
 
 GROUPS: runner.Groups = {
     "Many queries": {
@@ -126,7 +141,8 @@ GROUPS: runner.Groups = {
         "all-true mask": _long(all_true, LENGTH),
         "dense": _long(dense, 24, 4608),
     },
-    "One query": DECODING | {"paged": _long(paged, 8192, gib=16)},
+    "One query": DECODING
+    | {"paged": _long(paged, 8192, gib=16), LATENT: _long(latent, 8, 4096, gib=24)},
 }
 GOALS = [
     *(Goal(f"Attention, {x}: gain", goal, [x]) for x, goal in zip(MASKED, (2.3, 3))),
@@ -145,6 +161,7 @@ GOALS = [
         Goal(f"Attention, {x}: time over {_MOVING}", 1.5, [x], time_over(_MOVING), at_most=True)
         for x in DECODING
     ),
+    Goal(f"{LATENT}: gain", 10, [LATENT]),
 ]
 
 if __name__ == "__main__":
