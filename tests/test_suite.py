@@ -14,6 +14,7 @@ from rocmfx.backend import Backend
 from rocmfx.bench import replays
 from rocmfx.bench.suite import (
     attention,
+    experts,
     gpu,
     grouped_conv,
     linear,
@@ -57,7 +58,8 @@ def no_gpu_needed(monkeypatch):
 
 
 def _without_inductor(compile, model, backend="eager", mode=None, **settings):
-    return compile(model, backend=backend, **settings)
+    options = {"options": None} if backend == "eager" else {}
+    return compile(model, backend=backend, **settings | options)
 
 
 def comparison(label, inductor=10.0, ours=5.0, errors=(1e-3, 1e-3), **beside):
@@ -90,6 +92,16 @@ def test_a_row_gives_what_its_targets_read(label, row, no_gpu_needed):
     goals = json.loads(record.to_json())["targets"]
     assert record.is_whole, record.outcomes[label].traceback
     assert goals and all(goal["figure"] > 0 for goal in goals)
+
+
+@pytest.mark.parametrize("shape", [experts.QWEN3_30B, experts.GPT_OSS_20B])
+def test_a_step_of_experts_is_held_to_the_bytes_that_it_reads(shape, no_gpu_needed, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "moe_intermediate_size": 16, "head_dim": 8}
+    small = shape | sizes | {"num_hidden_layers": 1, "sliding_window": 4}
+    monkeypatch.setattr(gpu, "moving_us", float)
+    even, skewed = (experts.step(small, 3, "batched_mm", x, "", held=6) for x in (False, True))
+    assert even.beside_us[experts.LIMIT] > skewed.beside_us[experts.LIMIT] > 0
+    assert even.results["rocmfx"].error == even.results["eager"].error
 
 
 def test_a_convolution_is_timed_beside_a_copy_with_autotuning_on(no_gpu_needed):

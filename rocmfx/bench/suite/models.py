@@ -7,7 +7,7 @@ import torch
 from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import Goal
+from rocmfx.bench.suite.record import Goal, peak_memory
 
 GRAPHS = "reduce-overhead"
 GEMMA_9B = {
@@ -61,10 +61,6 @@ def from_config(kind: str, settings: dict[str, object], length: int, label: str)
     return bench.compare(label, model, (tokens, torch.ones_like(tokens)))
 
 
-def _peak_memory(row: Comparison) -> float:
-    return row.results["rocmfx"].peak_bytes / row.results["inductor"].peak_bytes
-
-
 def _classifiers(names: list[str], mode: str | None) -> dict[str, runner.Row]:
     return {
         f"{name}, batch 64, {mode or 'default'} mode": runner.Costly(
@@ -100,7 +96,7 @@ GROUPS: runner.Groups = {
 GOALS = [
     *(Goal(f"{label}: gain", 1.1, [label]) for label in LLAMA),
     Goal("Gemma-2 layers: gain", 1.3, [*GEMMA]),
-    Goal("Gemma-2 layers: peak memory over Inductor's", 1, [*GEMMA], _peak_memory, at_most=True),
+    Goal("Gemma-2 layers: peak memory over Inductor's", 1, [*GEMMA], peak_memory, at_most=True),
     *(
         Goal(f"{name}, {GRAPHS} mode: gain", goal, [*_classifiers([name], GRAPHS)])
         for name, goal in (("ResNeXt-50", 1.15), ("RegNetX-1.6GF", 1.3), ("RegNetX-4.0GF", 1.3))

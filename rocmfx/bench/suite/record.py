@@ -33,6 +33,11 @@ def gain(row: Comparison) -> float:
     return row.speedup
 
 
+def peak_memory(row: Comparison) -> float:
+    """As a share of Inductor's."""
+    return row.results["rocmfx"].peak_bytes / row.results["inductor"].peak_bytes
+
+
 def gain_over(*names: str, of: str = "rocmfx") -> Figure:
     """Over the fastest of some contenders, or of the times beside them."""
 

@@ -1,0 +1,137 @@
+"""Mixtures of experts from transformers: decoding steps beside the memory's limit, and prompts."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rocmfx import bench
+from rocmfx.bench import Comparison
+from rocmfx.bench.suite import gpu, runner
+from rocmfx.bench.suite.record import Goal, gain_over, peak_memory
+
+LIMIT = "reading the bytes"
+_VOCABULARY = 4096
+_TUNED: dict[str, Any] = {"coordinate_descent_tuning": True, "triton.cudagraphs": True}
+
+QWEN3_30B = {
+    **{"model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 2048, "head_dim": 128},
+    **{"num_attention_heads": 32, "num_key_value_heads": 4, "norm_topk_prob": True},
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32}
+
+
+def _model(shape: dict[str, Any], spelling: str) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**shape, vocab_size=_VOCABULARY, pad_token_id=None)
+    settings = {"dtype": torch.bfloat16, "experts_implementation": spelling}
+    return AutoModelForCausalLM.from_config(config, **settings).eval()
+
+
+class Step(nn.Module):
+    """One token, always after the same prompt in a static cache. No layer's cache slides."""
+
+    def __init__(self, model: Any, prompt: Tensor) -> None:
+        super().__init__()
+        self.model, self.prompt = model, prompt
+        self.prefill()
+
+    @torch.no_grad()
+    def prefill(self) -> None:
+        from transformers import StaticCache
+
+        config = copy.deepcopy(self.model.config)
+        config.layer_types = ["full_attention"] * config.num_hidden_layers
+        config.sliding_window, spelling = None, self.model.config._experts_implementation
+        self.cache = StaticCache(config, 2 * self.prompt.shape[1])
+        self.model.set_experts_implementation("eager")  # a weight for each slot would not fit
+        self.model(self.prompt, past_key_values=self.cache, logits_to_keep=1)
+        self.model.set_experts_implementation(spelling)
+
+    def float(self) -> "Step":
+        super().float().prefill()
+        return self
+
+    def forward(self, token: Tensor) -> Tensor:
+        logits = self.model(token, past_key_values=self.cache).logits
+        for layer in self.cache.layers:
+            layer.cumulative_length.sub_(1)
+        return logits
+
+    @torch.no_grad()
+    def bytes_read(self, token: Tensor) -> int:
+        """Of the experts that get a token, all other weights but the embedding, and the cache."""
+        unread = [self.model.get_input_embeddings().weight.nbytes]
+
+        def note(experts: nn.Module, args: tuple[Tensor, ...]) -> None:
+            hit = len(args[1].unique())
+            unread.extend(x[hit:].nbytes for x in experts.parameters())
+
+        banks = [x for x in self.modules() if any(w.dim() == 3 for w in x.parameters(False))]
+        hooks = [experts.register_forward_pre_hook(note) for experts in banks]
+        self(token)
+        for hook in hooks:
+            hook.remove()
+        cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers) // 2
+        return sum(x.nbytes for x in self.parameters()) - sum(unread) + cached
+
+
+def step(
+    shape: dict[str, Any], batch: int, spelling: str, is_skewed: bool, label: str, held: int = 512
+) -> Comparison:
+    """Skewed, every sequence is the same, and so goes to the same experts."""
+    with gpu.DEVICE:
+        text = torch.randint(_VOCABULARY, (1 if is_skewed else batch, held + 1)).expand(batch, -1)
+        model, token = Step(_model(shape, spelling), text[:, :-1]), text[:, -1:].contiguous()
+    peers = {"inductor, tuned": torch.compile(model, options=_TUNED)}
+    found = bench.compare(label, model, (token,), mode="reduce-overhead", peers=peers)
+    return replace(found, beside_us={LIMIT: gpu.moving_us(model.bytes_read(token))})
+
+
+def prompt(shape: dict[str, Any], length: int, label: str) -> Comparison:
+    with gpu.DEVICE:
+        model, tokens = _model(shape, "grouped_mm"), torch.randint(_VOCABULARY, (1, length))
+    return bench.compare(label, model, (tokens,), kwargs={"use_cache": False})
+
+
+def _costly(row: Callable[..., Comparison], *args: Any) -> runner.Costly:
+    return runner.Costly(partial(row, *args), gib=30, seconds=150)
+
+
+_QWEN, _OSS = "4 Qwen3-30B-A3B layers", "2 gpt-oss-20b layers"
+_SPELLINGS = "grouped_mm", "batched_mm"
+_QWEN_STEPS = {
+    batch: {
+        f"{_QWEN}, batch {batch:02}, {spelling}": _costly(step, QWEN3_30B, batch, spelling, False)
+        for spelling in _SPELLINGS
+    }
+    for batch in (1, 32)
+}
+_SKEWED = {f"{_QWEN}, batch 32, skewed": _costly(step, QWEN3_30B, 32, "grouped_mm", True)}
+_OSS_STEP = {f"{_OSS}, batch 01": _costly(step, GPT_OSS_20B, 1, "grouped_mm", False)}
+_QWEN_PROMPT = {f"{_QWEN}, a prompt of 4096": _costly(prompt, QWEN3_30B, 4096)}
+_OSS_PROMPT = {f"{_OSS}, a prompt of 4096": _costly(prompt, GPT_OSS_20B, 4096)}
+
+GROUPS: runner.Groups = {
+    "Steps": _QWEN_STEPS[1] | _QWEN_STEPS[32] | _SKEWED | _OSS_STEP,
+    "Prompts": _QWEN_PROMPT | _OSS_PROMPT,
+}
+GOALS = [
+    Goal("Qwen3-MoE step, batch 1: share of the limit", 0.4, [*_QWEN_STEPS[1]], gain_over(LIMIT)),
+    Goal(
+        "Qwen3-MoE step, batch 32: share of the limit", 0.75, [*_QWEN_STEPS[32]], gain_over(LIMIT)
+    ),
+    Goal("Qwen3-MoE prompt: gain", 1.6, [*_QWEN_PROMPT]),
+    Goal("gpt-oss step: share of the limit", 0.45, [*_OSS_STEP], gain_over(LIMIT)),
+    Goal("gpt-oss prompt: gain", 4, [*_OSS_PROMPT]),
+    Goal("gpt-oss prompt: peak memory over Inductor's", 0.25, [*_OSS_PROMPT], peak_memory, True),
+]
+
+if __name__ == "__main__":
+    runner.main(__doc__, GROUPS, GOALS)
