@@ -10,14 +10,14 @@ from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx.options import Options
-from rocmfx.passes import nodes
-from rocmfx.passes.attention import latent, products, reading, scores
+from rocmfx.passes import nodes, reading
+from rocmfx.passes.attention import latent, products, scores
 from rocmfx.passes.attention.matching import Found, match
 from rocmfx.passes.attention.operands import Operand
 from rocmfx.passes.attention.products import PRODUCTS
-from rocmfx.passes.attention.reading import Inputs, same
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
+from rocmfx.passes.reading import Inputs, same
 from rocmfx.problems.attention import MaskOp
 
 _SDPA = aten.scaled_dot_product_attention.default

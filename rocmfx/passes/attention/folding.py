@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rocmfx import _torch
 from rocmfx.passes.attention.operands import Operand
-from rocmfx.passes.attention.reading import is_one, same
+from rocmfx.passes.reading import is_one, same
 
 Sizes = Sequence[int]
 

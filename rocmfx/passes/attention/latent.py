@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx.passes import nodes
-from rocmfx.passes.attention import folding, operands, projections, reading
+from rocmfx.passes import nodes, reading
+from rocmfx.passes.attention import folding, operands, projections
 from rocmfx.passes.attention.matching import Found, held_in_fp32
 from rocmfx.passes.attention.operands import Leeway, Operand
 from rocmfx.passes.attention.projections import Projected
-from rocmfx.passes.attention.reading import Inputs, is_one
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.passes.nodes import name_of, value
+from rocmfx.passes.reading import Inputs, is_one
 from rocmfx.problems.attention import Term
 from rocmfx.problems.latent_attention import MOST_QUERIES, LatentAttention
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx.passes import nodes
-from rocmfx.passes.attention import folding, operands, reading
+from rocmfx.passes import nodes, reading
+from rocmfx.passes.attention import folding, operands
 from rocmfx.passes.attention.operands import Leeway, Operand
-from rocmfx.passes.attention.reading import Values, is_one, same
 from rocmfx.passes.attention.scores import Applied, Scores
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.passes.nodes import is_call, value
+from rocmfx.passes.reading import Values, is_one, same
 from rocmfx.problems import HALVES
 from rocmfx.problems.attention import Attention, Term
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rocmfx.passes import nodes
-from rocmfx.passes.attention import reading
-from rocmfx.passes.attention.reading import is_one, same
+from rocmfx.passes import nodes, reading
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.reading import is_one, same
 from rocmfx.problems import HALVES
 
 _DEEPEST = 16

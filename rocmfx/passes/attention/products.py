@@ -1,12 +1,10 @@
 """The two products of attention, by `matmul`, `bmm`, `baddbmm` or `einsum`, as labelled axes."""
 
-from dataclasses import dataclass
-
 from torch.fx import Node
 
-from rocmfx.passes import nodes
 from rocmfx.passes.attention.operands import Operand
 from rocmfx.passes.base import NearMiss
+from rocmfx.passes.contractions import Factor, Labels, factors
 from rocmfx.passes.nodes import aten, value
 
 PRODUCTS = (
@@ -14,24 +12,18 @@ PRODUCTS = (
     *(aten.baddbmm.default, aten.einsum.default),
 )
 
-Labels = list[str | int]
 
-
-@dataclass(frozen=True)
-class _Factor:
-    node: Node
-    labels: Labels
-
-    def operand(self, lead: Labels, rows: str | int, columns: str | int) -> Operand:
-        if not {*self.labels} <= {*lead, rows, columns}:
-            raise NearMiss("a product sums over more than one axis")
-        axes = tuple((self.labels.index(x),) if x in self.labels else () for x in lead)
-        return Operand(self.node, axes, (self.labels.index(rows),), self.labels.index(columns))
+def _operand(factor: Factor, lead: Labels, rows: str | int, columns: str | int) -> Operand:
+    labels = factor.labels
+    if not {*labels} <= {*lead, rows, columns}:
+        raise NearMiss("a product sums over more than one axis")
+    axes = tuple((labels.index(x),) if x in labels else () for x in lead)
+    return Operand(factor.node, axes, (labels.index(rows),), labels.index(columns))
 
 
 def queries_and_keys(product: Node) -> tuple[Operand, Operand]:
     """Q and K of the product whose result's last axis is the keys."""
-    (q, k), result = _factors(product)
+    (q, k), result = factors(product)
     if len(result) < 2:
         raise NearMiss("its scores are a vector, not a matrix")
     *lead, query, key = result
@@ -42,12 +34,12 @@ def queries_and_keys(product: Node) -> tuple[Operand, Operand]:
     q_size, k_size = (value(x.node).shape[x.labels.index(summed[0])] for x in (q, k))
     if q_size != k_size:
         raise NearMiss("its first product broadcasts the axis that it sums over")
-    return q.operand(lead, query, summed[0]), k.operand(lead, key, summed[0])
+    return _operand(q, lead, query, summed[0]), _operand(k, lead, key, summed[0])
 
 
 def values(product: Node, weights: Node) -> tuple[Operand, list[int]]:
     """V, and for each axis of the product which of [..., query, feature] it is."""
-    (p, v), result = _factors(product)
+    (p, v), result = factors(product)
     p, v = (p, v) if p.node is weights else (v, p)
     *lead, query, key = p.labels
     features = [label for label in result if label not in p.labels]
@@ -58,26 +50,4 @@ def values(product: Node, weights: Node) -> tuple[Operand, list[int]]:
     if value(v.node).shape[v.labels.index(key)] != value(weights).shape[-1]:
         raise NearMiss("its second product broadcasts the axis that it sums over")
     order = [*lead, query, *features]
-    return v.operand(lead, key, features[0]), [order.index(label) for label in result]
-
-
-def _factors(product: Node) -> tuple[list[_Factor], Labels]:
-    """Axes that an ellipsis or broadcasting covers are labelled by their distance from the end."""
-    if product.target == aten.einsum.default:
-        given = nodes.arguments(product)
-        equation, operands = given["equation"], given["tensors"]
-    else:
-        first = 1 if product.target == aten.baddbmm.default else 0
-        equation, operands = "...ij,...jk->...ik", product.args[first : first + 2]
-    if len(operands) != 2 or any(value(x).dim() < 2 for x in operands):
-        raise NearMiss("a product is not of two matrices")
-    terms, right = nodes.einsum_sides(equation)
-    factors = [_Factor(x, _labels(text, x)) for x, text in zip(operands, terms)]
-    if any(len({*factor.labels}) < len(factor.labels) for factor in factors):
-        raise NearMiss("a product takes a diagonal")
-    return factors, _labels(right, product)
-
-
-def _labels(text: str, node: Node) -> Labels:
-    before, _, after = text.partition("...")
-    return [*before, *range(len(before) + len(after) - value(node).dim(), 0), *after]
+    return _operand(v, lead, key, features[0]), [order.index(label) for label in result]

@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx.passes import nodes
-from rocmfx.passes.attention import operands, reading
+from rocmfx.passes import nodes, reading
+from rocmfx.passes.attention import operands
 from rocmfx.passes.attention.operands import Leeway, Operand
-from rocmfx.passes.attention.reading import is_one, same
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.reading import is_one, same
 
 _EMPTIES = (aten.new_empty.default, aten.empty.memory_format, aten.new_zeros.default)
 

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx.passes import nodes
-from rocmfx.passes.attention import reading
+from rocmfx.passes import nodes, reading
 from rocmfx.passes.attention.products import PRODUCTS
-from rocmfx.passes.attention.reading import Inputs, Values, same
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
+from rocmfx.passes.reading import Inputs, Values, same
 from rocmfx.problems.attention import MaskOp
 
 _LONGEST = 20

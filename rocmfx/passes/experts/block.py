@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx.passes import nodes
-from rocmfx.passes.attention.reading import readers
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.experts import gating, products, rows, sums
 from rocmfx.passes.experts.dense import Dense
@@ -18,6 +17,7 @@ from rocmfx.passes.experts.products import Product
 from rocmfx.passes.experts.routing import Routing, Shares
 from rocmfx.passes.experts.sorting import Sorted
 from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
+from rocmfx.passes.reading import readers
 from rocmfx.problems.experts import Gating
 
 _ROUTINGS: dict[str, Callable[[Product], Routing]] = {

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx.passes import nodes
-from rocmfx.passes.attention.reading import number_in, permutation, same
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.experts import rows, sums
 from rocmfx.passes.experts.products import Product
 from rocmfx.passes.experts.routing import Routing, Shares
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.reading import number_in, permutation, same
 
 _SCATTERS = aten.scatter.src, aten.scatter_.src
 _ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from rocmfx.passes import nodes
-from rocmfx.passes.attention.reading import SCALINGS, multiplier, number_in, same
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.experts import rows
 from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
+from rocmfx.passes.reading import SCALINGS, multiplier, number_in, same
 from rocmfx.problems.experts import UNBOUNDED, Bounds, Gating
 
 Skip = Callable[[Node], Node]

@@ -3,10 +3,10 @@
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx.passes.attention.reading import readers
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.experts import rows
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.reading import readers
 
 ANCHORS = aten.one_hot.default, aten.eq.Scalar
 

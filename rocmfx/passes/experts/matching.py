@@ -10,13 +10,13 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx.options import Options
 from rocmfx.passes import nodes
-from rocmfx.passes.attention.reading import Inputs, Values, readers
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.passes.experts import rows
 from rocmfx.passes.experts.block import Block, Layer
 from rocmfx.passes.experts.products import Product
 from rocmfx.passes.experts.weights import Weight
 from rocmfx.passes.nodes import name_of, value
+from rocmfx.passes.reading import Inputs, Values, readers
 from rocmfx.problems.experts import Bank, Experts, RoutedLinear
 
 

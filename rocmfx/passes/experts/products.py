@@ -15,12 +15,12 @@ import torch
 from torch.fx import Node
 
 from rocmfx.passes import contractions, nodes
-from rocmfx.passes.attention.reading import is_one, same
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.contractions import Factor, Labels
 from rocmfx.passes.experts import weights
 from rocmfx.passes.experts.weights import Weight
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.reading import is_one, same
 
 BATCHED = aten.bmm.default, aten.matmul.default, aten.einsum.default
 

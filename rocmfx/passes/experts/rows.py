@@ -15,8 +15,8 @@ from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx.passes import nodes
-from rocmfx.passes.attention.reading import ALIASES, RESHAPES, is_one, number_in, same
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.reading import ALIASES, RESHAPES, is_one, number_in, same
 
 INTEGERS = torch.int32, torch.int64
 ADDS = aten.add.Tensor, aten.add_.Tensor

@@ -9,9 +9,9 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx._torch import retrace
 from rocmfx.passes import nodes
-from rocmfx.passes.attention.reading import permutation
 from rocmfx.passes.experts import rows
 from rocmfx.passes.nodes import is_call, operand, value
+from rocmfx.passes.reading import permutation
 from rocmfx.problems import HALVES
 from rocmfx.problems.experts import Bank
 from rocmfx.problems.mxfp4_quant import DEQUANTIZE, why_not_blocks

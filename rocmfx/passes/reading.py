@@ -1,4 +1,4 @@
-"""What the readers of attention share: families of ops, constants, and the inputs of a match."""
+"""What passes that read many nodes share: families of ops, constants, and the inputs of a match."""
 
 import math
 import operator
