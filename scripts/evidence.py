@@ -22,12 +22,16 @@ EMULATED = {
     "triton.linear_4bit": ("gfx942", "gfx950"),
     "triton.mxfp4_quant": ("gfx942", "gfx950"),
 }
+NEVER_ON_A_GPU = {
+    *("triton.experts", "triton.routed_linear"),
+    *("triton.latent_attention", "aten.latent_attention"),
+}
 
 
 def evidence(kernel, target):
     if kernel.provider == "aiter":
         return "contract"
-    if target.vendor == "nvidia":
+    if target.vendor == "nvidia" and kernel.name not in NEVER_ON_A_GPU:
         return "ran"
     if kernel.provider == "aten":
         return "PyTorch"

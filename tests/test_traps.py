@@ -193,3 +193,30 @@ def test_a_grouped_convolution_with_stride_padding_and_dilation(run):
     truth = torch.cat([F.conv2d(*group, **geometry) for group in groups], 1)
     assert_near(run(lambda x, w: F.conv2d(x, w, groups=4, **geometry))(x, weight), truth)
     assert applied("grouped_conv") or not run.is_forced
+
+
+def test_sentinel_and_repeated_ids(run):
+    def mix(x, weights, ids, shares):
+        rows = (weights[ids.clamp(0, 3)] @ x[:, None, :, None])[..., 0] * shares[..., None]
+        return torch.where(((ids >= 0) & (ids < 4))[..., None], rows, 0).sum(1)
+
+    x, weights, shares = r(5, 64), r(4, 32, 64), r(5, 2)
+    ids = torch.tensor([[3, 0], [0, 0], [4, -1], [-1, 3], [3, 3]])
+    weights[1:3] = torch.nan
+    y = run(mix)(x, weights, ids, shares)
+    assert_near(y, mix(x.double(), weights.double(), ids, shares.double()))
+    assert not y[2].any() and (applied("experts") or not run.is_forced)
+
+
+def test_a_grouped_product_with_empty_experts_and_unused_rows(run):
+    def multiply(x, weights, ends):
+        is_unused = torch.arange(len(x))[:, None] >= ends[-1]
+        return torch._grouped_mm(x, weights.mT, ends).masked_fill(is_unused, 0)
+
+    x, weights, ends = r(24, 64), r(4, 32, 64), torch.tensor([0, 7, 7, 18], dtype=torch.int32)
+    x[18:] = weights[0] = weights[2] = torch.nan
+    truth = torch.cat([project(x[:7], weights[1]), project(x[7:18], weights[3])])
+    compiled = run(multiply)
+    assert_near(compiled(x, weights, ends), F.pad(truth, (0, 0, 0, 6)))
+    assert not compiled(x, weights, ends * 0).any()
+    assert applied("experts") or not run.is_forced
