@@ -96,3 +96,16 @@ def test_a_write_through_a_subclass_keeps_products_apart():
     x = normal(4, 64)
     assert max(map(accuracy.error, compiled(around_a_write)(x), around_a_write(x))) < 0.02
     assert len(applied("linear")) == 2 and "writes in place" in refused("merge_linears")[0]
+
+
+@pytest.mark.parametrize("attribute", ["a", "T", "mT", "data"])
+def test_a_subclass_that_is_made_only_to_read_an_attribute(attribute):
+    model = Block()
+
+    def function(x):
+        part = getattr(TwoTensor(model.q(x), x + 1), attribute)
+        return getattr(part, "b", part)
+
+    x = normal(4, 64)
+    assert accuracy.error(compiled(function, with_inductor=True)(x), function(x)) < 0.02
+    assert applied("linear")

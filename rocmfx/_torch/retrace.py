@@ -93,10 +93,12 @@ def _traced(
     captured: GraphModule, fakes: Sequence[Any], boundary: shards.Boundary
 ) -> tuple[GraphModule, "_Notes"]:
     """It starts again for each subclass that turns out to need its calls kept whole."""
-    values = [node.meta.get("example_value") for node in captured.graph.nodes]
-    nested = [x for x in tree_leaves(values) if isinstance(x, Tensor) and x.is_nested]
-    # The tracer does not see a subclass being made, nor can we count a nested tensor's sizes.
-    made = subclasses.types_in(values) - subclasses.types_in(fakes)
+    values = {node: node.meta.get("example_value") for node in captured.graph.nodes}
+    nested = [x for x in tree_leaves([*values.values()]) if isinstance(x, Tensor) and x.is_nested]
+    # The tracer does not see a subclass being made, which is harmless only if it is just taken
+    # apart again. Nor can we count a nested tensor's sizes.
+    used = [x for node, x in values.items() if any(y.target is not getattr for y in node.users)]
+    made = subclasses.types_in(used) - subclasses.types_in(fakes)
     kept_whole = subclasses.types_in(nested) | made
 
     def run(*_: Any) -> Any:  # the tracer knows its arguments again inside `fakes`

@@ -18,7 +18,7 @@ DEVICE = torch.device("cuda", 0)
 
 _FACTORIES = (
     *("arange", "empty", "empty_like", "empty_strided", "full", "ones", "rand", "randint"),
-    *("randn", "randperm", "tensor", "zeros"),
+    *("bmm", "randn", "randperm", "tensor", "zeros"),
 )
 
 
