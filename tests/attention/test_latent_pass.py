@@ -141,6 +141,29 @@ def test_a_graph_for_a_few_queries_is_not_used_for_many():
     assert applied("attention") == [LATENT, FLASH]
 
 
+def test_a_declared_range_of_queries_is_not_narrowed():
+    def attend(q, latents, rotary, weight, mask):
+        return sdpa(q, *keys_and_values(latents, rotary, weight))
+
+    run = compiled(attend, dynamic=None, **ONLY_ATTENTION)
+    for args in map(operands, (2, 30)):
+        torch._dynamo.mark_dynamic(args[0], 2, min=2, max=512)
+        check(attend, *args, run=run)
+    assert applied("attention") == [FLASH] and "up to" in rocmfx.report().decisions[0].reason
+
+
+def test_cross_attention_may_skip_any_number_of_keys():
+    def attend(q, context, skipped, *weights):
+        k, v = (by_head(F.linear(context, x))[:, :, len(skipped) :] for x in weights)
+        return sdpa(q, k, v)
+
+    run, weights = compiled(attend, dynamic=None, **ONLY_ATTENTION), normal(2, H * D, D) / 4
+    for count in (5, 9):
+        torch._dynamo.mark_dynamic(skipped := torch.empty(count), 0)
+        check(attend, normal(1, H, 30, D), normal(1, 1, 40, D), skipped, *weights, run=run)
+    assert applied("attention") == [FLASH]
+
+
 def test_fp32_is_folded_with_no_gpu():
     args = operands(dtype=torch.float32)
     got = compiled(by_hand, emulate=None)(*args)

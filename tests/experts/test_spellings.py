@@ -271,3 +271,45 @@ def test_other_batched_products_and_labels_get_no_decision():
 
     compiled(plain)(normal(3, 8, 8), normal(3, 8, 8), torch.randint(5, (3, 8)))
     assert not reasons()
+
+
+def test_a_bias_table_that_is_longer_than_the_weights():
+    block, (x, ids, shares) = Block(s.by_einsum, bias=True), routed()
+    block.b2 = torch.nn.Parameter(normal(E + 1, H))
+    args = x, ids - E, shares
+    torch.testing.assert_close(compiled(block)(*args), block(*args), atol=0.04, rtol=0.04)
+    assert applied("experts") == ALONE and "pass through add" in reasons()[0]
+
+
+def test_numbers_that_scale_pieces_of_a_token_are_not_its_shares():
+    def by_pieces(m, x, ids, shares):
+        x = (x.view(len(x), K, -1) * shares[..., None]).view(x.shape)
+        y = m.gating(torch.einsum("th,tknh->tkn", x, m.first[ids]))
+        return torch.einsum("tkhn,tkn->tkh", m.second[ids], y).sum(1)
+
+    assert_taken_alone(Block(by_pieces), "no routing weights")
+
+
+@pytest.mark.parametrize("widths", [(0, 16), (H, 0)])
+def test_weights_of_no_width(widths):
+    def mix(x, ids, shares, first, second):
+        y = torch.einsum("th,tknh->tkn", x, first[ids]).relu()
+        return (torch.einsum("tkhn,tkn->tkh", second[ids], y) * shares[..., None]).sum(1)
+
+    args = *routed(width=widths[0]), normal(E, *widths[::-1]), normal(E, *widths)
+    assert torch.equal(compiled(mix)(*args), mix(*args)) and not applied("experts")
+
+
+LOOK_ALIKES = {
+    "a slice of a mask": lambda x: x * (torch.arange(16)[: x.shape[1], None] == 0),
+    "a cut to a length": lambda x: x.long()[:, :16] == 0,
+    "linear attention": lambda x: ((x @ x.mT).relu() @ x).sum(0),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_looking_for_experts_pins_no_size(name):
+    run = compiled(LOOK_ALIKES[name], dynamic=None)
+    for length in (16, 9):
+        torch._dynamo.mark_dynamic(x := normal(3, length, 8), 1)
+        assert torch.equal(run(x), LOOK_ALIKES[name](x))

@@ -20,6 +20,8 @@ from rocmfx.passes.reading import Inputs, is_one
 from rocmfx.problems.attention import Term
 from rocmfx.problems.latent_attention import MOST_QUERIES, LatentAttention
 
+_ENDLESS = 2**62
+
 
 def match(found: Found) -> Match | None:
     """None for ordinary attention. Raises `NearMiss` if there are latents that stay expanded."""
@@ -139,6 +141,13 @@ def _check_gain(found: Found, latent: int, key: int, item: int) -> None:
     folded, expanded, projection = 2 * latent + rotary, key + rotary + item, latent * (key + item)
     most = min(projection // max(2 * folded - expanded, 1), MOST_QUERIES)
     count = _torch.hint(n_queries)
+    if (
+        count <= most
+        and _torch.surely(n_queries <= _ENDLESS)
+        and not _torch.surely(n_queries <= most)
+    ):
+        # The range may be one that `mark_dynamic` declared, which a guard must not narrow.
+        raise NearMiss(f"folding their projection pays for up to {most} queries, and more may come")
     # Only a yes adds a guard, so that a graph for long prompts serves short ones too.
     if not (count <= most and count < _torch.hint(n_keys) and n_queries <= most):
         raise NearMiss(

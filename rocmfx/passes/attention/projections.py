@@ -98,7 +98,8 @@ def head_rows(found: Projected, batch: int, heads: int) -> HeadRows:
     shape, strides = ([x[axis] for axis in view.order] for x in (tensor.shape, tensor.stride()))
     heads, size, width = nodes.constant([heads, shape[3], whole.shape[-1]], "a size")
     step = size if heads == 1 else _torch.guarded(strides[1])
-    start = _torch.guarded(tensor.storage_offset() - whole.storage_offset())
+    offset = tensor.storage_offset() - whole.storage_offset()
+    start = _torch.hint(offset)  # pinned only at the end, as it may be a number of skipped keys
     wanted = shape[2] * width, step, width, 1
     is_in_order = whole.is_contiguous() and all(
         is_one(n) or same([a], [b]) for n, a, b in zip(shape, strides, wanted)
@@ -106,7 +107,8 @@ def head_rows(found: Projected, batch: int, heads: int) -> HeadRows:
     fits = size <= step and heads * step <= width and start + (heads - 1) * step + size <= width
     if not (is_in_order and fits and same([whole.numel()], [batch * shape[2] * width])):
         raise NearMiss("K and V do not take the projection's rows as sequences of keys, in order")
-    return HeadRows(heads, size, start, step, found.product.target == aten.matmul.default)
+    is_transposed = found.product.target == aten.matmul.default
+    return HeadRows(heads, size, _torch.guarded(offset), step, is_transposed)
 
 
 def joined(k: Operand, leeway: Leeway) -> Joined:

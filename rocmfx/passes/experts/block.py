@@ -26,6 +26,7 @@ _ROUTINGS: dict[str, Callable[[Product], Routing]] = {
     "dense": Dense,
 }
 _MOST_STEPS = 40
+_NO_SHARES = "no routing weights scale its results or its rows"
 _MOVES = (
     *(operator.getitem, *nodes.CASTS, *nodes.COPIES, aten.index.Tensor, aten.index_select.default),
     *(aten.index_copy.default, aten.index_copy_.default),
@@ -79,6 +80,8 @@ def read(first: Product) -> Block | None:
     if up and (routing.skip(up.product.rows), up.product.repeat) != (node, gate.product.repeat):
         raise NearMiss("its gate and up read different rows")
     if is_input_scaled := shares is None:
+        if gate.product.repeat != 1:  # a token has one row, which cannot hold each slot's share
+            raise NearMiss(_NO_SHARES)
         node, shares = _read_scaled_input(routing, node)
     assert shares is not None
     tokens = routing.tokens(gate.product, node, k)
@@ -199,4 +202,4 @@ def _read_scaled_input(routing: Routing, node: Node) -> tuple[Node, Shares]:
         is_whole = rows.equal(rows.count(x), rows.count(node))
         if is_whole and rows.is_per_slot(factor, node, routing.last.slots):
             return routing.skip(x), routing.shares(factor, is_input=True)
-    raise NearMiss("no routing weights scale its results or its rows")
+    raise NearMiss(_NO_SHARES)

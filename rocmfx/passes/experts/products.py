@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
+from rocmfx import _torch
 from rocmfx.passes import contractions, nodes
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.contractions import Factor, Labels
@@ -74,6 +75,8 @@ def _sorted(node: Node) -> Product:
         raise NearMiss("its grouped product is not of rows [S, K] and weights [E, K, N]")
     if given.get("bias") is not None or value(node).dtype != value(x).dtype:
         raise NearMiss("its grouped product has a bias or a dtype of its own")
+    if not value(weight).numel():
+        raise NearMiss(f"its weight is empty: its shape is {list(nodes.shape(weight))}")
     return Product(node, "sorted", x, weights.whole(weight, is_transposed=True), given["offs"])
 
 
@@ -81,7 +84,7 @@ def _batched(node: Node, x: Factor, w: Factor, result: Labels) -> Product | None
     *lead, first, second = w.labels
     is_transposed = second in result
     output, summed = (second, first) if is_transposed else (first, second)
-    if summed in result or any(map(is_one, value(w.node).shape[-2:])):
+    if summed in result or any(_torch.surely(n <= 1) for n in value(w.node).shape[-2:]):
         return None
     own, theirs, results = _long(x), _long(w), _long(Factor(node, result))
     shared = [label for label in own if label in theirs]
@@ -96,10 +99,16 @@ def _batched(node: Node, x: Factor, w: Factor, result: Labels) -> Product | None
         return Product(node, "gathered", x.node, *found, repeat=repeat)
     tokens = [label for label in rows if label not in theirs]
     is_by_expert = len(lead) == 1 == len(slots) and [*results] == [*slots, *tokens, output]
-    if is_by_expert and rows in (tokens, [*slots, *tokens]):
+    if is_by_expert and rows in (tokens, [*slots, *tokens]) and _may_be_experts(w.node):
         weight, repeat = weights.whole(w.node, is_transposed), theirs[slots[0]]
         return Product(node, "dense", x.node, weight, repeat=repeat if rows == tokens else 1)
     return None
+
+
+def _may_be_experts(weight: Node) -> bool:
+    """Reading a block pins its weights' sizes, which must not befall any chain of products."""
+    is_fixed = not any(map(_torch.is_symbolic, value(weight).shape))
+    return is_fixed or bool(weight.graph.find_nodes(op="call_function", target=aten.topk.default))
 
 
 def _long(factor: Factor) -> dict[str | int, int]:

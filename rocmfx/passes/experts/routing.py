@@ -11,6 +11,7 @@ from rocmfx.passes.base import NearMiss
 from rocmfx.passes.experts import rows
 from rocmfx.passes.experts.products import Product
 from rocmfx.passes.nodes import name_of, value
+from rocmfx.passes.reading import same
 
 
 @dataclass(frozen=True)
@@ -72,4 +73,5 @@ class Routing(ABC):
         """The table and the ids, if `added` is `table[ids]` and does not broadcast."""
         found = rows.looked_up(rows.source(added, self.exact))
         is_whole = found and rows.equal(rows.count(added), rows.count(total))
-        return found if found and is_whole and value(found[0]).dim() == 2 else None
+        is_table = found and same(value(found[0]).shape[:-1], [self.experts])
+        return found if is_whole and is_table else None

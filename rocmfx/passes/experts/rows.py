@@ -28,10 +28,8 @@ CLAMPS = (
 )
 _FILLS = aten.masked_fill.Scalar, aten.masked_fill_.Scalar
 _WHERES = aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf
-_IN_ORDER = (
-    *(*nodes.COPIES, *RESHAPES, *ALIASES, aten.squeeze.default, aten.squeeze.dims),
-    *(aten.select.int, aten.slice.Tensor, aten.expand.default),
-)
+_IN_ORDER = *nodes.COPIES, *RESHAPES, *ALIASES, aten.squeeze.default, aten.squeeze.dims
+_RESIZES = aten.select.int, aten.slice.Tensor, aten.expand.default
 
 
 def is_tensor(argument: Any) -> bool:
@@ -57,7 +55,9 @@ def keeps(node: Node, dtypes: Collection[torch.dtype]) -> bool:
         before, after = value(operand(node)), value(node)
         is_alike = before.is_floating_point() == after.is_floating_point()
         return after.dtype in dtypes and (is_alike or before.dtype in dtypes)
-    return is_call(node, *_IN_ORDER) and equal(count(node), count(operand(node)))
+    if is_call(node, *_RESIZES):  # with no guard, as a slice may be whole in this call alone
+        return _torch.surely(count(node) == count(operand(node)))
+    return is_call(node, *_IN_ORDER)
 
 
 def source(node: Node, dtypes: Collection[torch.dtype]) -> Node:

@@ -67,6 +67,8 @@ def gathered(node: Node, is_transposed: bool) -> tuple[Weight, Node] | None:
     found = [pair for pair in pairs if pair and value(pair[0]).dim() == 3]
     if len(found) < len(pairs) or found[0][1] is not found[-1][1]:
         return None
+    if not rows.equal(*(value(found[at][0]).shape[0] for at in (0, -1))):
+        return None
     weight = whole(found[0][0], is_transposed != swaps)
     return replace(weight, nodes=tuple(x for x, _ in found)) if is_4bit else weight, found[0][1]
 
