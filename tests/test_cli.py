@@ -175,7 +175,7 @@ def test_check_leaves_aiter_to_its_forks(aiter_with, monkeypatch, capsys):
     log, kernels = aiter_with(), [x for x in verify.all_kernels() if x[1].provider == "aiter"]
     monkeypatch.setattr(verify, "all_kernels", lambda: iter(kernels))
     assert main(["check", "--target", "gfx950"]) == 0
-    assert capsys.readouterr().out.count("| passed") == 5 and log.here() == []
+    assert capsys.readouterr().out.count("| passed") == 6 and log.here() == []
 
 
 def test_each_passs_share_of_the_gain_and_the_plot(tmp_path):

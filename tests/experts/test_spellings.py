@@ -302,7 +302,7 @@ def test_weights_of_no_width(widths):
 
 LOOK_ALIKES = {
     "a slice of a mask": lambda x: x * (torch.arange(16)[: x.shape[1], None] == 0),
-    "a cut to a length": lambda x: x.long()[:, :16] == 0,
+    "a cut to a length": lambda x: x[0, :, 0].long()[:16] == 0,
     "linear attention": lambda x: ((x @ x.mT).relu() @ x).sum(0),
 }
 
