@@ -245,6 +245,8 @@ def test_a_graph_compiled_ahead_of_time_goes_to_inductor_and_can_be_saved(
 ):
     x, weight = normal(8, 64), normal(32, 64).requires_grad_(needs_gradients)
     with torch._dynamo.config.patch(enable_aot_compile=True), torch.enable_grad():
+        # torch 2.10 guards on the gradient mode of the last ordinary compile, under Inductor too.
+        torch.compile(torch.sin, backend="eager")(x)
         run = compiled(rectified, with_inductor=True, fullgraph=True).aot_compile(((x, weight), {}))
         if not needs_gradients:
             run.save_compiled_function(str(tmp_path / "saved"))
@@ -267,6 +269,7 @@ def test_a_literal_in_a_branch_of_cond_is_kept(layer):
                 flag, lambda y: y * torch.tensor([number]).to(y), torch.neg, (layer(x),)
             )
 
+        torch.compiler.reset()  # Dynamo 2.10 has no guard on this default, whatever the backend
         check(Around(function, layer), normal(3, 32), torch.tensor(True), with_inductor=True)
     assert len(applied("linear")) == 2
 

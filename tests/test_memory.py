@@ -18,7 +18,7 @@ from rocmfx.problems.attention import Attention
 from rocmfx.runtime import packs
 from rocmfx.selection import chooser, memory, samples, truth
 from tests.injected import Injected
-from tests.support import applied, check, compiled, normal, refused
+from tests.support import applied, check, compiled, gluon_or, normal, refused
 
 
 def attention(q, k, v):
@@ -137,7 +137,8 @@ def test_the_graph_that_is_fallen_back_to_still_fuses_attention(monkeypatch):
     x = normal(1, 2, 24, 64)
     got = compiled(lambda x: attention(layer(x), x, x))(x)
     assert accuracy.error(got, attention(layer(x), x, x)) < 0.02
-    assert fused and applied("attention") == ["gluon.attention"] and refused("graph")
+    assert applied("attention") == [gluon_or("gluon.attention", "triton.attention")]
+    assert fused and refused("graph")
 
 
 def test_attention_that_is_excluded_keeps_inductors_own_fusion():
