@@ -1,6 +1,5 @@
 """Mixtures of experts from transformers: decoding steps beside the memory's limit, and prompts."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner
 from rocmfx.bench.suite.record import Goal, gain_over, peak_memory
+from rocmfx.bench.suite.steps import RepeatedStep
 
 LIMIT = "reading the bytes"
 _VOCABULARY = 4096
@@ -34,35 +34,12 @@ def _model(shape: dict[str, Any], spelling: str) -> Any:
     return AutoModelForCausalLM.from_config(config, **settings).eval()
 
 
-class Step(nn.Module):
-    """One token, always after the same prompt in a static cache. No layer's cache slides."""
-
-    def __init__(self, model: Any, prompt: Tensor) -> None:
-        super().__init__()
-        self.model, self.prompt = model, prompt
-        self.prefill()
-
-    @torch.no_grad()
+class Step(RepeatedStep):
     def prefill(self) -> None:
-        from transformers import StaticCache
-
-        config = copy.deepcopy(self.model.config)
-        config.layer_types = ["full_attention"] * config.num_hidden_layers
-        config.sliding_window, spelling = None, self.model.config._experts_implementation
-        self.cache = StaticCache(config, 2 * self.prompt.shape[1])
+        spelling = self.model.config._experts_implementation
         self.model.set_experts_implementation("eager")  # a weight for each slot would not fit
-        self.model(self.prompt, past_key_values=self.cache, logits_to_keep=1)
+        super().prefill()
         self.model.set_experts_implementation(spelling)
-
-    def float(self) -> "Step":
-        super().float().prefill()
-        return self
-
-    def forward(self, token: Tensor) -> Tensor:
-        logits = self.model(token, past_key_values=self.cache).logits
-        for layer in self.cache.layers:
-            layer.cumulative_length.sub_(1)
-        return logits
 
     @torch.no_grad()
     def bytes_read(self, token: Tensor) -> int:
@@ -88,7 +65,8 @@ def step(
     """Skewed, every sequence is the same, and so goes to the same experts."""
     with gpu.DEVICE:
         text = torch.randint(_VOCABULARY, (1 if is_skewed else batch, held + 1)).expand(batch, -1)
-        model, token = Step(_model(shape, spelling), text[:, :-1]), text[:, -1:].contiguous()
+        model = Step(_model(shape, spelling), text[:, :-1], capacity=2 * held)
+        token = text[:, -1:].contiguous()
     peers = {"inductor, tuned": torch.compile(model, options=_TUNED)}
     found = bench.compare(label, model, (token,), mode="reduce-overhead", peers=peers)
     return replace(found, beside_us={LIMIT: gpu.moving_us(model.bytes_read(token))})

@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, StaticCache
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
+
+from rocmfx.bench.suite.steps import RepeatedStep
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
@@ -26,13 +28,12 @@ def padded_batch(width: int, lengths: tuple[int, ...] = PADDED_LENGTHS) -> tuple
     return torch.randn(*mask.shape, width).bfloat16(), mask.long()
 
 
-class DecodingStep(nn.Module):
-    """One token of Llama-3.2-1B's shape, always after the same prompt in a static cache."""
+class DecodingStep(RepeatedStep):
+    """Of Llama-3.2-1B's shape."""
 
     def __init__(
         self, batch: int, prompt: int = 512, capacity: int = 1024, layers: int = 16
     ) -> None:
-        super().__init__()
         config = LlamaConfig(
             **LLAMA_1B,
             num_key_value_heads=8,
@@ -40,21 +41,5 @@ class DecodingStep(nn.Module):
             vocab_size=128256,
             tie_word_embeddings=True,
         )
-        self.model = LlamaForCausalLM(config).bfloat16().eval()
-        self.prompt, self.capacity = torch.randint(config.vocab_size, (batch, prompt)), capacity
-        self.prefill()
-
-    @torch.no_grad()
-    def prefill(self) -> None:
-        self.cache = StaticCache(self.model.config, self.capacity)
-        self.model(self.prompt, past_key_values=self.cache, logits_to_keep=1)
-
-    def float(self) -> "DecodingStep":
-        super().float().prefill()
-        return self
-
-    def forward(self, token: Tensor) -> Tensor:
-        logits = self.model(token, past_key_values=self.cache).logits
-        for layer in self.cache.layers:
-            layer.cumulative_length.sub_(1)
-        return logits
+        model = LlamaForCausalLM(config).bfloat16().eval()
+        super().__init__(model, torch.randint(config.vocab_size, (batch, prompt)), capacity)
