@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import rocmfx
+from rocmfx.kernels.experts.triton_kernel import why_too_old
 from tests.support import applied, normal
 
 sdpa = F.scaled_dot_product_attention
@@ -205,7 +206,7 @@ def test_sentinel_and_repeated_ids(run):
     weights[1:3] = torch.nan
     y = run(mix)(x, weights, ids, shares)
     assert_near(y, mix(x.double(), weights.double(), ids, shares.double()))
-    assert not y[2].any() and (applied("experts") or not run.is_forced)
+    assert not y[2].any() and (applied("experts") or not run.is_forced or why_too_old())
 
 
 def test_a_grouped_product_with_empty_experts_and_unused_rows(run):
@@ -219,4 +220,4 @@ def test_a_grouped_product_with_empty_experts_and_unused_rows(run):
     compiled = run(multiply)
     assert_near(compiled(x, weights, ends), F.pad(truth, (0, 0, 0, 6)))
     assert not compiled(x, weights, ends * 0).any()
-    assert applied("experts") or not run.is_forced
+    assert applied("experts") or not run.is_forced or why_too_old()

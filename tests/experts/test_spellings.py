@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import rocmfx
+from rocmfx import _triton
 from tests.experts import spellings as s
 from tests.experts.spellings import Block, E, H, K, check_block, dense, routed
 from tests.support import applied, assert_as_accurate, compiled, normal, refused
@@ -99,6 +100,13 @@ def test_the_arithmetic_of_grouped_products_is_counted():
 
 def test_through_inductor():
     check_block(Block(s.by_matmul, s.clamped, bias=True), *routed(), with_inductor=True)
+
+
+def test_triton_3_5_declines(monkeypatch):
+    monkeypatch.setattr(_triton, "VERSION", (3, 5))
+    block, args = Block(s.by_bmm), routed()
+    assert torch.equal(compiled(block)(*args), block(*args))
+    assert not applied("experts") and "Triton 3.6" in refused("experts")[0]
 
 
 def test_turned_off_or_in_fp32():

@@ -131,7 +131,7 @@ def _with_room(tile: Tile, problem: Attention, target: Target) -> Tile:
         return tile
     if width == 128:
         tile = tile._replace(keys=32)
-    if term_bytes <= 2 and rules.has_aligned_terms(problem):
+    if term_bytes <= 2 and rules.has_aligned_terms(problem) and (_IS_NEW or problem.sinks is None):
         return tile
     # Twice the waves have 16 rows each, and so half the terms.
     return tile._replace(warps=2 * tile.warps if is_tall and term_bytes else tile.warps, stages=1)

@@ -7,6 +7,7 @@ a SIMD. Those for NVIDIA follow the dense GEMM's, and have not been tuned.
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from rocmfx import _triton
 from rocmfx.problems.experts import Bank
 from rocmfx.targets import Target
 
@@ -14,6 +15,7 @@ Layout = Literal["nk", "kn", "mxfp4"]
 """Whether neighbours in memory lie along K or along N, or are 4-bit codes."""
 
 _MOST_UNSORTED = 32  # slots
+_TALL_WARPS = 4 if _triton.VERSION >= (3, 7) else 8  # older compilers need more registers
 
 
 class Tile(NamedTuple):
@@ -36,7 +38,7 @@ _HOPPER: Table = {
     128: [(256, 64, 8, 4), (128, 64, 8, 4)],
 }
 _PORTABLE: Table = {16: [(64, 64, 4, 3)], 64: [(128, 64, 4, 2)], 128: [(128, 32, 8, 3)]}
-_CDNA: Table = {16: [(64, 128, 4, 2)], 64: [(128, 64, 4, 2)], 128: [(128, 64, 4, 2)]}
+_CDNA: Table = {16: [(64, 128, 4, 2)], 64: [(128, 64, 4, 2)], 128: [(128, 64, _TALL_WARPS, 2)]}
 _RDNA: Table = {16: [(64, 64, 4, 1)], 64: [(64, 32, 4, 1)], 128: [(64, 32, 8, 1)]}
 _FOUR_BITS: Table = {16: [(128, 128, 4, 1)], 64: [(128, 128, 4, 1)], 128: [(128, 128, 8, 1)]}
 _FOUR_BITS_WMMA: Table = {16: [(64, 128, 4, 1)], 64: [(64, 64, 8, 1)], 128: [(32, 64, 8, 1)]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rocmfx import _torch
+from rocmfx import _torch, _triton
 from rocmfx.kernels import base
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.experts import launching
@@ -84,8 +84,13 @@ class TritonRoutedLinear(Kernel[RoutedLinear]):
         return (rows,)
 
 
+def why_too_old() -> str | None:
+    """Triton 3.5 loses the constants in nested tuples, such as a bank's stride of 1."""
+    return _triton.why_older_than((3, 6), "a kernel for experts")
+
+
 def _why_not(banks: Sequence[Bank], slots: int, target: Target) -> str | None:
-    if reason := base.why_not_gpu(target) or base.why_no_matrix_product(target):
+    if reason := base.why_not_gpu(target) or why_too_old() or base.why_no_matrix_product(target):
         return reason
     if (experts := banks[0].sizes[0]) > _MOST_EXPERTS:
         return f"there are {experts} experts, which is over {_MOST_EXPERTS}"

@@ -6,7 +6,7 @@ for AMD compile without spills and leave two waves on each SIMD.
 
 from typing import NamedTuple
 
-from rocmfx import _torch
+from rocmfx import _torch, _triton
 from rocmfx.problems.latent_attention import LatentAttention
 from rocmfx.targets import Target
 
@@ -23,11 +23,13 @@ class Tile(NamedTuple):
 _PORTABLE = (Tile(16, 32, 64, 256, 4, 1),)
 _CDNA = Tile(32, 32, 128, 512, 8, 1), Tile(16, 32, 128, 512, 4, 1)
 _RDNA = (Tile(16, 32, 64, 512, 8, 1),)
+_OLD_RDNA4 = (Tile(16, 32, 64, 256, 4, 1),)  # before Triton 3.7, eight waves spill
 
 # Each list ends with a tile of 16 rows.
 _TILES: dict[str, tuple[Tile, ...]] = {
     **dict.fromkeys(("gfx90a", "gfx942", "gfx950", "gfx1250"), _CDNA),
-    **dict.fromkeys(("rdna3", "rdna4"), _RDNA),
+    "rdna3": _RDNA,
+    "rdna4": _RDNA if _triton.VERSION >= (3, 7) else _OLD_RDNA4,
     "sm_90": (
         Tile(64, 32, 512, 512, 8, 3),
         Tile(32, 64, 512, 512, 8, 2),
