@@ -51,12 +51,13 @@ def asks_for(version, reasons):
 
 
 @pytest.mark.skipif(_triton.VERSION < (3, 5), reason="it interprets a kernel")
-def test_triton_3_5_runs_all_but_the_gluon_kernels():
+def test_triton_3_5_runs_all_but_gluon_and_experts():
     kernel, reason, refusals = run_with("3.5.1")
     assert kernel == "triton.attention"
     assert "needs Triton 3.6, and this is 3.5.1: update Triton" in reason
     for name, reasons in refusals.items():
-        assert asks_for("3.6", reasons) if name.startswith("gluon") else None in reasons, name
+        declines = name.startswith("gluon") or name in ("triton.experts", "triton.routed_linear")
+        assert asks_for("3.6", reasons) if declines else None in reasons, name
 
 
 def test_an_older_triton_runs_none():
