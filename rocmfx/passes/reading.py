@@ -139,5 +139,10 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if node in _torch.operands_read(user) and _is_live(user, 4)]
 
 
+def use_by(reader: Node) -> str:
+    """What this reader does with a value, in words that follow "is also"."""
+    return "returned" if reader.op == "output" else f"used by {nodes.name_of(reader)}"
+
+
 def _is_live(node: Node, depth: int) -> bool:
     return not depth or not _torch.is_pure(node) or any(_is_live(x, depth - 1) for x in node.users)

@@ -2,18 +2,20 @@ import pytest
 
 from rocmfx import _triton
 from rocmfx.kernels.attention.flash import Flash
+from rocmfx.kernels.latent_attention import TritonLatentAttention
 
 
 @pytest.fixture
 def problems(monkeypatch):
     """The problems, of fake tensors, that reach our kernels."""
-    seen, apply = [], Flash.apply
+    seen = []
+    for kernel in (Flash, TritonLatentAttention):
 
-    def noting(self, problem, *rest):
-        seen.append(problem)
-        return apply(self, problem, *rest)
+        def noting(self, problem, *rest, apply=kernel.apply):
+            seen.append(problem)
+            return apply(self, problem, *rest)
 
-    monkeypatch.setattr(Flash, "apply", noting)
+        monkeypatch.setattr(kernel, "apply", noting)
     return seen
 
 

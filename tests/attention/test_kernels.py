@@ -20,6 +20,7 @@ from rocmfx.kernels.attention.examples import (
 from rocmfx.kernels.attention.reference import reference
 from rocmfx.kernels.base import why_no_matrix_product
 from rocmfx.problems.attention import Attention, MaskOp, Term
+from tests.attention.agreement import assert_agrees
 from tests.support import GLUON_TARGETS, in_float64, normal, skip_if_triton_is_too_old, solve
 
 KERNELS = {kernel.name: kernel for kernel in OPERATION.kernels}
@@ -50,12 +51,7 @@ class Place:
         return solve(kernel, problem, self.target)[0]
 
     def check(self, problem):
-        got, (eager,), (truth,) = self.solve(problem), reference(problem), truth_of(problem)
-        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
-        assert torch.equal(got.isnan(), truth.isnan())
-        # Eager rounds its masked scores to 16 bits, which in a hidden row leaves nothing of them.
-        own = min(accuracy.error(eager.nan_to_num(), truth.nan_to_num()), 0.01)
-        assert accuracy.error(got, truth) <= max(2 * own, torch.finfo(got.dtype).eps / 2)
+        assert_agrees(self.solve(problem), problem, reference)
 
 
 def truth_of(problem):

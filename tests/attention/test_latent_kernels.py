@@ -12,6 +12,7 @@ from rocmfx.kernels.attention.examples import additive, hiding, visible
 from rocmfx.kernels.latent_attention import AtenLatentAttention, TritonLatentAttention
 from rocmfx.kernels.latent_attention.examples import Sizes, random_problem
 from rocmfx.kernels.latent_attention.reference import reference
+from tests.attention.agreement import assert_agrees
 from tests.attention.test_kernels import random_term
 from tests.support import in_float64, skip_if_triton_is_too_old, solve
 
@@ -37,11 +38,7 @@ class Place:
         return solve(self.kernel, problem, self.target, tile)[0]
 
     def check(self, problem, tile=None):
-        got, (eager,), (truth,) = self.solve(problem, tile), reference(problem), truth_of(problem)
-        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
-        assert torch.equal(got.isnan(), truth.isnan())
-        own = min(accuracy.error(eager.nan_to_num(), truth.nan_to_num()), 0.01)
-        assert accuracy.error(got, truth) <= max(2 * own, torch.finfo(got.dtype).eps / 2)
+        assert_agrees(self.solve(problem, tile), problem, reference)
 
 
 def truth_of(problem):

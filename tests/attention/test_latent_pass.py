@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import rocmfx
-from rocmfx.kernels.latent_attention import TritonLatentAttention
 from tests.support import applied, check, compiled, gluon_or, normal, refused
 
 sdpa = F.scaled_dot_product_attention
@@ -94,18 +93,6 @@ SPELLINGS = [
     *(by_cat, by_copies, by_hand, rotary_first, no_rotary, values_first),
     *(all_keys_then_all_values, two_transposed_weights, static_cache),
 ]
-
-
-@pytest.fixture
-def problems(monkeypatch):
-    seen, apply = [], TritonLatentAttention.apply
-
-    def noting(self, problem, *rest):
-        seen.append(problem)
-        return apply(self, problem, *rest)
-
-    monkeypatch.setattr(TritonLatentAttention, "apply", noting)
-    return seen
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS, ids=lambda x: x.__name__)

@@ -153,18 +153,7 @@ class Flash(Kernel[Attention]):
         edits, numbers = [int(term.edit) for term in p.terms], [term.number for term in p.terms]
         route = None
         if rules.is_worth_summarising(p, shape):
-            varies = p.causal or any(term.shape[2] != 1 for term in terms)
-            route = summary.summarise(
-                terms,
-                edits,
-                numbers,
-                causal=p.causal,
-                n_queries=p.q.shape[2] if varies else 1,
-                n_keys=p.n_keys,
-                gap=summary.gap_for(p.q.dtype),
-                rows=shape.rows,
-                keys=shape.keys,
-            )
+            route = summary.of_problem(p, shape.rows, shape.keys)
         out = type(self).op(
             p.q,
             p.k,

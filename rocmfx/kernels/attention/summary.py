@@ -18,6 +18,8 @@ from rocmfx.kernels.attention import steps
 from rocmfx.kernels.attention.specialisation import Specialisation, constants
 from rocmfx.kernels.attention.views import View, broadcast_view, by_row, geometry, is_wide
 from rocmfx.kernels.ops import launcher
+from rocmfx.problems.attention import Attention
+from rocmfx.problems.latent_attention import LatentAttention
 
 _CHUNK = 32  # tiles that `_route` sorts at a time
 
@@ -175,3 +177,20 @@ def summarise(
     )
     _triton.launch(_route, (jobs,), summary, notes, tiles=tiles, gap=gap, ROWS=rows, CHUNK=_CHUNK)
     return summary
+
+
+def of_problem(problem: Attention | LatentAttention, rows: int, keys: int) -> Tensor:
+    """The summary of its masks, for tiles of this size. One block serves queries masked alike."""
+    terms = [term.tensor for term in problem.terms]
+    varies = problem.causal or any(term.shape[2] != 1 for term in terms)
+    return summarise(
+        terms,
+        [int(term.edit) for term in problem.terms],
+        [term.number for term in problem.terms],
+        causal=problem.causal,
+        n_queries=problem.q.shape[2] if varies else 1,
+        n_keys=problem.n_keys,
+        gap=gap_for(problem.q.dtype),
+        rows=rows,
+        keys=keys,
+    )

@@ -251,18 +251,8 @@ class TritonLatentAttention(Kernel[LatentAttention]):
         route = None
         is_shared = bool(terms) and all(term.shape[1] == 1 for term in terms)
         if is_shared and not _torch.surely(p.n_keys <= 2 * shape.keys):
-            varies = p.causal or any(term.shape[2] != 1 for term in terms)
-            route = summary.summarise(
-                terms,
-                edits,
-                numbers,
-                causal=p.causal,
-                n_queries=p.q.shape[2] if varies else 1,
-                n_keys=p.n_keys,
-                gap=summary.gap_for(p.q.dtype),
-                rows=MOST_QUERIES,  # one block, which serves all of a sequence's tiles of rows
-                keys=shape.keys,
-            )
+            # One block of queries, which serves all of a sequence's tiles of rows.
+            route = summary.of_problem(p, MOST_QUERIES, shape.keys)
         attended = _attend(
             folding.queries(p),
             p.latents[:, None],

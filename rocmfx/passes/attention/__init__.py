@@ -110,7 +110,7 @@ def _between(trail: list[Node], onward: list[Node]) -> Found:
     *_, weights, product = onward
     for before, node in itertools.pairwise(onward):
         if others := [x for x in reading.readers(before) if x is not node]:
-            use = "returned" if others[0].op == "output" else f"used by {name_of(others[0])}"
+            use = reading.use_by(others[0])
             raise NearMiss(f"its probabilities are also {use}, so they have to be stored")
     between = [node for node in onward[:-1] if isinstance(value(node), torch.Tensor)]  # no `split`
     holds_sink = read.sink

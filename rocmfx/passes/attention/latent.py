@@ -15,7 +15,7 @@ from rocmfx.passes.attention.matching import Found, held_in_fp32
 from rocmfx.passes.attention.operands import Leeway, Operand
 from rocmfx.passes.attention.projections import Projected
 from rocmfx.passes.base import Match, NearMiss
-from rocmfx.passes.nodes import name_of, value
+from rocmfx.passes.nodes import value
 from rocmfx.passes.reading import Inputs, is_one
 from rocmfx.problems.attention import Term
 from rocmfx.problems.latent_attention import MOST_QUERIES, LatentAttention
@@ -128,7 +128,7 @@ def _check_private(found: Found, expanded: Collection[Node]) -> None:
     for node in sorted(expanded):
         others = [x for x in reading.readers(node) if x not in expanded and x not in found.products]
         if others:
-            use = "returned" if others[0].op == "output" else f"used by {name_of(others[0])}"
+            use = reading.use_by(others[0])
             raise NearMiss(f"the expanded K or V is also {use}")
 
 

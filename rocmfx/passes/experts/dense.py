@@ -20,7 +20,6 @@ from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.passes.reading import number_in, permutation, same
 
 _SCATTERS = aten.scatter.src, aten.scatter_.src
-_ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
 _FULL = aten.full.default, aten.full_like.default, aten.new_full.default
 _NOT_ZERO = "every expert runs on every token, and its scores are not provably zero outside a topk"
 
@@ -70,7 +69,7 @@ class Dense(Routing):
         fill = number_in(nodes.arguments(base)["fill_value"]) if is_call(base, *_FULL) else None
         axes = nodes.constant([scatter.args[1], nodes.arguments(top)["dim"]], "dim")
         return (
-            (0 if is_call(base, *_ZEROS) else fill) == zero
+            (0 if is_call(base, *rows.ZEROS) else fill) == zero
             and all(axis in (1, -1) for axis in axes)
             and same(value(ids).shape, value(chosen).shape)
             and rows.equal(value(ids).shape[0], self._tokens)

@@ -2,7 +2,6 @@
 
 from torch.fx import Node
 
-from rocmfx.passes import nodes
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.experts import rows, sums
 from rocmfx.passes.experts.products import Product
@@ -46,10 +45,7 @@ class Gathered(Routing):
         raise NearMiss(f"its rows are not the tokens, each {k} times")
 
     def choices(self, total: Node, node: Node) -> int:
-        k, after = sums.summed(total, node)
-        if not rows.equal(after, self.last.weight.sizes[1]):
-            raise NearMiss(sums.NOT_BY_TOKEN)
-        return nodes.constant(k, "the experts of a token")
+        return sums.choices(total, node, self.last.weight.sizes[1])
 
     def step(self, before: Node, node: Node) -> None:
         found = rows.zeroed(node)

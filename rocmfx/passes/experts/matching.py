@@ -16,7 +16,7 @@ from rocmfx.passes.experts.block import Block, Layer
 from rocmfx.passes.experts.products import Product
 from rocmfx.passes.experts.weights import Weight
 from rocmfx.passes.nodes import name_of, value
-from rocmfx.passes.reading import Inputs, Values, readers
+from rocmfx.passes.reading import Inputs, Values, readers, use_by
 from rocmfx.problems.experts import Bank, Experts, RoutedLinear
 
 
@@ -134,8 +134,7 @@ def _check_region(result: Node, inputs: Collection[Node], anchors: Collection[No
         if node in computed or not computed.isdisjoint(_torch.operands_read(node)):
             computed.add(node)
             if other := next((x for x in readers(node) if x not in region), None):
-                use = "returned" if other.op == "output" else f"used by {name_of(other)}"
-                raise NearMiss(f"the rows of its experts are also {use}")
+                raise NearMiss(f"the rows of its experts are also {use_by(other)}")
     for writer in filter(_torch.operands_written, region):
         written = _torch.storages(value(writer))
         reads = (x for node in region if writer < node for x in _torch.operands_read(node))

@@ -21,6 +21,7 @@ from rocmfx.passes.reading import ALIASES, RESHAPES, is_one, number_in, same
 INTEGERS = torch.int32, torch.int64
 ADDS = aten.add.Tensor, aten.add_.Tensor
 PRODUCTS = aten.mul.Tensor, aten.mul_.Tensor
+ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
 CLAMPS = (
     *(aten.clamp.default, aten.clamp_.default, aten.clip.default, aten.clip_.default),
     *(aten.clamp_min.default, aten.clamp_max.default),

@@ -18,8 +18,7 @@ _SORTS = aten.sort.default, aten.sort.stable
 _ARGSORTS = aten.argsort.default, aten.argsort.stable
 _PUTS = aten.index_put.default, aten.index_put_.default
 _COPIES = aten.index_copy.default, aten.index_copy_.default
-_ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
-_FRESH = *_ZEROS, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default
+_FRESH = *rows.ZEROS, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default
 _COUNTABLE = *rows.INTEGERS, torch.float32, torch.float64
 
 
@@ -168,18 +167,18 @@ class Sorted(Routing):
         )
 
     def choices(self, total: Node, node: Node) -> int:
-        width = self.last.weight.sizes[1]
         if is_call(total, *sums.SCATTERED) and self._is_sorted and self._has_slots(node):
             given = nodes.arguments(total)
             k = nodes.constant(self.last.slots // value(total).shape[0], "k")
-            is_plain = is_call(given["self"], *_ZEROS) and (given["dim"], given["alpha"]) == (0, 1)
+            is_plain = is_call(given["self"], *rows.ZEROS) and (given["dim"], given["alpha"]) == (
+                0,
+                1,
+            )
             is_whole = rows.equal(rows.count(total) * k, rows.count(node))
             if is_plain and is_whole and self._is_token_of_row(given["index"], k):
                 return k
         elif not self._is_sorted:
-            k, after = sums.summed(total, node)
-            if rows.equal(after, width):
-                return nodes.constant(k, "k")
+            return sums.choices(total, node, self.last.weight.sizes[1])
         raise NearMiss(sums.NOT_BY_TOKEN)
 
     def check(self, biases: list[Node | None], is_input_scaled: bool, keeps_zero: bool) -> None:

@@ -41,3 +41,11 @@ def weighting(total: Node, node: Node) -> Node | None:
     if other.labels != own.labels[:-1] or value(other.node).shape != value(node).shape[:-1]:
         raise NearMiss(NOT_BY_TOKEN)
     return other.node
+
+
+def choices(total: Node, node: Node, width: int) -> int:
+    """k, provided that `total` adds up each k neighbouring rows of `node`, of this width."""
+    k, after = summed(total, node)
+    if not rows.equal(after, width):
+        raise NearMiss(NOT_BY_TOKEN)
+    return nodes.constant(k, "the experts of a token")
