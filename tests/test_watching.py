@@ -2,12 +2,15 @@
 
 import ctypes
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from rocmfx._torch import silent_writes, writes
+from rocmfx.runtime import watching
 from tests.support import applied, check, compiled, normal
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -105,6 +108,7 @@ def test_threads_that_write_a_weight_never_see_it_move(packed):
 
     run, x = compiled(layer, providers="triton"), layer.weight.new_ones(3, 64)
     threads = [threading.Thread(target=write) for _ in range(2)]
+    layer.weight.data.neg_()  # two first writes at once are the limit that docs/linear.md gives
     for thread in threads:
         thread.start()
     try:
@@ -117,6 +121,27 @@ def test_threads_that_write_a_weight_never_see_it_move(packed):
     assert not errors
     call()
     assert layer.weight.data_ptr() == address
+
+
+@pytest.mark.parametrize("through", ["the weight", "an alias"])
+def test_the_flag_is_not_set_until_another_thread_stops_writing(packed, through, monkeypatch):
+    layer, call = packed
+    tensor = layer.weight.detach() if through == "the weight" else layer.weight.data
+
+    def take_turn(seconds):  # of the other thread, whenever this one waits
+        if is_writing:
+            tensor[0, 0] += 1
+
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    monkeypatch.setattr(
+        watching, "time", SimpleNamespace(monotonic=time.monotonic, sleep=take_turn)
+    )
+    run, x = compiled(layer, providers="triton"), layer.weight.new_ones(3, 64)
+    for is_writing in (True, True, False):
+        tensor.neg_()
+        run(x)
+        assert writes.is_unwritten(layer.weight) != is_writing
+    call()
 
 
 @pytest.mark.parametrize("through", ["an alias that goes", "one that stays", "an inference tensor"])

@@ -82,7 +82,9 @@ def why_unwatchable(weight: Tensor) -> str | None:
         if part.untyped_storage().nbytes() > strided.footprint(part) + _PADDING:
             # The flag is the storage's, so reading a neighbour would look like a write.
             return "its weight is a slice of a larger buffer, so is not packed: clone it"
-        if not (writes.is_unwritten(part) or writes.can_watch(part)):
+        # Trying sets the flag, which is not safe under a thread that writes.
+        is_known = id(storage := part.untyped_storage()) in _watches and storage.resizable()
+        if not (is_known or writes.is_unwritten(part) or writes.can_watch(part)):
             return (
                 "its weight is memory-mapped, shared or owned by NumPy, "
                 "so a packed copy could go stale: clone it"

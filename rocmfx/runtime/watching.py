@@ -16,8 +16,9 @@ from torch import Tensor
 from rocmfx._torch import silent_writes, writes
 
 # torch does not expect two threads to clear one flag at the same moment. So while there are other
-# threads, a weight that is written over and over has its flag set only now and then.
+# threads, the flag is set only on a weight that lies still, and only now and then.
 _BURST, _SECONDS_BETWEEN = 8, 0.5
+_GLANCES, _WARY_GLANCES, _SECONDS_BETWEEN_GLANCES = 4, 32, 1e-4
 _SECONDS_OF_DOUBT = 0.5
 _WORDS = 1024  # of 8 bytes, in each sum of a checksum
 
@@ -34,7 +35,7 @@ class Watch:
         writing through one. That write cleared the flag before it was set, and ends unseen."""
         self._storage, self._rested = weakref.ref(storage), 0.0
         self._checksum: Tensor | None = None
-        self._doubted_until = 0.0
+        self._doubted_until, self._holders, self._has_moved = 0.0, writes.holders(storage), False
         silent_writes.expose(storage.device, tensor.is_inference())
         weakref.finalize(storage, _free, storage.device, on_free).atexit = False
         storage.resize_ = functools.partial(_resize, self._storage)  # type: ignore[method-assign]
@@ -51,7 +52,9 @@ class Watch:
         if not is_flagged and (is_alone or now >= self._rested):
             self._rested = max(self._rested, now - _BURST * _SECONDS_BETWEEN) + _SECONDS_BETWEEN
             self._rested = min(self._rested, now + _SECONDS_BETWEEN)
-            writes.watch(tensor)
+            if is_alone or is_first or self._lies_still(tensor):
+                writes.watch(tensor)
+                self._holders = writes.holders(tensor.untyped_storage())
         holders = writes.holders(tensor.untyped_storage())
         self.possible_writers = 0 if is_alone or holders == 1 else holders
         # A write that is still under way may also end with no trace but in the values: through an
@@ -61,6 +64,22 @@ class Watch:
             _checksum(tensor) if is_doubted and not is_capturing(tensor.device) else None
         )
         self._doubted_until = now + _SECONDS_OF_DOUBT
+
+    def _lies_still(self, tensor: Tensor) -> bool:
+        """Whether other threads, given some turns, leave the tensor as it is."""
+        if is_capturing(tensor.device):
+            return False
+        storage = tensor.untyped_storage()
+
+        def glance() -> object:
+            time.sleep(_SECONDS_BETWEEN_GLANCES)
+            return writes.versions([tensor]), _checksum(tensor).tolist(), writes.holders(storage)
+
+        # A thread in the middle of `weight.data.add_()` holds an alias, however slow its turn is.
+        is_wary, first = self._has_moved or writes.holders(storage) > self._holders, glance()
+        turns = range(_WARY_GLANCES if is_wary else _GLANCES)
+        self._has_moved = any(glance() != first for _ in turns)
+        return not self._has_moved
 
     @property
     def is_doubted(self) -> bool:
