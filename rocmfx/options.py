@@ -17,7 +17,7 @@ from rocmfx.targets import Target
 PREFIX = "ROCMFX_"
 PROVIDERS = ("aiter", "gluon", "triton", "aten")
 SELECTS = ("measure", "heuristic", "force")
-QUANTIZERS = ("mxfp4_w4a16", "mxfp4_w4a4")
+QUANTIZERS = ("mxfp4_w4a16", "mxfp4_w4a4", "fp8_w8a16", "fp8_w8a8")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _FLAGS = {
@@ -173,6 +173,7 @@ class Options:
     mode: str | None = _option(None, _optional(_one_of(MODES)))
     inductor: Mapping[str, Any] | None = _option(None, _optional(_inductor))
     experts: bool = _option(True, _flag)
+    linear_8bit: bool = _option(True, _flag)
 
 
 def covers(glob: str, module: str) -> bool:

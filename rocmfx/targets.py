@@ -54,6 +54,8 @@ class Target:
     native_bf16: bool = False
     """One instruction rounds fp32 to bf16."""
     native_tanh: bool = False
+    fp8: Literal["e4m3fn", "e4m3fnuz"] | None = None
+    """The FP8 format that it converts and multiplies as it is."""
     fp4_matrix: bool = False
     """Its matrix instructions multiply MXFP4 as it is."""
     fp4_conversion: bool = False
@@ -100,6 +102,7 @@ def _nvidia(name: str, shared_bytes: int, compute_units: int) -> Target:
         transposing_loads=True,
         native_bf16=True,
         native_tanh=True,
+        fp8="e4m3fn" if plain.capability >= 89 else None,
         overlaps_launches=plain.capability >= 90,
         flash_sdpa=True,
     )
@@ -118,7 +121,13 @@ _GFX90A = Target(
     flash_sdpa=True,
 )
 _GFX942 = replace(
-    _GFX90A, name="gfx942", family="gfx942", compute_units=304, chiplets=8, matrix_version=3
+    _GFX90A,
+    name="gfx942",
+    family="gfx942",
+    compute_units=304,
+    chiplets=8,
+    matrix_version=3,
+    fp8="e4m3fnuz",
 )
 _GFX950 = Target(
     "gfx950",
@@ -135,6 +144,7 @@ _GFX950 = Target(
     copies="direct",
     transposing_loads=True,
     native_bf16=True,
+    fp8="e4m3fn",
     fp4_matrix=True,
     fp4_conversion=True,
     flash_sdpa=True,
@@ -156,6 +166,7 @@ _GFX1250 = Target(
     copies="tdm",
     transposing_loads=True,
     native_bf16=True,
+    fp8="e4m3fn",
     fp4_matrix=True,
     flash_sdpa=True,
 )
@@ -172,7 +183,9 @@ _GFX1100 = Target(
     matrix_version=1,
 )
 _GFX1151 = replace(_GFX1100, name="gfx1151", compute_units=40)
-_GFX1201 = replace(_GFX1100, name="gfx1201", compute_units=64, family="rdna4", matrix_version=2)
+_GFX1201 = replace(
+    _GFX1100, name="gfx1201", compute_units=64, family="rdna4", matrix_version=2, fp8="e4m3fn"
+)
 _SM_90 = replace(_nvidia("sm_90", 227 * KIB, 132), family="sm_90", warpgroups=True)
 _CPU = Target("cpu", "cpu", lanes=1, shared_bytes=0, compute_units=1)
 

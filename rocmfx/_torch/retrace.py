@@ -3,7 +3,7 @@
 A plain retrace silently loses autograd hooks, global state, autocast, literals' values and
 Dynamo's marks on weights. Each is either kept here or is a reason to leave the graph alone.
 
-DTensor and vmap act below that level, so their ops are traced lower down, where they have become
+DTensor, vmap and 8-bit weights act below that level, so their ops are traced lower down, where they have become
 plain ones.
 """
 
@@ -24,7 +24,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
-from rocmfx._torch import Uncapturable, name_literals, shards, subclasses, surely
+from rocmfx._torch import Uncapturable, coded, name_literals, shards, subclasses, surely
 
 aten = torch.ops.aten
 
@@ -65,33 +65,35 @@ def retrace(
         source = context and context.tensor_source
         return mode.from_tensor(tensor, symbolic_context=context, source=source)
 
-    fakes, boundary = [shards.stand_in(x, fake) for x in inputs], shards.Boundary(inputs)
-    with mode, enable_python_dispatcher(), preserve_node_meta():
-        module, notes = _traced(captured, fakes, boundary)
+    fakes = [shards.stand_in(x, fake) for x in inputs]
     is_trainable = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    parts = {} if is_trainable and torch.is_grad_enabled() else coded.parts_of(captured, inputs)
+    with mode, enable_python_dispatcher(), preserve_node_meta():
+        module, notes, boundary = _traced(captured, fakes, inputs, parts)
     if notes.lowered and notes.records_gradients and is_trainable:
         raise Uncapturable(  # below the dispatcher, `detach` and `no_grad` leave no trace
             "it uses vmap or DTensor while gradients are on: "
             "for inference, run under torch.no_grad() or torch.inference_mode()"
         )
     _pair_up_products(module)
+    coded.raise_casts(notes.lowered)
     _drop_idle_views(module, notes.lowered)
     name_literals(module)
     module.meta.update(captured.meta)
     module._param_name_to_source = captured._param_name_to_source
     olds, news = (each.graph.find_nodes(op="placeholder") for each in (captured, module))
-    for position, new in zip(boundary.kept, news, strict=True):
+    for (position, part), new in zip(boundary.kept, news, strict=True):
         old, given = olds[position], inputs[position]
         new.meta["is_parameter"] = isinstance(given, torch.nn.Parameter)
         # Without these marks, CUDA graphs would copy every weight on every call.
-        new._dynamo_source = shards.source_of(old, given)
+        new._dynamo_source = shards.source_of(old, given, part)
         new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
     return module, mode, boundary
 
 
 def _traced(
-    captured: GraphModule, fakes: Sequence[Any], boundary: shards.Boundary
-) -> tuple[GraphModule, "_Notes"]:
+    captured: GraphModule, fakes: Sequence[Any], inputs: Sequence[Any], parts: dict[int, list[str]]
+) -> tuple[GraphModule, "_Notes", shards.Boundary]:
     """It starts again for each subclass that turns out to need its calls kept whole."""
     values = {node: node.meta.get("example_value") for node in captured.graph.nodes}
     nested = [x for x in tree_leaves([*values.values()]) if isinstance(x, Tensor) and x.is_nested]
@@ -105,10 +107,13 @@ def _traced(
         return boundary.flatten(_Retracer(captured, notes).run(*fakes))
 
     while True:
-        notes = _Notes(kept_whole)
+        parts = {i: names for i, names in parts.items() if type(fakes[i]) not in kept_whole}
+        notes = _Notes(kept_whole, taken_apart={type(fakes[i]) for i in parts})
+        boundary = shards.Boundary(inputs, parts)
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled()):  # the graph may change it
-                return proxy_tensor.make_fx(run, pre_dispatch=True)(*boundary.inputs(fakes)), notes
+                module = proxy_tensor.make_fx(run, pre_dispatch=True)(*boundary.inputs(fakes))
+            return module, notes, boundary
         except subclasses.Untraceable as found:
             kept_whole = kept_whole | found.types
 
@@ -195,6 +200,8 @@ def _drop_idle_views(module: GraphModule, lowered: set[Node]) -> None:
 class _Notes:
     kept_whole: set[type]
     """The subclasses whose calls are not traced into."""
+    taken_apart: set[type]
+    """Those of which the graph takes the parts."""
     lowered: set[Node] = field(default_factory=set)
     """The nodes that were traced below the dispatcher."""
     records_gradients: bool = False
@@ -245,6 +252,10 @@ class _Retracer(Interpreter):
 
     def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         types = subclasses.types_in((args, kwargs, self.node.meta.get("example_value")))
+        if types & self.notes.taken_apart:
+            if not types <= self.notes.taken_apart:  # the other would need it whole
+                raise subclasses.Untraceable(types & self.notes.taken_apart)
+            return subclasses.traced(types, lambda: self._lowered(function, args, kwargs))
         if kind := min(types & self.notes.kept_whole, key=str, default=None):
             return subclasses.kept_whole(self.node, kind, function, args, kwargs)
         if types:
@@ -252,8 +263,9 @@ class _Retracer(Interpreter):
         if not (self.makes_dtensor or any(map(shards.is_sharded, tree_leaves((args, kwargs))))):
             return function(*args, **kwargs)
         whole = shards.on_shards(function, args, kwargs) if name in _WORTH_KEEPING_WHOLE else None
-        if whole is not None:
-            return whole
+        return self._lowered(function, args, kwargs) if whole is None else whole
+
+    def _lowered(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._lowering():
             return function(*args, **kwargs)
 

@@ -107,12 +107,13 @@ def stand_in(real: Any, fake: Callable[[Tensor], Tensor]) -> Any:
     return wrapped_like(whole, local(whole).elem if _is_in_flight(local(real)) else local(whole))
 
 
-def source_of(placeholder: Node, real: Any) -> Any:
-    """Where Dynamo's guards find `arrived(real)`."""
+def source_of(placeholder: Node, real: Any, part: str) -> Any:
+    """Where Dynamo's guards find `arrived(real)`, or the attribute `part` of `real`."""
     source = placeholder._dynamo_source  # type: ignore[attr-defined]
     if _is_in_flight(local(real)):
         return None
-    return AttrSource(source, "_local_tensor") if source and is_sharded(real) else source
+    name = "_local_tensor" if is_sharded(real) else part
+    return AttrSource(source, name) if source and name else source
 
 
 @dataclass(frozen=True)
@@ -136,13 +137,16 @@ class _Wrapping:
 
 
 class Boundary:
-    """Between the values of Dynamo's graph and those of the graph on local shards."""
+    """Between the values of Dynamo's graph and those of the graph on plain tensors."""
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Any], parts: Mapping[int, Sequence[str]]) -> None:
+        """`parts` names the attributes that take the place of the inputs at some positions."""
         # Meshes and groups are left out: the traced collectives name their groups.
-        self.kept = [i for i, x in enumerate(inputs) if not _names_ranks(x)]
+        kept = [i for i, x in enumerate(inputs) if not _names_ranks(x)]
+        self.kept = [(i, name) for i in kept for name in parts.get(i, [""])]
+        """For each input of the new graph, its position in Dynamo's and its attribute, if any."""
         self._wrapped = [i for i, x in enumerate(inputs) if is_distributed(x)]
-        self.unwraps = bool(self._wrapped) or len(self.kept) < len(inputs)
+        self.unwraps = bool(self._wrapped or parts) or len(kept) < len(inputs)
         """Whether the two graphs' inputs differ."""
         self._outputs: dict[int, _Wrapping] = {}
         self._sizes: list[list[int | Callable[[Sequence[Any]], int]]] = []
@@ -152,7 +156,7 @@ class Boundary:
         values = list(given)
         for position in self._wrapped:
             values[position] = arrived(values[position])
-        return [values[position] for position in self.kept]
+        return [getattr(values[i], name) if name else values[i] for i, name in self.kept]
 
     def flatten(self, results: Sequence[Any]) -> Sequence[Any]:
         """What the local graph returns: shards, then any symbolic sizes of their wholes."""

@@ -11,14 +11,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx._torch import retrace
 from rocmfx.options import Options
-from rocmfx.passes import linear, nodes
+from rocmfx.passes import linear, nodes, quantizing
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.linear import Spelling
 from rocmfx.passes.mxfp4_quant import to_mx
 from rocmfx.passes.nodes import aten
-from rocmfx.problems import HALVES
 from rocmfx.problems.linear_4bit import (
     OUR_SCALE_MODE,
     CodeBookWeight,
@@ -47,32 +45,14 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
         raise NearMiss("bitsandbytes is older than 0.50, or has repacked this weight for the CPU")
     elif spelling := linear.read_linear(node):
         weight = nodes.value(spelling.weight)
-        source = _before_views(spelling.weight)
+        source = quantizing.before_views(spelling.weight)
         if hasattr(weight, "qdata") and type(weight).__module__.startswith("torchao."):
             yield _torchao(spelling, weight)
         elif nodes.is_call(source, DEQUANTIZE):
             _check_only_transposed(spelling, source)
             yield _dequantised(spelling, source)
-        elif options.quantize and retrace.is_parameter(source):
-            yield _quantised(spelling, weight, options.quantize)
-        elif options.quantize and retrace.is_static(source):
-            raise NearMiss("quantize takes parameters, and this matrix is a buffer")
-        elif options.quantize and (node.target is aten.linear.default or _is_of_weights(source)):
-            raise NearMiss("quantize takes parameters, and this weight is computed or passed in")
-
-
-def _before_views(node: Node) -> Node:
-    while _torch.is_view(node) or nodes.is_cast(node):
-        node = nodes.operand(node)
-    return node
-
-
-def _is_of_weights(node: Node, steps: int = 8) -> bool:
-    """Whether this is computed, in a few steps, from parameters and buffers alone."""
-    operands = _torch.operands_read(node)
-    if not (operands and steps):
-        return retrace.is_static(node)
-    return all(_is_of_weights(operand, steps - 1) for operand in operands)
+        elif scheme := quantizing.scheme_for(spelling, options, "mxfp4"):
+            yield _quantised(spelling, scheme)
 
 
 def _check_only_transposed(spelling: Spelling, source: Node) -> None:
@@ -136,11 +116,9 @@ def _match(
     return Match(inputs, (spelling.node,), describe, finish, required=required)
 
 
-def _quantised(spelling: Spelling, weight: Tensor, scheme: str) -> Match:
+def _quantised(spelling: Spelling, scheme: str) -> Match:
     if reason := why_not_blocks(nodes.value(spelling.x).shape[spelling.x_axes[-1]]):
         raise NearMiss(reason)
-    if weight.dtype not in HALVES:
-        raise NearMiss(f"quantize takes bf16 and fp16 layers, not {weight.dtype}: cast the model")
     return _match(
         spelling,
         [spelling.weight],

@@ -37,6 +37,11 @@ def positive(tensor: Tensor, generator: torch.Generator) -> None:
     tensor.uniform_(0.5, 2, generator=generator)
 
 
+def small_scales(tensor: Tensor, generator: torch.Generator) -> None:
+    """For 8-bit codes, so that their products fit fp16."""
+    tensor.uniform_(2**-8, 2**-6, generator=generator)
+
+
 def scale_bytes(tensor: Tensor, generator: torch.Generator) -> None:
     """Biased exponents, near enough to each other that every block counts in a sum."""
     tensor.view(torch.uint8).random_(120, 125, generator=generator)

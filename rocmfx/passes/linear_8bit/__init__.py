@@ -1,0 +1,1 @@
+"""Linear on FP8 or INT8 weights."""
