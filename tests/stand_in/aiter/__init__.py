@@ -12,6 +12,13 @@ from aiter import jit
 from aiter.fused_moe import ActivationType
 from aiter.jit import calls
 from aiter.ops.gemm import gemm_a16w16_asm, hipb_create_extension, hipb_findallsols, hipb_mm
+from aiter.ops.gemm_8bit import (
+    AITER_CONFIGS,
+    gemm_a8w8,
+    gemm_a8w8_blockscale_bpreshuffle_ck,
+    gemm_a8w8_bpreshuffle_ck,
+    get_CKGEMM_config,
+)
 from aiter.ops.mha import flash_attn_func
 
 torch._dynamo.config.ignore_logger_methods = (logging.Logger.info, logging.Logger.warning)

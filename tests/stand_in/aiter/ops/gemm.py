@@ -5,6 +5,7 @@ import torch
 import aiter
 from aiter import jit
 from aiter.jit import require
+from aiter.ops.gemm_8bit import fp8, from_memory
 from aiter.ops.shuffle import unshuffled
 
 SOLUTIONS = [701, 702, 703]
@@ -26,7 +27,7 @@ UNSPLIT_KERNELS = {
 tiles_used = []  # the rows of the tile of each call to `gemm_a16w16_asm`
 
 
-def _product(x, shuffled, bias, dtype):
+def _product(x, shuffled, bias, dtype, scales=1):
     require(x.dim() == shuffled.dim() == 2, "operands must be 2-D")
     require(x.shape[0] > 0, "the real library exits on M = 0")
     require(x.shape[1] == shuffled.shape[1], "K differs")
@@ -34,7 +35,7 @@ def _product(x, shuffled, bias, dtype):
         x.stride(1) == 1 and x.stride(0) >= x.shape[1], "the real library asserts on these strides"
     )
     require(shuffled.is_contiguous(), "the weight is not in the shuffled layout")
-    product = x.float() @ unshuffled(shuffled).float().T
+    product = x.float() @ unshuffled(shuffled).float().T * scales
     if bias is not None:
         fits = bias.shape == product.shape[1:] and bias.stride() == (1,) and bias.dtype == dtype
         require(fits, "the real library reads the bias through a bare pointer")
@@ -50,19 +51,38 @@ def hipb_create_extension():
     jit.enter("hipb_create_extension", "hipbsolgemm")
 
 
-def _check_hipb(mat1, mat2, bpreshuffle):
+def _check_hipb(mat1, mat2, bpreshuffle, dtypes=HALVES):
     require("hipb_create_extension" in aiter.calls, "the real library exits without its handle")
     require(bpreshuffle is True, "this stand-in has only the preshuffled path")
-    require(mat1.dtype == mat2.dtype and mat1.dtype in HALVES, "unsupported dtype")
+    require(mat1.dtype == mat2.dtype and mat1.dtype in dtypes, "unsupported dtype")
     require(mat2.shape[1] % 16 == mat2.shape[0] % 32 == 0, "no solution found")
 
 
-def hipb_mm(*, mat1, mat2, solution_index, bias=None, out_dtype=None, bpreshuffle=None):
-    _check_hipb(mat1, mat2, bpreshuffle)
+def _row_scales(m, n, scaleA, scaleB, out_dtype):
+    require(jit.architecture() == "gfx942", "no solution found")
+    require(out_dtype == torch.bfloat16, "rowwise scaled_mm only supports BFloat16 output")
+    require((scaleA.shape, scaleB.shape) == ((m, 1), (1, n)), "Invalid scaling configuration")
+    return from_memory(scaleA, torch.float32, m, 1) * from_memory(scaleB, torch.float32, 1, n)
+
+
+def hipb_mm(
+    *,
+    mat1,
+    mat2,
+    solution_index,
+    bias=None,
+    out_dtype=None,
+    scaleA=None,
+    scaleB=None,
+    bpreshuffle=None,
+):
+    is_fp8 = scaleB is not None  # the real library picks the weight's layout by this alone
+    _check_hipb(mat1, mat2, bpreshuffle, [fp8()] if is_fp8 else HALVES)
+    scales = _row_scales(len(mat1), mat2.shape[1], scaleA, scaleB, out_dtype) if is_fp8 else 1
     require(solution_index in (-1, *SOLUTIONS), "the real library does not check the index")
     jit.enter("hipb_mm", "hipbsolgemm")
     aiter.last_solution = solution_index
-    return _product(mat1, mat2.t(), bias, out_dtype or mat1.dtype)
+    return _product(mat1, mat2.t(), bias, out_dtype or mat1.dtype, scales)
 
 
 def hipb_findallsols(*, mat1, mat2, bias=None, out_dtype=None, bpreshuffle=False):
