@@ -3,8 +3,8 @@
 A plain retrace silently loses autograd hooks, global state, autocast, literals' values and
 Dynamo's marks on weights. Each is either kept here or is a reason to leave the graph alone.
 
-DTensor, vmap and 8-bit weights act below that level, so their ops are traced lower down, where they have become
-plain ones.
+DTensor, vmap and 8-bit weights act below that level, so their ops are traced lower down, where
+they have become plain ones.
 """
 
 import contextlib

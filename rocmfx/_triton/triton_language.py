@@ -6,8 +6,8 @@ from rocmfx._triton.absent import ABSENT
 if VERSION >= OLDEST:
     import triton
     import triton.language as tl
-    from triton.language.extra import cuda
+    from triton.language.extra import cuda, libdevice
 else:
-    triton = tl = cuda = ABSENT
+    triton = tl = cuda = libdevice = ABSENT
 
-__all__ = ["cuda", "tl", "triton"]
+__all__ = ["cuda", "libdevice", "tl", "triton"]

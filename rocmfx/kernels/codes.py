@@ -4,12 +4,14 @@ Kernels get codes as bytes, since Triton refuses pointers to a format that the G
 conversions are used only where they are one instruction: the others lose NaN.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rocmfx._triton.triton_language import tl, triton
+from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.ops import LIBRARY
 from rocmfx.problems.linear_8bit import QUANTIZE_ROWS, WHOLE, Weight8bit
 from rocmfx.targets import Target
@@ -41,11 +43,13 @@ def quantized(x: Tensor, target: Target | None = None) -> Weight8bit:
 
     For a `target` whose FP8 is e4m3fnuz, it is the same numbers in that format.
     """
-    if target is not None and target.fp8 == "e4m3fnuz":
-        codes, scales = QUANTIZE_ROWS(x, torch.float8_e4m3fnuz, LIMIT / 2)
-    else:
-        codes, scales = QUANTIZE_ROWS(x, torch.float8_e4m3fn, LIMIT)
+    dtype = torch.float8_e4m3fn if target is None else own_format(target)
+    codes, scales = QUANTIZE_ROWS(x, dtype, LIMIT if dtype == torch.float8_e4m3fn else LIMIT / 2)
     return Weight8bit(codes, scales, (1, WHOLE))
+
+
+def own_format(target: Target) -> torch.dtype:
+    return torch.float8_e4m3fnuz if target.fp8 == "e4m3fnuz" else torch.float8_e4m3fn
 
 
 def as_fnuz(weight: Weight8bit) -> Weight8bit:
@@ -61,7 +65,7 @@ def format_name(dtype: torch.dtype) -> str:
 
 
 class Decoding(NamedTuple):
-    """How one target reads one format. Kernels take it as a constant."""
+    """How one target reads one format."""
 
     format: str
     unit: str
@@ -77,6 +81,12 @@ def decoding(dtype: torch.dtype, target: Target) -> Decoding:
     is_halved = (name, target.fp8) == ("e4m3fn", "e4m3fnuz")
     unit = target.fp8 if target.fp8 and (is_halved or name == target.fp8) else "none"
     return Decoding(name, unit, 2.0 if is_halved else 1.0, not target.native_bf16)
+
+
+@functools.cache
+def constants(dtype: torch.dtype, target: Target) -> Constants:
+    """`decoding`, as the argument `D` of the functions below."""
+    return Constants(decoding(dtype, target))
 
 
 @triton.jit

@@ -9,7 +9,9 @@ from rocmfx.kernels import (
     latent_attention,
     linear,
     linear_4bit,
+    linear_8bit,
     mxfp4_quant,
+    router,
 )
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
@@ -22,7 +24,9 @@ OPERATIONS: list[Operation[Any]] = [
     latent_attention.OPERATION,
     linear.OPERATION,
     linear_4bit.OPERATION,
+    linear_8bit.OPERATION,
     mxfp4_quant.OPERATION,
+    router.OPERATION,
 ]
 
 

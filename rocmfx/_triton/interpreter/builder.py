@@ -31,7 +31,8 @@ def numbers(handle: TensorHandle) -> np.ndarray:
     if name == "bf16":
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     if name in _STORED_AS_BITS:
-        return torch.tensor(handle.data).view(_STORED_AS_BITS[name]).float().numpy()
+        values = torch.tensor(handle.data).view(_STORED_AS_BITS[name]).float().numpy()
+        return np.where(np.isnan(values), np.float32("nan"), values)  # a GPU's NaN is a quiet one
     return handle.data
 
 
@@ -104,6 +105,10 @@ class CpuBuilder(InterpreterBuilder):
             return self._compute(op, x, y)
         result = super().binary_op(x, y, op)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else _fitted(result)
+
+    def create_lshr(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
+        bits = x.data.view(f"u{x.data.itemsize}")  # an unsigned tile may be held as a signed one
+        return TensorHandle((bits >> y.data.astype(bits.dtype)).view(x.data.dtype), x.dtype)
 
     def ternary_op(self, *operands: Any) -> TensorHandle:
         return _fitted(super().ternary_op(*operands))

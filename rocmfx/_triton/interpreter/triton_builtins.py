@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import triton.language as tl
-from triton.language.extra import cuda
+from triton.language.extra import cuda, libdevice
 from triton.runtime.interpreter import TensorHandle
 
 from rocmfx._triton.interpreter import ASSEMBLY
@@ -151,6 +151,7 @@ MODELS: dict[Any, Callable[..., Any]] = {
     tl.dot_scaled: dot_scaled,
     tl.inline_asm_elementwise: _inline_assembly,
     **dict.fromkeys((cuda.gdc_wait, cuda.gdc_launch_dependents), lambda program: None),
+    libdevice.exp: lambda program, x: program.call(tl.exp, x),
     tl.static_assert: _static_assert,
     tl.static_range: static_range,
     tl.multiple_of: unchanged,

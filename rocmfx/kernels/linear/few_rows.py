@@ -14,7 +14,7 @@ WIDEST_STRIDE = 2**20  # so that offsets inside a tile fit 32 bits; tiles are pl
 
 
 @triton.jit
-def _depths(BK: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+def depths(BK: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
     """Positions along K, as the last axis of a tile, with the slices in front if there are any."""
     if SLICES == 1:
         return tl.arange(0, BK)[None, :]
@@ -26,7 +26,7 @@ def _depths(BK: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
+def load_once(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
     if EVEN:
         return tl.load(pointers, eviction_policy="evict_first")
     else:
@@ -46,7 +46,7 @@ def _weight_tile(
     if SHUFFLED:  # a panel of 16 outputs is contiguous, so read it whole and unshuffle it after
         panels = tl.minimum(tl.arange(0, BN // 16), width // 16 - 1)[:, None]
         along = tl.arange(0, 16 * BK)[None, :]
-        tile = _load(W + panels * 16 * n_stride + along, along < 16 * left, EVEN)
+        tile = load_once(W + panels * 16 * n_stride + along, along < 16 * left, EVEN)
         tile = tl.reshape(tile, (BN // 16, SLICES, BK // SLICES // 8, 16, 8))
         tile = tl.permute(tile, (1, 0, 3, 2, 4))
         if SLICES == 1:
@@ -54,11 +54,11 @@ def _weight_tile(
         else:
             return tl.reshape(tile, (SLICES, BN, BK // SLICES))
     else:
-        n, k = tl.minimum(tl.arange(0, BN), width - 1)[:, None], _depths(BK, SLICES)
+        n, k = tl.minimum(tl.arange(0, BN), width - 1)[:, None], depths(BK, SLICES)
         inside = k < left
         if OUTPUTS < BN:
             inside = (n < OUTPUTS) if EVEN else (n < OUTPUTS) & inside
-        return _load(W + n * n_stride + k * k_stride, inside, EVEN and OUTPUTS == BN)
+        return load_once(W + n * n_stride + k * k_stride, inside, EVEN and OUTPUTS == BN)
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def _collect(total: tl.tensor, BM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _biased(
+def biased(
     y: tl.tensor, Bias: tl.tensor, n: tl.tensor, inside: tl.tensor, scale: float
 ) -> tl.tensor:
     y *= scale
@@ -119,7 +119,7 @@ def rocmfx_linear(
     last = tl.minimum(first + share, depth)
     step = 16 if SHUFFLED else k_stride
     corner = (block * OUTPUTS).to(tl.int64) * n_stride + first.to(tl.int64) * step
-    m, k = tl.arange(0, BM)[:, None], _depths(BK, SLICES)
+    m, k = tl.arange(0, BM)[:, None], depths(BK, SLICES)
     X += first_row.to(tl.int64) * x_stride + first
 
     if BM == 1:
@@ -150,9 +150,9 @@ def rocmfx_linear(
     total = _collect(total, BM)
     for index in tl.static_range(len(Outs)):
         if which == index:
-            y = activate(_biased(total, Biases[index], n, is_ours, scale), ACTIVATION)
+            y = activate(biased(total, Biases[index], n, is_ours, scale), ACTIVATION)
             if GATED:
-                y *= _biased(_collect(up, BM), Biases[1], n, is_ours, scale)
+                y *= biased(_collect(up, BM), Biases[1], n, is_ours, scale)
             tl.store(Outs[index] + places, y, is_ours & (m < rows))
 
 
@@ -177,8 +177,8 @@ def rocmfx_linear_finish(
     at, inside = (tl.program_id(0) // blocks).to(tl.int64) * width + n, n < width
     overlap.begin(OVERLAP)
     y = activate(
-        _biased(_summed(Parts + at, inside, size, SPLITS), Bias, n, inside, scale), ACTIVATION
+        biased(_summed(Parts + at, inside, size, SPLITS), Bias, n, inside, scale), ACTIVATION
     )
     if UpParts is not None:
-        y *= _biased(_summed(UpParts + at, inside, size, SPLITS), UpBias, n, inside, scale)
+        y *= biased(_summed(UpParts + at, inside, size, SPLITS), UpBias, n, inside, scale)
     tl.store(Out + at, y, inside)

@@ -51,7 +51,7 @@ def linear(
         return [F.linear(x, w, b if b is None else b.to(x.dtype)) for w, b in zip(weights, biases)]
     outs = _empty_results(x, weights, biases, shuffled, activation, gated)
     if uses_vendor:
-        _finish([F.linear(x, w)[None] for w in weights], biases, outs, activation, scale, gpu)
+        finish([F.linear(x, w)[None] for w in weights], biases, outs, activation, scale, gpu)
         return outs
 
     if x.stride(1) != 1 or x.stride(0) > few_rows.WIDEST_STRIDE:
@@ -91,11 +91,11 @@ def linear(
         **({"matrix_instr_nonkdim": 16} if gpu.lanes == 64 else {}),
     )
     if is_split:
-        _finish(sums, biases, outs, activation, scale, gpu)
+        finish(sums, biases, outs, activation, scale, gpu)
     return outs
 
 
-def _finish(
+def finish(
     sums: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     outs: Sequence[Tensor],

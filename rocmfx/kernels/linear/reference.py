@@ -8,6 +8,7 @@ from torch import Tensor
 from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.base import Tensors
 from rocmfx.problems.linear import Linear
+from rocmfx.problems.linear_8bit import Linear8bit
 
 
 def reference(problem: Linear) -> Tensors:
@@ -18,7 +19,7 @@ def reference(problem: Linear) -> Tensors:
     return activated(problem, biased)
 
 
-def activated(problem: Linear, products: Sequence[Tensor]) -> Tensors:
+def activated(problem: Linear | Linear8bit, products: Sequence[Tensor]) -> Tensors:
     activation = REFERENCES[problem.activation]
     if problem.gated:
         return (activation(products[0]) * products[1],)

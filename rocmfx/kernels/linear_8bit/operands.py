@@ -1,0 +1,58 @@
+"""What every kernel does to a problem's operands before it multiplies them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rocmfx.kernels import codes
+from rocmfx.kernels.base import Tensors
+from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.targets import Target
+
+
+def is_dense(problem: Linear8bit) -> bool:
+    """Whether the weights are 16-bit ones, which the `quantize` option is to quantise."""
+    return isinstance(problem.weights[0], Tensor)
+
+
+def pack(problem: Linear8bit, target: Target) -> Tensors:
+    """The codes and scales of each 16-bit weight. 8-bit weights are read where they lie."""
+    dense = (codes.quantized(x, target) for x in problem.weights if isinstance(x, Tensor))
+    return tuple(tensor for weight in dense for tensor in weight.tensors())
+
+
+def coded(problem: Linear8bit, packs: Tensors, target: Target) -> Linear8bit:
+    """The same problem with codes for all that stands for its quantisation.
+
+    Siblings share the input's, and the pass for quantisers fuses it with what made the input.
+    """
+    if not is_dense(problem):
+        return problem
+    weights = tuple(Weight8bit(*pair, (1, WHOLE)) for pair in zip(packs[::2], packs[1::2]))
+    x = problem.x
+    if problem.quantizes_x and isinstance(x, Tensor):
+        x = codes.quantized(x, target)
+    return replace(problem, x=x, weights=weights, quantizes_x=False)
+
+
+def formats(problem: Linear8bit, target: Target) -> tuple[torch.dtype | None, torch.dtype]:
+    """Those of the input, which is None in 16 bits, and of the weights, once they are `coded`."""
+    ours = codes.own_format(target)
+    x, weight = problem.x, problem.weights[0]
+    of_x = x.codes.dtype if isinstance(x, Weight8bit) else ours if problem.quantizes_x else None
+    return of_x, weight.codes.dtype if isinstance(weight, Weight8bit) else ours
+
+
+def is_native(problem: Linear8bit, target: Target) -> bool:
+    """Whether both operands can go to the matrix unit as 8-bit codes."""
+    x, weight = formats(problem, target)
+    if x is None or torch.int8 in (x, weight):
+        return x == weight
+    return all(codes.decoding(each, target).unit != "none" for each in (x, weight))
+
+
+def block_depths(problem: Linear8bit) -> list[int]:
+    """The lengths along K of the blocks that share a scale, for those that are not all of K."""
+    operands = (x for x in (problem.x, problem.weights[0]) if isinstance(x, Weight8bit))
+    return [each.block[1] for each in operands if each.block[1] != WHOLE]

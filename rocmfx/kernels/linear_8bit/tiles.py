@@ -1,0 +1,101 @@
+"""Tile sizes for the 8-bit GEMM. None has been timed.
+
+For few rows they are the 16-bit GEMM's, twice as deep, and so with as many bytes in flight. AMD's
+were then fitted to their machine code: 128-bit loads, no spills, and room for two waves a SIMD.
+"""
+
+from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile
+from rocmfx.kernels.linear_8bit import operands
+from rocmfx.problems.linear_8bit import Linear8bit
+from rocmfx.targets import Target
+
+LEAST_DEPTH = 32
+"""What one 8-bit matrix instruction sums."""
+
+# Columns as in GemmTile, after `rows`. The keys go by the outputs for each compute unit.
+_ONE_ROW = {
+    "narrow": [(4, 4096, 1, 1, 8, 1), (4, 2048, 1, 1, 4, 1)],
+    "middling": [(4, 2048, 1, 1, 4, 1), (8, 1024, 1, 1, 4, 3)],
+    "wide": [(4, 2048, 1, 1, 4, 3), (8, 512, 1, 1, 4, 1)],
+}
+_ONE_ROW_AMD = {
+    "narrow": [(2, 4096, 1, 1, 4, 1), (4, 2048, 1, 1, 2, 1)],
+    "middling": [(4, 2048, 1, 1, 2, 1), (4, 1024, 1, 1, 1, 1)],
+    "wide": [(4, 1024, 1, 1, 1, 1)],
+}
+_FEW_ROWS = {
+    "narrow": [(64, 256, 1, 4, 4, 4), (16, 1024, 4, 1, 4, 5)],
+    "middling": [(64, 256, 1, 1, 4, 5), (32, 512, 4, 1, 4, 5), (64, 256, 1, 2, 4, 4)],
+    "wide": [(64, 256, 1, 1, 4, 4), (128, 128, 1, 1, 4, 5), (32, 512, 4, 1, 4, 3)],
+}
+_FEW_ROWS_AMD = {
+    "narrow": [(16, 512, 4, 4, 4, 2), (16, 512, 4, 1, 4, 2)],
+    "middling": [(16, 512, 4, 1, 4, 2), (64, 128, 1, 4, 4, 2)],
+    "wide": [(64, 128, 1, 1, 4, 2), (16, 512, 4, 1, 4, 2)],
+}
+# By whether the codes go to the matrix unit as they are. Decoding is shared by a tile's rows.
+_MANY_ROWS = {
+    True: [GemmTile(128, 128, 128, 1, 1, 8, 4), GemmTile(128, 64, 128, 1, 1, 4, 4)],
+    False: [GemmTile(128, 128, 64, 1, 1, 8, 4), GemmTile(128, 64, 64, 1, 1, 4, 4)],
+}
+_MANY_ROWS_AMD = {
+    True: [GemmTile(128, 128, 128, 1, 1, 8, 2), GemmTile(64, 64, 128, 1, 1, 4, 2)],
+    False: [GemmTile(128, 64, 64, 1, 1, 4, 2)],
+}
+_MANY_ROWS_RDNA = [GemmTile(64, 64, 64, 1, 1, 8, 1)]
+
+
+def tiles(problem: Linear8bit, target: Target) -> list[GemmTile]:
+    rows, is_amd = problem.rows, target.vendor == "amd"
+    per_unit = sum(problem.widths) / target.compute_units
+    kind = "narrow" if per_unit < 24 else "middling" if per_unit < 64 else "wide"
+    if rows > FEW_ROWS:
+        table = _MANY_ROWS_AMD if is_amd else _MANY_ROWS
+        found = _MANY_ROWS_RDNA if target.is_rdna else table[operands.is_native(problem, target)]
+        if problem.gated:  # which keeps two sets of sums
+            found = [tile._replace(rows=max(tile.rows // 2, 32)) for tile in found]
+    else:
+        block = 16 if rows <= 16 else 32 if rows <= 32 else 64
+        found = [GemmTile(block, *x) for x in (_FEW_ROWS_AMD if is_amd else _FEW_ROWS)[kind]]
+        if rows == 1:  # the matrix unit comes second, and wins if converting to fp32 is the limit
+            found[:0] = [GemmTile(1, *x) for x in (_ONE_ROW_AMD if is_amd else _ONE_ROW)[kind]]
+    if len(problem.widths) > 1:  # each result of a split needs a launch of its own to finish it
+        found = [tile for tile in found if tile.splits == 1]
+    return list(dict.fromkeys(_fitted(tile, problem, target) for tile in found))
+
+
+def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
+    """No deeper than the weight, with each slice inside a block, and within shared memory."""
+    is_native, is_amd = operands.is_native(problem, target), target.vendor == "amd"
+    x_bytes = 2 if operands.formats(problem, target)[0] is None else 1
+
+    def stage_bytes(step: int) -> int:
+        return step * (x_bytes * tile.rows + (1 + problem.gated) * tile.outputs)
+
+    def decoded_bytes(step: int) -> int:
+        return 0 if is_native else 2 * step * (tile.rows + tile.outputs)
+
+    step, slices, stages = tile.depth, tile.slices, 1 if target.is_rdna else tile.stages
+    room = target.shared_bytes // (1 if tile.warps == 8 else 2)  # so that two waves a SIMD fit
+    copies = stages if target.copies == "direct" else 1 if is_amd else 2
+
+    def fits(step: int) -> bool:
+        return tile.rows == 1 or copies * stage_bytes(step) + decoded_bytes(step) <= room
+
+    while step > LEAST_DEPTH * slices and (step >= 2 * problem.depth or not fits(step)):
+        step //= 2
+    if blocks := operands.block_depths(problem):
+        longest = min(size & -size for size in blocks)  # the power of two that divides them
+        if tile.rows == 1:
+            slices = max(step // longest, 1)
+        else:
+            step = min(step, longest * slices)
+    if tile.rows == 1 and is_amd:
+        tile = tile._replace(warps=min(tile.warps, max(step // (16 * target.lanes), 1)))
+    spare = target.shared_bytes - decoded_bytes(step) * (tile.rows > 1)
+    return tile._replace(
+        depth=step,
+        slices=slices,
+        splits=min(tile.splits, max(problem.depth // (4 * step), 1)),
+        stages=max(min(stages, spare // stage_bytes(step)), 1),
+    )
