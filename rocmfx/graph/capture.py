@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from rocmfx import _torch, messages
 from rocmfx._torch import dynamo, retrace, shards
+from rocmfx.graph import quantisers
 from rocmfx.problems import HALVES
 from rocmfx.runtime import packs
 from rocmfx.runtime.packs import Recipe
@@ -85,8 +86,11 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
         messages.log.debug("the retrace failed", exc_info=error)
         raise _torch.Uncapturable(f"it cannot be traced ({messages.one_line(error)})") from error
     names, writers = dynamo.ModuleNames(), defaultdict[object, list[Node]](list)
+    quantising = quantisers.steps(module.graph)
     for node in list(module.graph.nodes):
         node.meta["module"] = names.of(node)
+        if node in quantising:
+            quantisers.write_elsewhere(node, fake_mode)
         _spell_out_autocast(node, fake_mode)
         for written in _torch.operands_written(node):
             for storage in _torch.storages(written.meta.get("val")):
@@ -98,7 +102,7 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
     captured = Captured(
         module, fake_mode, inputs=given, writers=dict(writers), names=names, boundary=boundary
     )
-    _share_views(captured)
+    _share_repeats(captured, quantising)
     return captured
 
 
@@ -114,17 +118,31 @@ def source_line(node: Node) -> str:
     return ":".join((outside or frames or [()])[-1])
 
 
-def _share_views(captured: Captured) -> None:
-    """Keep one of each repeated view or cast, so that passes can see what layers share."""
+def _share_repeats(captured: Captured, quantising: set[Node]) -> None:
+    """Keep one of each repeated view, cast or quantiser, so that passes see what layers share."""
     graph, first = captured.module.graph, dict[object, Node]()
     returned = _torch.storages([x.meta.get("val") for x in graph.output_node().all_input_nodes])
-    for node in [node for node in graph.nodes if _torch.is_view(node)]:
-        earlier = first.setdefault(call_key(node), node)
-        if earlier is node or any(map(captured.writers_of, (earlier, node, *node.all_input_nodes))):
+    for node in [node for node in graph.nodes if _torch.is_view(node) or node in quantising]:
+        # Autocast can change what one of these computes, but only along with its dtype.
+        key = call_key(node), getattr(node.meta.get("val"), "dtype", None)
+        if (earlier := first.setdefault(key, node)) is node:
             continue
-        if not returned & _torch.storages([earlier.meta.get("val"), node.meta.get("val")]):
+        if node in quantising:
+            is_written = _is_written_apart(earlier, node, captured)
+        else:
+            is_written = any(map(captured.writers_of, (earlier, node, *node.all_input_nodes)))
+        if is_written:
+            first[key] = node
+        elif not returned & _torch.storages([earlier.meta.get("val"), node.meta.get("val")]):
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
+
+
+def _is_written_apart(earlier: Node, node: Node, captured: Captured) -> bool:
+    """Whether a write could make two calls of one op on the same operands differ."""
+    to_operands = (writer for x in node.all_input_nodes for writer in captured.writers_of(x))
+    to_results = (writer for x in (earlier, node) for writer in captured.writers_of(x))
+    return any(earlier < x < node for x in to_operands) or any(not x < earlier for x in to_results)
 
 
 def _spell_out_autocast(node: Node, fake_mode: _torch.FakeTensorMode) -> None:
