@@ -174,6 +174,7 @@ class Options:
     inductor: Mapping[str, Any] | None = _option(None, _optional(_inductor))
     experts: bool = _option(True, _flag)
     linear_8bit: bool = _option(True, _flag)
+    fusions: bool = _option(True, _flag)
 
 
 def covers(glob: str, module: str) -> bool:

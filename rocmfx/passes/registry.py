@@ -10,10 +10,12 @@ from rocmfx.passes import (
     mxfp4_quant,
 )
 from rocmfx.passes.base import Pass
+from rocmfx.passes.experts import router
 
 PASSES: list[Pass] = [
     # Experts come first: others would take an einsum over all of them for one wide layer.
     experts.PASS,
+    router.PASS,
     # linear_4bit takes Linear layers from the 16-bit passes, and leaves
     # quantisers behind for mxfp4_quant to fuse.
     linear_4bit.PASS,
