@@ -82,7 +82,7 @@ def of_product(product: Product, options: Options, why_alone: str | None) -> Mat
 def _quantising(weights: Sequence[Weight], options: Options) -> tuple[bool, str]:
     """Whether `quantize` applies to these, and else why not."""
     wide = [weight for weight in weights if not weight.is_4bit]
-    if not (options.quantize and wide):
+    if not ((options.quantize or "").startswith("mxfp4") and wide):
         return False, ""
     reason = next(filter(None, (weight.why_not_quantisable() for weight in wide)), None)
     return reason is None, f"quantize does not apply: {reason}" if reason else ""
