@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from rocmfx import _torch, messages
 from rocmfx._torch.inductor import with_rocm_layouts
-from rocmfx.graph import arithmetic
 from rocmfx.graph.capture import Captured, source_line
 from rocmfx.graph.choice import Choice
+from rocmfx.graph.ledger import Ledger
 from rocmfx.graph.rewrite import INSERTED, Rewriter
 from rocmfx.graph.sites import Site
 from rocmfx.messages import listing
@@ -56,7 +56,7 @@ class Pipeline:
         self.applied: list[Choice] = []
 
     def run(self) -> Report:
-        report = Report(flops=sum(map(arithmetic.flops, self.captured.module.graph.nodes)))
+        report, ledger = Report(), Ledger(self.captured, self.options)
         self._check_exclude(report)
         for each in PASSES:
             if not getattr(self.options, each.name, True):
@@ -65,10 +65,15 @@ class Pipeline:
             with self.dump.around(each.name, self.captured.module):
                 findings = [*self._findings(each), *self._kept_whole(each)]
                 self._keep_to_budget(findings)
+                entries: list[tuple[Decision, list[Node]]] = []
                 for finding in findings:
-                    report.decisions += (decisions := _decisions(each.name, finding))
+                    decisions = _decisions(each.name, finding)
                     self.dump.mark(decisions[0], finding.covered)
+                    entries += zip(decisions, _worked_on(each, finding))
                 self._rewrite(findings)
+            for decision, worked_on in entries:
+                ledger.enter(decision, worked_on)
+        ledger.close(report)
         if self.chooser.unusable:
             report.note(f"not using {listing(self.chooser.unusable, named=True)}.")
         return report
@@ -159,11 +164,22 @@ def _is_for_absent_amd(captured: Captured, options: Options, chooser: Chooser) -
     return target is not None and target.vendor == "amd"
 
 
+def _worked_on(each: Pass, finding: _Finding) -> list[list[Node]]:
+    """For each of the finding's anchors, the nodes whose work it stands for."""
+    if finding.site is None:
+        try:
+            return [list(each.products(finding.anchor))]
+        except _torch.DataDependent:
+            return [[finding.anchor]]
+    first, *others = finding.anchors
+    region = [node for node in finding.site.region.nodes if node not in others]
+    return [[first, *region], *([anchor] for anchor in others)]
+
+
 def _decisions(pass_name: str, finding: _Finding) -> list[Decision]:
     """A decision for each of the finding's anchors. A pack that they share counts at the first."""
     choice, site, decisions = finding.outcome, finding.site, list[Decision]()
     for anchor in finding.anchors:
-        worked = site.region.nodes if site and len(finding.anchors) == 1 else [anchor]
         decision = Decision(
             pass_name,
             anchor.meta.get("module", ""),
@@ -172,7 +188,6 @@ def _decisions(pass_name: str, finding: _Finding) -> list[Decision]:
             reason=choice if isinstance(choice, str) else choice.reason,
             source=source_line(anchor),
             node=anchor.name,
-            flops=sum(map(arithmetic.flops, worked)),
         )
         if site and isinstance(choice, Choice):
             note = site.match.note if choice.kernel else ""

@@ -12,21 +12,21 @@ import torch
 from torch.fx import GraphModule
 
 from rocmfx import _torch, messages
-from rocmfx._torch import dynamo, inductor, retrace, shards
+from rocmfx._torch import breaks, dynamo, inductor, retrace, shards
 from rocmfx.graph.capture import Captured, capture
 from rocmfx.options import Options, Variables, current_variables, read_options
 from rocmfx.passes import nodes
 from rocmfx.passes.attention import SOFTMAXES
 from rocmfx.passes.registry import PASSES
 from rocmfx.reporting import decisions
-from rocmfx.reporting.decisions import Report, handed_on
+from rocmfx.reporting.decisions import UNTOUCHED, Report, handed_on
 from rocmfx.reporting.dumps import Dump
 from rocmfx.targets import Target
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any], inductor.Settings], Compiled]
 
-_fields = operator.attrgetter("compiler", "record", "dry_run", "variables")
+_fields = operator.attrgetter("compiler", "record", "dry_run", "variables", "write_dump")
 _ALLOCATIONS = 200_000  # between two runs of the garbage collector
 
 
@@ -55,6 +55,11 @@ class Backend:
     """If given, decisions are made for this target, and nothing is rewritten for real."""
     variables: Variables | None = None
     """The environment at its model's first call. None until then."""
+    write_dump: Callable[[Dump, Report], None] = Dump.write
+    """Takes each graph's dump, with its report."""
+
+    def __post_init__(self) -> None:
+        breaks.watch(_record_breaks)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Backend) and _fields(self._settled()) == _fields(other._settled())
@@ -86,16 +91,18 @@ class Backend:
         chosen = read_options(given, self._settled(is_compiling=True).variables)
         settings, dump = inductor.settings_for(chosen.mode, chosen.inductor), Dump(chosen.dump_dir)
         dump.graph("0_dynamo", graph)
+        breaks.watch(_record_breaks)
         try:
             compiled, report = self._rewritten(graph, inputs, chosen, settings, dump)
         except dynamo.CONTROL_FLOW:
             raise
         except Exception as error:
-            report = Report([handed_on(_reason_for(error, chosen))])
+            report = Report([handed_on(_reason_for(error, chosen), is_counted=False)])
             compiled = self.compiler(graph, inputs, settings)
         # Only now, because Inductor may make Dynamo start again, and call this a second time.
+        report.extend(_report_of(breaks.leading_to(graph)))
         self.record(report)
-        dump.write(report)
+        self.write_dump(dump, report)
         return compiled
 
     @staticmethod
@@ -135,8 +142,8 @@ class Backend:
         pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
         holds_softmax = _holds(captured, options, SOFTMAXES)  # the original may yet be wanted
         report = pipeline.run()
-        if not report.decisions:
-            report.decisions.append(handed_on("it holds nothing that an enabled pass looks for"))
+        if all(each.pass_name == UNTOUCHED for each in report.decisions):
+            report.decisions.insert(0, handed_on("it holds nothing that an enabled pass looks for"))
         plain = functools.partial(_without_kernels, graph, options, holds_softmax)
         if options.attention and holds_softmax:
             settings = inductor.without_attention_fusion(settings)
@@ -161,6 +168,19 @@ class Backend:
             compiled, plain, self.record, may_repeat=may_repeat, has_packs=has_packs
         )
         return guarded, report
+
+
+def _record_breaks(backend: object, found: list[breaks.Break]) -> None:
+    if isinstance(backend, Backend):
+        backend.record(_report_of(found))
+
+
+def _report_of(found: list[breaks.Break]) -> Report:
+    report = Report(graph_breaks=[f"{each.source}: {each.cause}" for each in found])
+    for code in filter(None, (each.skipped for each in found)):
+        start = f"{code.co_filename}:{code.co_firstlineno}"
+        report.note(f"the code from {start} runs uncompiled: Dynamo cannot resume after its break.")
+    return report
 
 
 def _without_kernels(graph: GraphModule, options: Options, holds_softmax: bool) -> Compiled:

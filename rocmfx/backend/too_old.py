@@ -18,5 +18,5 @@ def inductor_alone(
 ) -> Callable[..., Any]:
     reason = str(versions.why_too_old())
     messages.warn_once("torch", f"every graph is left to Inductor, since {reason}.")
-    decisions.record(decisions.Report([decisions.handed_on(reason)]))
+    decisions.record(decisions.Report([decisions.handed_on(reason, is_counted=False)]))
     return torch.compile(graph.forward, mode=(options or {}).get("mode", mode))

@@ -51,6 +51,10 @@ class Match:
     """In-place writes that fill a tensor of the region. They join it, with all that they read."""
 
 
+def _itself(anchor: Node) -> tuple[Node]:
+    return (anchor,)
+
+
 @dataclass(frozen=True)
 class Pass:
     name: str
@@ -65,3 +69,5 @@ class Pass:
     """
     multiplications: Mapping[Any, Callable[[Node], int]] = field(default_factory=dict)
     """For each op whose work reports should count, how many multiplications a node of it does."""
+    products: Callable[[Node], Iterable[Node]] = _itself
+    """The products whose work a near miss at this anchor stands for in reports."""

@@ -28,12 +28,12 @@ def factors(product: Node) -> tuple[list[Factor], Labels]:
     if len(operands) != 2 or any(value(x).dim() < 2 for x in operands):
         raise NearMiss("a product is not of two matrices")
     terms, right = nodes.einsum_sides(equation)
-    found = [Factor(x, _labels(text, x)) for x, text in zip(operands, terms)]
+    found = [Factor(x, labels(text, x)) for x, text in zip(operands, terms)]
     if any(len({*factor.labels}) < len(factor.labels) for factor in found):
         raise NearMiss("a product takes a diagonal")
-    return found, _labels(right, product)
+    return found, labels(right, product)
 
 
-def _labels(text: str, node: Node) -> Labels:
+def labels(text: str, node: Node) -> Labels:
     before, _, after = text.partition("...")
     return [*before, *range(len(before) + len(after) - value(node).dim(), 0), *after]

@@ -219,9 +219,12 @@ def _axis_order(tensor: Tensor) -> list[int]:
 
 
 def _in_convolution(node: Node) -> int:
-    return math.prod(nodes.shape(node)) * math.prod(nodes.shape(node.args[1])[1:])
+    """A transposed convolution applies its filters once for each input, and not for each output."""
+    is_transposed = node.target in _TRANSPOSED or nodes.arguments(node).get("transposed")
+    positions = nodes.shape(node.args[0] if is_transposed else node)
+    return math.prod(positions) * math.prod(nodes.shape(node.args[1])[1:])
 
 
-_COUNTED = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
+_COUNTED = [op.overloadpacket for op in _CONVOLUTIONS]
 
 PASS = Pass("grouped_conv", _CONVOLUTIONS, recognise, dict.fromkeys(_COUNTED, _in_convolution))

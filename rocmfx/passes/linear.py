@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx.options import Options
-from rocmfx.passes import nodes
+from rocmfx.passes import contractions, nodes
 from rocmfx.passes.base import Match, Pass
 from rocmfx.passes.nodes import aten
 from rocmfx.problems.linear import Linear
@@ -222,21 +222,41 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
         yield match_of([spelling], [node])
 
 
+_ADDING = aten.addmm, aten.baddbmm
+
+
 def _in_product(node: Node) -> int:
-    left = node.args[1 if node.target in (aten.addmm.default, aten.baddbmm.default) else 0]
+    left = node.args[1 if getattr(node.target, "overloadpacket", None) in _ADDING else 0]
     return math.prod(nodes.shape(node)) * nodes.shape(left)[-1]
 
 
+def _in_tensordot(node: Node) -> int:
+    shape, summed = nodes.shape(node.args[0]), nodes.arguments(node)["dims_self"]
+    return math.prod(nodes.shape(node)) * math.prod(shape[axis] for axis in summed)
+
+
 def _in_einsum(node: Node) -> int:
+    """Operands are taken from left to right. A pair that sums over no shared axis is no product."""
     given = nodes.arguments(node)
-    left, _, right = given["equation"].replace(" ", "").partition("->")
-    letters = left.split(",")[0].rpartition("...")[2]
-    axes = zip(reversed(letters), reversed(nodes.shape(given["tensors"][0])))
-    summed = [size for letter, size in axes if letter not in right]
-    return math.prod(nodes.shape(node)) * math.prod(summed)
+    terms, right = nodes.einsum_sides(given["equation"])
+    pairs = zip(terms, given["tensors"])
+    held, *rest = (dict(zip(contractions.labels(term, x), nodes.shape(x))) for term, x in pairs)
+    total, result = 0, contractions.labels(right, node)
+    for position, sizes in enumerate(rest, start=1):
+        kept = {*result, *(label for later in rest[position:] for label in later)}
+        shared = held.keys() & sizes.keys()
+        both = {x: max(held.get(x, 0), sizes.get(x, 0)) for x in held | sizes}
+        if shared - kept:
+            total += math.prod(both[label] for label in both.keys() & (shared | kept))
+        held = {label: size for label, size in both.items() if label in kept}
+    return total
 
 
-_PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
-_MULTIPLICATIONS = {**dict.fromkeys(_PRODUCTS, _in_product), aten.einsum: _in_einsum}
+_PRODUCTS = aten.linear, aten.matmul, aten.linalg_matmul, aten.mm, aten.bmm, aten.addmm
+_MULTIPLICATIONS = {
+    **dict.fromkeys((*_PRODUCTS, aten.baddbmm), _in_product),
+    aten.tensordot: _in_tensordot,
+    aten.einsum: _in_einsum,
+}
 
 PASS = Pass("linear", ANCHORS, recognise, _MULTIPLICATIONS)

@@ -13,6 +13,7 @@ from rocmfx.messages import printable
 
 FORMAT_VERSION = 1
 WHOLE_GRAPH = "graph"
+UNTOUCHED = "untouched"
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,19 @@ class Decision:
     target: str = ""
     tile: str = ""
     flops: int = 0
+    """The matrix arithmetic that counts here. No product counts in two decisions."""
     packed_bytes: int = 0
     times_us: dict[str, float] = field(default_factory=dict, hash=False)
     """What was measured, by kernel name and under `"inductor"`."""
+    weight_bytes: int = 0
+    """The weights that those products can read in one call, as the model stores them."""
+    is_counted: bool = True
+    """False if there may be work here that `flops` leaves out, since its cost is unknown."""
 
 
-def handed_on(reason: str) -> Decision:
+def handed_on(reason: str, is_counted: bool = True) -> Decision:
     """For a graph that goes to Inductor whole."""
-    return Decision(WHOLE_GRAPH, "", False, None, reason)
+    return Decision(WHOLE_GRAPH, "", False, None, reason, is_counted=is_counted)
 
 
 @dataclass
@@ -50,6 +56,10 @@ class Report:
     """What holds for whole graphs, such as a pass that is turned off."""
     flops: int = 0
     """The matrix arithmetic of all the graphs, in one call of each."""
+    weight_bytes: int = 0
+    """The weights that their products can read, in one call of each."""
+    graph_breaks: list[str] = field(default_factory=list)
+    """The file, line and cause of each."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -58,6 +68,8 @@ class Report:
     def extend(self, other: "Report") -> None:
         self.decisions += other.decisions
         self.flops += other.flops
+        self.weight_bytes += other.weight_bytes
+        self.graph_breaks = list(dict.fromkeys([*self.graph_breaks, *other.graph_breaks]))
         for text in other.notes:
             self.note(text)
 
@@ -78,27 +90,62 @@ class Report:
                 source = "/".join(PurePath(first.source).parts[-2:])
                 why = first.reason + (f" [{source}]" if source and not first.applied else "")
                 kernel, count = first.kernel or "-", str(len(group))
-                rows.append((pass_name, module, count, kernel, self._share(group), printable(why)))
+                work = self._share(group) if all(each.is_counted for each in group) else "?"
+                rows.append((pass_name, module, count, kernel, work, printable(why)))
         return list(rows)
 
     def summary(self) -> str:
-        places = [each for each in self.decisions if each.pass_name != WHOLE_GRAPH]
-        return f"Replaced {self._taken(places)}."
+        """What was replaced, and what its shares leave out."""
+        return " ".join([self._headline(), *self._gaps()])
+
+    def remarks(self) -> list[str]:
+        """A line for each graph break and each note."""
+        breaks = (f"Graph break at {text}" for text in self.graph_breaks)
+        return [printable(x) for x in (*breaks, *(f"Note: {text}" for text in self.notes))]
 
     def __str__(self) -> str:
         if not self.decisions:
-            return "\n".join(["No decisions.", *self._notes()])
+            return "\n".join(["No decisions.", *self._gaps(), *self.remarks()])
         rows, lines = self.table(), []
         starts = messages.aligned([(*row[:-1], "|") for row in rows])
         for start, row in zip(starts, rows):
             first, *rest = textwrap.wrap(row[-1], 100, break_on_hyphens=False) or [""]
             lines += [(start[:-1] + first).rstrip(), *(" " * len(start[:-1]) + x for x in rest)]
         passes = {name: x for name, x in self._by_pass().items() if name != WHOLE_GRAPH}
-        parts = [f"  {name}: {self._taken(x)}" for name, x in passes.items() if len(passes) > 1]
-        return "\n".join([*lines, "", self.summary(), *parts, *self._notes()])
+        parts = [f"  {name}: {self._part(name, x)}" for name, x in passes.items()]
+        parts = parts if len(parts) > 1 else []
+        return "\n".join([*lines, "", self._headline(), *parts, *self._gaps(), *self.remarks()])
 
-    def _notes(self) -> list[str]:
-        return [f"Note: {printable(text)}" for text in self.notes]
+    def _headline(self) -> str:
+        places = [x for x in self.decisions if x.pass_name not in (WHOLE_GRAPH, UNTOUCHED)]
+        read = self._weight_share(each for each in places if each.applied)
+        return f"Replaced {self._taken(places)}." + (f" They read {read}." if read else "")
+
+    def _part(self, pass_name: str, decisions: list[Decision]) -> str:
+        if pass_name == UNTOUCHED:
+            text, share = _count(len(decisions), "op"), self._share(decisions)
+            text += f", with {share} of the matrix arithmetic" if share != "-" else ""
+        else:
+            text, decisions = self._taken(decisions), [x for x in decisions if x.applied]
+        read = self._weight_share(decisions)
+        return text + (f"; they read {read}" if read else "")
+
+    def _gaps(self) -> list[str]:
+        unknown = [each.pass_name for each in self.decisions if not each.is_counted]
+        graphs, gaps = unknown.count(WHOLE_GRAPH), []
+        if self.graph_breaks:
+            gaps.append(
+                f"With {_count(len(self.graph_breaks), 'graph break')}, part of the model was "
+                "never seen: the shares leave out whatever runs between the graphs."
+            )
+        if graphs:
+            gaps.append(
+                f"Part of the model was never seen: the shares leave out "
+                f"{_count(graphs, 'graph')} that went to Inductor whole."
+            )
+        if ops := len(unknown) - graphs:
+            gaps.append(f"The share of arithmetic leaves out {_count(ops, 'op')} of unknown cost.")
+        return gaps
 
     def _by_pass(self) -> dict[str, list[Decision]]:
         passes: dict[str, list[Decision]] = {}
@@ -110,6 +157,10 @@ class Report:
         flops = sum(decision.flops for decision in decisions)
         return f"{flops / self.flops:.1%}" if flops and self.flops else "-"
 
+    def _weight_share(self, decisions: Iterable[Decision]) -> str | None:
+        read, total = sum(each.weight_bytes for each in decisions), self.weight_bytes
+        return f"{read / total:.1%} of the weight bytes" if read and total else None
+
     def _taken(self, places: list[Decision]) -> str:
         taken = [each for each in places if each.applied]
         text = f"{len(taken)} of {len(places)} places"
@@ -118,6 +169,10 @@ class Report:
         if packed := sum(each.packed_bytes for each in taken):
             text += f", and {messages.size(packed)} of packed weights"
         return text
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _folded(decisions: Iterable[Decision]) -> list[tuple[str, list[Decision]]]:
@@ -152,13 +207,14 @@ def record(graph: Report) -> None:
 def report() -> Report:
     """What this process's compiles have decided, since it began or since `reset`."""
     with _lock:
-        return Report(list(_report.decisions), list(_report.notes), _report.flops)
+        copy = Report()
+        copy.extend(_report)
+        return copy
 
 
 def reset() -> None:
     """Forget the report. Compiled models are not affected."""
+    global _report
     with _lock:
-        _report.decisions.clear()
-        _report.notes.clear()
-        _report.flops = 0
+        _report = Report()
     messages.forget()

@@ -42,7 +42,8 @@ class Dump:
         self.graph(f"{start}_before", module)
         yield
         self.graph(f"{start}_after", module)
-        self._passes[pass_name] = before, _lines(module)
+        title = start if pass_name in self._passes else pass_name  # two passes may share a name
+        self._passes[title] = before, _lines(module)
 
     def mark(self, decision: Decision, nodes: Iterable[Node]) -> None:
         if self._root:

@@ -56,7 +56,7 @@ def render(
         f"<style>{_STYLE}</style>",
         f"<h1>What rocmfx did to this graph</h1><p>{_text(report.summary())}</p>",
         f"<table>{_row('th', heading)}{''.join(_row('td', row) for row in rows)}</table>",
-        *(f"<p>Note: {_text(note)}</p>" for note in report.notes),
+        *(f"<p>{_text(line)}</p>" for line in report.remarks()),
         '<h2>The graph</h2><p><mark class="replaced">replaced</mark> '
         '<mark class="refused">looked at and left</mark> '
         "Point at a node for its shape and the reason.</p>",

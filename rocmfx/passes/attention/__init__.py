@@ -154,11 +154,25 @@ def _read_onward(read: scores.Scores, node: Node, holds_sink: bool) -> None:
         raise NearMiss(f"its probabilities pass through {name_of(node)}, which no kernel applies")
 
 
-def _in_sdpa(node: Node) -> int:
-    (*rows, value_size), (*_, keys, key_size) = nodes.shape(node), nodes.shape(node.args[1])
+def in_attention(node: Node) -> int:
+    """The multiplications of an op that takes Q, K and V first, counting masked scores too."""
+    result, *_ = _torch.tree_leaves(value(node))
+    *rows, value_size = map(_torch.hint, result.shape)
+    *_, keys, key_size = nodes.shape(node.args[1])
     return math.prod(rows) * keys * (key_size + value_size)
 
 
+def _products(anchor: Node) -> list[Node]:
+    if anchor.target not in SOFTMAXES:
+        return [anchor]
+    trail = next(scores.trails(scores.unshifted(operand(anchor))), [])
+    return [*trail[:1], *(_onward([anchor]) or [])[-1:]]
+
+
 PASS = Pass(
-    "attention", (_SDPA, *SOFTMAXES, *_FUSED_MODULES), recognise, {_SDPA.overloadpacket: _in_sdpa}
+    "attention",
+    (_SDPA, *SOFTMAXES, *_FUSED_MODULES),
+    recognise,
+    {_SDPA.overloadpacket: in_attention},
+    _products,
 )
