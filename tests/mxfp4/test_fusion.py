@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import rocmfx
 from rocmfx import accuracy
-from rocmfx.kernels.mxfp4_quant import launching
+from rocmfx.kernels import producing
 from tests.mxfp4.support import differing, random, same_bytes, values_of, vector
 from tests.support import OUR_PROVIDERS, applied, compiled, poisoned
 
@@ -227,7 +227,7 @@ def test_a_row_too_long_for_registers_is_quantised_unfused(quantisations):
     def layer(x):
         return rocmfx.quantize_mxfp4(F.rms_norm(x, x.shape[-1:]))
 
-    x = random(1, launching.LONGEST_NORM + 32)
+    x = random(1, producing.LONGEST_ROW + 32)
     assert same_bytes(run(layer, x), layer(x)) and not quantisations[0].is_fused
 
 

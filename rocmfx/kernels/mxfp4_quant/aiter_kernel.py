@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rocmfx import _torch
-from rocmfx.kernels import aiter_base, aiter_library
+from rocmfx.kernels import aiter_base, aiter_library, producing
 from rocmfx.kernels.base import Tensors, Tile, dtype_name
 from rocmfx.kernels.mxfp4_quant import launching, reference
 from rocmfx.kernels.ops import opaque
@@ -163,7 +163,7 @@ class AiterFusedQuantizer(_AiterQuantizer):
             return f"it writes intermediates only in {dtype_name(problem.x.dtype)}"
         return (
             launching.why_not_matrices(problem.factor)
-            or launching.why_too_long(problem)
+            or producing.why_too_long(problem)
             or aiter_base.why_too_large(problem.x, problem.residual)
         )
 

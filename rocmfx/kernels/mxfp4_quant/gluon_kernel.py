@@ -11,9 +11,11 @@ import torch
 
 from rocmfx import _triton
 from rocmfx._triton.gluon_language import gl, gluon, tdm
+from rocmfx.kernels import producing
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_no_gluon
 from rocmfx.kernels.mxfp4_quant import launching, steps
-from rocmfx.kernels.mxfp4_quant.tiles import QuantTile, tiles_for
+from rocmfx.kernels.mxfp4_quant.tiles import tiles_for
+from rocmfx.kernels.producing import QuantTile
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
 from rocmfx.targets import Target
 
@@ -117,15 +119,15 @@ def mxfp4_quant_kernel(
         total = xs.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
         if second is not None and S.norm:
             total += seconds.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        total = steps.rounded(total, S.total_dtype)
+        total = producing.rounded(total, S.total_dtype)
         if total_out is not None:
             _store(total_out, total, place, 1)
-        value = steps.transform(total, eps, K, S)
+        value = producing.transform(total, eps, K, S)
         if weight is not None:
-            value = steps.weighted(value, weights.to(gl.float32), S)
+            value = producing.weighted(value, weights.to(gl.float32), S)
         elif second is not None and not S.norm:
             value *= seconds.index(turn % BUFFERS).load(LAYOUT).to(gl.float32)
-        value = steps.rounded(value, S.dtype)
+        value = producing.rounded(value, S.dtype)
         if value_out is not None:
             _store(value_out, value, place, 1)
 
@@ -192,7 +194,7 @@ class GluonQuantizer(Kernel[Mxfp4Quant]):
         if target.copies != "tdm":
             return f"it loads with gfx1250's tensor data mover, which {target.name} lacks"
         operands = problem.x, problem.residual, problem.factor
-        reason = launching.why_too_long(problem) or launching.why_not_matrices(*operands)
+        reason = producing.why_too_long(problem) or launching.why_not_matrices(*operands)
         return reason or why_no_gluon()
 
     def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:

@@ -1,9 +1,8 @@
 """What the launchers of the Triton and Gluon quantisers share."""
 
-import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +10,12 @@ from torch import Tensor
 
 from rocmfx import targets
 from rocmfx._triton.triton_language import tl
+from rocmfx.kernels import producing
 from rocmfx.kernels.base import Tensors, Tile
 from rocmfx.kernels.mxfp4_quant.reference import CARRIES, PADDING_SCALE, shuffled_shape
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
 from rocmfx.targets import Target
-
-LONGEST_NORM = 16384
-"""A norm keeps its row in registers."""
-
-_TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
 @dataclass(frozen=True)
@@ -54,12 +49,6 @@ class Outputs(NamedTuple):
 Launcher = Callable[[Mxfp4Quant, Outputs, Target, list[int]], None]
 
 
-def why_too_long(problem: Mxfp4Quant) -> str | None:
-    if problem.eps is not None and problem.x.shape[-1] > LONGEST_NORM:
-        return f"the norm spans {problem.x.shape[-1]} elements, and at most {LONGEST_NORM} fuse"
-    return None
-
-
 def why_not_matrices(*operands: Tensor | None) -> str | None:
     """Why one of these is not contiguous rows that lie a constant distance apart."""
     for x in operands:
@@ -75,12 +64,12 @@ def why_not_matrices(*operands: Tensor | None) -> str | None:
 def specialisation_of(problem: Mxfp4Quant, target: Target) -> Specialisation:
     is_rceil = problem.scale_mode == "rceil"
     return Specialisation(
-        total_dtype=_TRITON_DTYPES[problem.total_dtype],
+        total_dtype=producing.TRITON_DTYPES[problem.total_dtype],
         activation=problem.activation,
         norm=problem.eps is not None,
-        inner_dtype=_TRITON_DTYPES[problem.inner_dtype],
+        inner_dtype=producing.TRITON_DTYPES[problem.inner_dtype],
         factor_offset=problem.factor_offset,
-        dtype=_TRITON_DTYPES[problem.dtype],
+        dtype=producing.TRITON_DTYPES[problem.dtype],
         carry=CARRIES[problem.scale_mode],
         torchao_rceil=problem.like_torchao and is_rceil,
         inverse_at_zero=(1.0 if is_rceil else 2.0**126) if problem.like_torchao else None,
@@ -96,8 +85,7 @@ def _allocate(problem: Mxfp4Quant) -> Outputs:
     return Outputs(
         x.new_empty((rows, width // 2), dtype=torch.uint8),
         x.new_empty(shape, dtype=torch.uint8),
-        x.new_empty(x.shape, dtype=problem.keep_total) if problem.keep_total else None,
-        x.new_empty(x.shape, dtype=problem.keep_value) if problem.keep_value else None,
+        *producing.allocate_kept(problem),
     )
 
 
@@ -106,8 +94,8 @@ def _present(outputs: Outputs) -> list[Tensor]:
 
 
 def _fake(*args: Any) -> list[Tensor]:
-    *fields, _target, _tile = args
-    return _present(_allocate(Mxfp4Quant(*fields)))
+    names = (field.name for field in fields(Mxfp4Quant))
+    return _present(_allocate(Mxfp4Quant(**dict(zip(names, args)))))
 
 
 def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], Tensors]:
@@ -116,11 +104,6 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
     @launcher(name, _fake)
     def op(
         x: Tensor,
-        width: int,
-        dtype: torch.dtype,
-        scale_mode: str,
-        shuffle: bool,
-        like_torchao: bool,
         residual: Tensor | None,
         total_dtype: torch.dtype,
         activation: str,
@@ -130,6 +113,11 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
         factor_offset: float,
         keep_total: torch.dtype | None,
         keep_value: torch.dtype | None,
+        width: int,
+        dtype: torch.dtype,
+        scale_mode: str,
+        shuffle: bool,
+        like_torchao: bool,
         target: str,
         tile: list[int],
     ) -> list[Tensor]:
@@ -162,22 +150,3 @@ def as_op(name: str, launch: Launcher) -> Callable[[Mxfp4Quant, Target, Tile], T
         return tuple(op(*arguments))
 
     return run
-
-
-@functools.lru_cache(1024)
-def merged_rows(
-    shape: tuple[int, ...], *strides: tuple[int, ...]
-) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
-    """The leading dimensions, innermost first, with those merged that all operands allow.
-
-    Gives their sizes, and for each operand their strides. There is at least one.
-    """
-    sizes: list[int] = []
-    steps: list[list[int]] = []
-    for size, *step in reversed(list(zip(shape[:-1], *strides))):
-        if sizes and step == [inner * sizes[-1] for inner in steps[-1]]:
-            sizes[-1] *= size
-        elif size > 1:
-            sizes.append(size)
-            steps.append(step)
-    return tuple(sizes or [1]), list(zip(*steps or [[0] * len(strides)]))

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rocmfx.kernels import activations
+from rocmfx.kernels import producing
 from rocmfx.kernels.base import Tensors
 from rocmfx.problems.mxfp4_quant import BLOCK, Mxfp4Quant
 
@@ -30,25 +30,15 @@ PADDING_SCALE = 127
 
 def produce(problem: Mxfp4Quant) -> tuple[Tensor, Tensor]:
     """The problem's `total` and `value`."""
-    total = problem.x.float()
-    if problem.residual is not None:
-        total = total + problem.residual.float()
-    total = total.to(problem.total_dtype)
-    value = activations.REFERENCES[problem.activation](total.float())
-    if problem.eps is not None:
-        value = value * torch.rsqrt(value.square().mean(-1, keepdim=True) + problem.eps)
-    value = value.to(problem.inner_dtype).float()
-    if problem.factor is not None:
-        value = value * (problem.factor.float() + problem.factor_offset)
-    return total, value.to(problem.dtype).contiguous()
+    total = producing.total_of(problem)
+    return total, producing.value_of(problem, total).to(problem.dtype).contiguous()
 
 
 def reference(problem: Mxfp4Quant) -> Tensors:
     total, value = produce(problem)
     rows = value.view(value.numel() // max(problem.width, 1), problem.width)
     codes, scales = quantize(rows, problem.scale_mode, problem.like_torchao)
-    wanted = (total, problem.keep_total), (value, problem.keep_value)
-    kept = [x.to(dtype).contiguous() for x, dtype in wanted if dtype]
+    kept = producing.kept(problem, total, value)
     return codes, shuffle_scales(scales) if problem.shuffle else scales, *kept
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from rocmfx._triton.interpreter import ASSEMBLY
 from rocmfx._triton.triton_language import tl, triton
-from rocmfx.kernels.activations import activate
 
 _CONVERT_PAIR = tl.constexpr("v_cvt_scalef32_pk_fp4_f32 $0, $1, $2, 1.0")
 
@@ -24,28 +23,6 @@ def _convert_pair_model(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 ASSEMBLY[_CONVERT_PAIR.value] = _convert_pair_model
-
-
-@triton.jit
-def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return x.to(DTYPE).to(tl.float32)
-
-
-@triton.jit
-def transform(total: tl.tensor, eps: float, K: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Apply the activation or the norm. For a norm the tile holds whole rows, with zeros past K."""
-    ACTIVATION: tl.constexpr = S.activation
-    inner = activate(total, ACTIVATION)
-    if S.norm:
-        inner = inner * tl.rsqrt(tl.sum(inner * inner, 1) / K + eps)[:, None]
-    return rounded(inner, S.inner_dtype)
-
-
-@triton.jit
-def weighted(inner: tl.tensor, factor: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    if S.factor_offset != 0:  # adding zero would lose the sign of -0
-        factor += S.factor_offset
-    return inner * factor
 
 
 @triton.jit

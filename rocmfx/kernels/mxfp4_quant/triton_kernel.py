@@ -11,29 +11,13 @@ import torch
 
 from rocmfx import _triton
 from rocmfx._triton.triton_language import tl, triton
+from rocmfx.kernels import producing
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
 from rocmfx.kernels.mxfp4_quant import launching, steps
-from rocmfx.kernels.mxfp4_quant.tiles import QuantTile, tiles_for
+from rocmfx.kernels.mxfp4_quant.tiles import tiles_for
+from rocmfx.kernels.producing import QuantTile
 from rocmfx.problems.mxfp4_quant import Mxfp4Quant
 from rocmfx.targets import Target
-
-
-@triton.jit
-def _load(
-    source: tl.tensor,
-    strides: tl.tuple,
-    sizes: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    inside: tl.tensor,
-) -> tl.tensor:
-    """`strides` are those of the columns, then of each of `sizes`, innermost first."""
-    offsets = columns[None, :].to(tl.int64) * strides[0]
-    for axis in tl.static_range(len(sizes)):
-        offsets = offsets + (rows % sizes[axis] * strides[axis + 1])[:, None]
-        rows = rows // sizes[axis]
-    offsets = offsets + (rows * strides[len(sizes) + 1])[:, None]
-    return tl.load(source + offsets, inside, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -65,22 +49,22 @@ def mxfp4_quant_kernel(
     dense = rows[:, None] * K + columns[None, :]
 
     # All loads go first, so that none waits behind the norm's barrier.
-    total = _load(x, x_strides, sizes, rows, columns, inside)
+    total = producing.load(x, x_strides, sizes, rows, columns, inside)
     if residual is not None:
-        total += _load(residual, residual_strides, sizes, rows, columns, inside)
+        total += producing.load(residual, residual_strides, sizes, rows, columns, inside)
     if factor is not None and S.norm:
         weight = factor + columns[None, :].to(tl.int64) * factor_strides[0]
         multiplier = tl.load(weight, (columns < K)[None, :], 0.0).to(tl.float32)
     elif factor is not None:
-        multiplier = _load(factor, factor_strides, sizes, rows, columns, inside)
+        multiplier = producing.load(factor, factor_strides, sizes, rows, columns, inside)
 
-    total = steps.rounded(total, S.total_dtype)
+    total = producing.rounded(total, S.total_dtype)
     if total_out is not None:
         tl.store(total_out + dense, total, inside)
-    value = steps.transform(total, eps, K, S)
+    value = producing.transform(total, eps, K, S)
     if factor is not None:
-        value = steps.weighted(value, multiplier, S)
-    value = steps.rounded(value, S.dtype)
+        value = producing.weighted(value, multiplier, S)
+    value = producing.rounded(value, S.dtype)
     if value_out is not None:
         tl.store(value_out + dense, value, inside)
 
@@ -99,11 +83,7 @@ def _launch(
     k = x.shape[-1]
     row_count = x.numel() // k
     rows, columns, warps = tile or tiles_for(problem, target)[0]
-    operands = [x if each is None else each.expand_as(x) for each in (x, residual, factor)]
-    sizes, strides = launching.merged_rows(x.shape, *(each.stride() for each in operands))
-    x_strides, residual_strides, factor_strides = (
-        (each.stride(-1), *leading) for each, leading in zip(operands, strides)
-    )
+    sizes, (x_strides, residual_strides, factor_strides) = producing.layouts(x, (residual, factor))
     _triton.launch(
         mxfp4_quant_kernel,
         (-(-row_count // rows) * -(-k // columns),),
@@ -115,7 +95,7 @@ def _launch(
         total_out=outputs.total,
         value_out=outputs.value,
         row_count=row_count,
-        sizes=sizes[:-1],
+        sizes=sizes,
         x_strides=x_strides,
         residual_strides=residual_strides,
         factor_strides=factor_strides,
@@ -135,7 +115,7 @@ class TritonQuantizer(Kernel[Mxfp4Quant]):
     name = "triton.mxfp4_quant"
 
     def refusal(self, problem: Mxfp4Quant, target: Target) -> str | None:
-        return why_not_gpu(target) or launching.why_too_long(problem)
+        return why_not_gpu(target) or producing.why_too_long(problem)
 
     def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:
         return tiles_for(problem, target)

@@ -1,6 +1,5 @@
 """MXFP4 quantisation, fused with what produces its input."""
 
-import dataclasses
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +8,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx.options import Options
-from rocmfx.passes import nodes
+from rocmfx.passes import nodes, producers
 from rocmfx.passes.base import Match, Pass
-from rocmfx.passes.mxfp4_quant import producers, to_mx
+from rocmfx.passes.mxfp4_quant import to_mx
 from rocmfx.passes.mxfp4_quant.call import Call
 from rocmfx.problems.mxfp4_quant import BLOCK, QUANTIZE, Mxfp4Quant
 
@@ -25,37 +24,30 @@ def _read_our_op(anchor: Node) -> Call:
 
 
 def _match(call: Call, producer: producers.Producer) -> Match:
-    operands = {name: getattr(producer, name) for name in ("x", "residual", "factor")}
-    operands = {name: node for name, node in operands.items() if node is not None}
-    kept = [node for node in (producer.total, producer.value) if node is not None]
+    operands, kept, constants = producer.operands, producer.kept, producer.constants()
     # Sizes may be symbolic, so they are read from the operands wherever that is possible.
     shapes = [producers.shape_from(producer.x, node) for node in (call.x, *kept)]
     dtypes = [nodes.value(node).dtype for node in call.results]
-    keep_total, keep_value = (
-        None if x is None else nodes.value(x).dtype for x in (producer.total, producer.value)
-    )
 
     def describe(*values: Tensor) -> Mxfp4Quant:
-        fields: dict[str, Any] = dataclasses.asdict(producer.steps) | dict(zip(operands, values))
+        fields: dict[str, Any] = constants | dict(zip(operands, values))
         return Mxfp4Quant(
-            width=shapes[0](values[0])[-1],
+            width=shapes[0](values[0], values[0])[-1],
             scale_mode=call.scale_mode,
             shuffle=call.shuffle,
             like_torchao=call.like_torchao,
-            keep_total=keep_total,
-            keep_value=keep_value,
             **fields,
         )
 
     def finish(results: tuple[Tensor, ...], x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        (*leading, k), (codes, scales, *extras) = shapes[0](x), results
+        (*leading, k), (codes, scales, *extras) = shapes[0](x, x), results
         pair = (
             codes.view(*leading, k // 2),
             scales if call.shuffle else scales.view(*leading, k // BLOCK),
         )
         picked = [pair[index] for index in call.results.values()]
         picked = [y if y.dtype == dtype else y.view(dtype) for y, dtype in zip(picked, dtypes)]
-        return *picked, *(extra.view(shape(x)) for extra, shape in zip(extras, shapes[1:]))
+        return *picked, *(extra.view(shape(x, x)) for extra, shape in zip(extras, shapes[1:]))
 
     outputs, results = (*call.results, *kept), (*call.results.values(), *range(2, 2 + len(kept)))
     return Match(tuple(operands.values()), outputs, describe, finish, results=results)
@@ -64,7 +56,8 @@ def _match(call: Call, producer: producers.Producer) -> Match:
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:
     call = _read_our_op(anchor) if anchor.target is QUANTIZE else to_mx.read(anchor)
     if call and call.results and nodes.value(call.x).shape[-1] > 0:
-        yield from (_match(call, producer) for producer in producers.read(call))
+        found = producers.read(call.x, call.nodes, BLOCK)
+        yield from (_match(call, producer) for producer in found if producer.is_basic)
 
 
 PASS = Pass("mxfp4_quant", (QUANTIZE, nodes.aten.amax.default), recognise)

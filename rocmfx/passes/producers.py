@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeGuard
 
 import torch
@@ -12,16 +12,17 @@ from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx.passes import nodes
-from rocmfx.passes.mxfp4_quant.call import Call
 from rocmfx.passes.nodes import COPIES, RESHAPES, aten, is_call, operand, value
-from rocmfx.problems.mxfp4_quant import BLOCK, DTYPES, QUANTIZE
+from rocmfx.problems.linear_8bit import QUANTIZE_ROWS
+from rocmfx.problems.mxfp4_quant import QUANTIZE
+from rocmfx.problems.produced import DTYPES
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 @dataclass(frozen=True)
 class Steps:
-    """The constants of `Mxfp4Quant` that describe its producer."""
+    """The constants of a `Produced` problem, and the dtype of its value."""
 
     dtype: torch.dtype
     total_dtype: torch.dtype = torch.float32
@@ -40,6 +41,31 @@ class Producer:
     total: Node | None = None
     """With `value`, the intermediates that something else reads, for the kernel to write."""
     value: Node | None = None
+    centred: bool = False
+    """The norm is a LayerNorm."""
+    shift: Node | None = None
+    """What is added to a norm, once its product with `factor` is rounded to `product_dtype`."""
+    product_dtype: torch.dtype = torch.float32
+
+    @property
+    def is_basic(self) -> bool:
+        """Whether `Produced` can describe it without more fields."""
+        is_weight = self.steps.eps is None or self.factor is None or value(self.factor).dim() == 1
+        return is_weight and not self.centred and self.shift is None
+
+    @property
+    def operands(self) -> dict[str, Node]:
+        named = {name: getattr(self, name) for name in ("x", "residual", "factor", "shift")}
+        return {name: node for name, node in named.items() if node is not None}
+
+    @property
+    def kept(self) -> list[Node]:
+        return [node for node in (self.total, self.value) if node is not None]
+
+    def constants(self) -> dict[str, Any]:
+        """Those that a `Produced` problem has, by name."""
+        wanted = {"keep_total": self.total, "keep_value": self.value}
+        return asdict(self.steps) | {name: x and value(x).dtype for name, x in wanted.items()}
 
 
 @dataclass(frozen=True)
@@ -52,30 +78,52 @@ class _Rounding:
     """The first node that holds the rounded values."""
 
 
-def read(call: Call) -> Iterator[Producer]:
-    """Largest first. The last is the input itself."""
-    last = _rounding(call.x, through_reshapes=True)
-    if _is_first_quantiser(call, last.rounded):
+@dataclass(frozen=True)
+class _Norm:
+    x: Node
+    eps: float
+    weight: Node | None = None
+    bias: Node | None = None
+    centred: bool = False
+
+
+def read(x: Node, quantiser: Collection[Node], block: int) -> Iterator[Producer]:
+    """What produces `x`, largest first. The last is `x` itself.
+
+    `quantiser` is all the nodes that do the quantising, and `block` elements share a scale.
+    """
+    last = _rounding(x, block)
+    if _is_first_quantiser(quantiser, last.rounded):
         for producer in _fusions(last.source, Steps(last.dtype)):
-            if complete := _with_other_users(replace(producer, value=last.rounded), call):
+            if complete := _with_other_users(replace(producer, value=last.rounded), x, quantiser):
                 yield complete
     # Reading from before a reshape saves its copy, if it makes one.
-    if not value(last.source).is_contiguous() or value(last.source).dtype != value(call.x).dtype:
+    if not value(last.source).is_contiguous() or value(last.source).dtype != value(x).dtype:
         yield Producer(last.source, Steps(last.dtype))
-    yield Producer(call.x, Steps(value(call.x).dtype))
+    yield Producer(x, Steps(value(x).dtype))
 
 
 def _fusions(node: Node, steps: Steps) -> Iterator[Producer]:
+    yield from _products(node, steps)
+    for left, right in _both_ways(node, aten.add.Tensor):
+        if _is_float(right) and _same_shape(left, node) and _spans_rows(right, node):
+            product, shift = _rounding(left), _narrowest(right)
+            for found in _products(product.source, steps):
+                if found.steps.eps is not None and found.shift is None:
+                    yield replace(found, shift=shift, product_dtype=product.dtype)
+
+
+def _products(node: Node, steps: Steps) -> Iterator[Producer]:
     yield from _functions_of_x(node, steps)
     for left, right in _both_ways(node, aten.mul.Tensor):
         inner = _rounding(left)
         if not (isinstance(right, Node) and _is_float(right) and _same_shape(left, node)):
             continue
         for found in _functions_of_x(inner.source, replace(steps, inner_dtype=inner.dtype)):
-            is_norm = found.steps.eps is not None
+            is_norm, is_bare = found.steps.eps is not None, not (found.factor or found.shift)
             if not is_norm and _same_shape(right, node):
                 yield replace(found, factor=_narrowest(right))
-            elif is_norm and found.factor is None and _is_row_vector(right, node):
+            elif is_norm and is_bare and _spans_rows(right, node):
                 yield _weighted(found, right)
 
 
@@ -83,29 +131,29 @@ def _functions_of_x(node: Node, steps: Steps) -> Iterator[Producer]:
     """`node` as an activation or a norm, and a norm with the sum before it."""
     if name := nodes.activation(node, _ACTIVATIONS):
         yield Producer(_narrowest(operand(node)), replace(steps, activation=name))
-    elif norm := _rms_norm(node) or _written_norm(node):
-        x, eps, weight = norm
-        total = _rounding(x)
-        alone = Producer(_narrowest(x), replace(steps, eps=eps))
-        alone = alone if weight is None else _weighted(alone, weight)
+    elif norm := _named_norm(node) or _written_norm(node):
+        total, steps = _rounding(norm.x), replace(steps, eps=norm.eps)
+        alone = Producer(_narrowest(norm.x), steps, centred=norm.centred, shift=norm.bias)
+        alone = alone if norm.weight is None else _weighted(alone, norm.weight)
         if terms := _terms(total.source):
             steps = replace(alone.steps, total_dtype=total.dtype)
             yield replace(alone, x=terms[0], residual=terms[1], total=total.rounded, steps=steps)
         yield alone
 
 
-def _rms_norm(node: Node) -> tuple[Node, float, Node | None] | None:
-    if not is_call(node, aten.rms_norm.default):
+def _named_norm(node: Node) -> _Norm | None:
+    if not is_call(node, aten.rms_norm.default, aten.layer_norm.default):
         return None
     given = nodes.arguments(node)
-    weight = given["weight"]
-    if len(given["normalized_shape"]) != 1 or not (weight is None or _is_float(weight)):
+    affine = given["weight"], given.get("bias")
+    if len(given["normalized_shape"]) != 1 or not all(x is None or _is_float(x) for x in affine):
         return None
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
-    return given["input"], float(nodes.constant(eps, "eps")), weight
+    centred = node.target is aten.layer_norm.default
+    return _Norm(given["input"], float(nodes.constant(eps, "eps")), *affine, centred)
 
 
-def _written_norm(node: Node) -> tuple[Node, float, None] | None:
+def _written_norm(node: Node) -> _Norm | None:
     """`x * rsqrt(mean(x ** 2) + eps)`, or the same as a division."""
     spellings = [(x, _base(y, -0.5)) for x, y in _both_ways(node, aten.mul.Tensor)]
     if is_call(node, aten.div.Tensor):
@@ -116,7 +164,7 @@ def _written_norm(node: Node) -> tuple[Node, float, None] | None:
                 continue
             squared = _base(operand(mean), 2)
             if squared is not None and _narrowest(squared) is _narrowest(x):
-                return x, float(nodes.constant(eps, "eps")), None
+                return _Norm(x, float(nodes.constant(eps, "eps")))
     return None
 
 
@@ -160,16 +208,18 @@ def _weighted(norm: Producer, weight: Node) -> Producer:
     return replace(norm, factor=weight, steps=replace(norm.steps, factor_offset=offset))
 
 
-def _with_other_users(producer: Producer, call: Call) -> Producer | None:
+def _with_other_users(
+    producer: Producer, last: Node, quantiser: Collection[Node]
+) -> Producer | None:
     """Keep only the intermediates that have other users. None if it cannot write one that has."""
-    operands = {producer.x, producer.residual, producer.factor}
+    operands = set(producer.operands.values())
     inside: set[Node] = set()
-    pending = [call.x]
+    pending = [last]
     while pending:
         if (node := pending.pop()) not in inside and node not in operands:
             inside.add(node)
             pending += _torch.operands_read(node)
-    ours, written = inside | call.nodes, (producer.total, producer.value)
+    ours, written = {*inside, *quantiser}, (producer.total, producer.value)
     needed: set[Node] = set()
 
     def needs(reader: Node) -> bool:
@@ -195,19 +245,21 @@ def _with_other_users(producer: Producer, call: Call) -> Producer | None:
     return replace(producer, total=total, value=result)
 
 
-def _is_first_quantiser(call: Call, node: Node) -> bool:
+def _is_first_quantiser(quantiser: Collection[Node], node: Node) -> bool:
     """Several may read one producer, and only one of them should compute it."""
-    first = min(call.nodes)
-    return not any(is_call(user, QUANTIZE) and user < first for user in node.users)
+    first = min(quantiser)
+    return not any(is_call(user, QUANTIZE, QUANTIZE_ROWS) and user < first for user in node.users)
 
 
-def _rounding(node: Node, through_reshapes: bool = False) -> _Rounding:
+def _rounding(node: Node, block: int | None = None) -> _Rounding:
+    """With a `block`, the run includes those reshapes that keep each block within a row."""
+    through_reshapes = block is not None
     chain, halves = [node], {value(node).dtype} - {torch.float32}
     while nodes.is_cast(node) or is_call(node, *COPIES, *(RESHAPES if through_reshapes else ())):
         node = operand(node)
         if not _is_float(node) or len(halves | {value(node).dtype} - {torch.float32}) > 1:
             break  # rounding to fp16 and then to bf16 is not one rounding
-        if through_reshapes and (value(node).dim() == 0 or value(node).shape[-1] % BLOCK):
+        if through_reshapes and (value(node).dim() == 0 or value(node).shape[-1] % block):
             break
         chain.insert(0, node)
         halves |= {value(node).dtype} - {torch.float32}
@@ -246,16 +298,17 @@ def _is_number(argument: Any) -> bool:
     return isinstance(number, int | float | torch.SymFloat)
 
 
-def _is_row_vector(node: Node, product: Node) -> bool:
-    return value(node).dim() == 1 and value(node).shape[0] == value(product).shape[-1]
+def _spans_rows(node: Node, result: Node) -> bool:
+    """Whether this operand has a number for each column, which it may share between rows."""
+    return value(node).dim() > 0 and value(node).shape[-1] == value(result).shape[-1]
 
 
 def _same_shape(a: Node, b: Node) -> bool:
     return value(a).shape == value(b).shape
 
 
-def shape_from(source: Node, node: Node) -> Callable[[Tensor], Sequence[int]]:
-    """The shape of `node`, which holds as many elements as `source`, from a tensor like that.
+def shape_from(source: Node, node: Node) -> Callable[[Tensor, Tensor], Sequence[int]]:
+    """The shape of `node`, from a tensor like `source` and one with as many elements as `node`.
 
     Each symbolic size must be a run of source's sizes, but for one that is then whatever is left.
     """
@@ -275,9 +328,9 @@ def shape_from(source: Node, node: Node) -> Callable[[Tensor], Sequence[int]]:
     return functools.partial(_shape_by, rules)
 
 
-def _shape_by(rules: list[int | tuple[int, int] | None], x: Tensor) -> list[int]:
+def _shape_by(rules: list[int | tuple[int, int] | None], x: Tensor, filling: Tensor) -> list[int]:
     known = [
         math.prod(x.shape[slice(*each)]) if isinstance(each, tuple) else each for each in rules
     ]
     product = math.prod(size for size in known if size is not None)
-    return [x.numel() // product if size is None else size for size in known]
+    return [filling.numel() // product if size is None else size for size in known]
