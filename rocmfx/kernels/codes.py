@@ -14,10 +14,10 @@ from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.ops import LIBRARY
 from rocmfx.problems.linear_8bit import QUANTIZE_ROWS, WHOLE, Weight8bit
+from rocmfx.problems.quant_8bit import LEAST_PEAK
 from rocmfx.targets import Target
 
 LIMIT = torch.finfo(torch.float8_e4m3fn).max
-_LEAST_PEAK = 1e-12  # so that a row of zeros has a scale to be divided by
 
 
 def dequantize(weight: Weight8bit, dtype: torch.dtype) -> Tensor:
@@ -31,7 +31,7 @@ def dequantize(weight: Weight8bit, dtype: torch.dtype) -> Tensor:
 
 def quantize_rows(x: Tensor, dtype: torch.dtype, limit: float) -> tuple[Tensor, Tensor]:
     """What `QUANTIZE_ROWS` computes."""
-    scales = x.float().abs().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK) / limit
+    scales = x.float().abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / limit
     return (x.float() / scales).clamp(-limit, limit).to(dtype).contiguous(), scales.contiguous()
 
 
