@@ -37,8 +37,8 @@ class DynamicSizes(enum.Enum):
 class Kernel(ABC, Generic[P]):
     """One way to solve a kind of problem. Only `name`, `refusal` and `apply` are required.
 
-    `refusal` says what is legal, and every value of `select` obeys it. The three `why_` methods
-    only advise, each a different set of values:
+    `refusal` says what is legal, and every value of `select` obeys it. Three `why_` methods
+    only advise against it, each a different set of values:
 
         method               "measure"   "heuristic"   "force"
         why_unverified                   obeys         obeys
@@ -87,6 +87,13 @@ class Kernel(ABC, Generic[P]):
     def why_not_by_default(self, problem: P, target: Target) -> str | None:
         """Why fixed rules do not expect this to beat Inductor. Sizes are concrete."""
         return None
+
+    def why_by_default(self, problem: P, target: Target) -> str:
+        """The rule that it meets, with its numbers, where `why_not_by_default` has no objection."""
+        first, *others = problem.tensors()
+        operands = first, *sorted(others, key=Tensor.numel)[-1:]
+        shapes = " and ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in operands)
+        return f"it is the first kernel whose rules expect a gain on {shapes}"
 
     def dynamic_sizes(self, problem: P) -> DynamicSizes:
         """How it copes with the sizes of `problem` that are symbolic."""
@@ -138,10 +145,7 @@ class Operation(Generic[P]):
 
 
 def why_not_half(dtype: torch.dtype) -> str | None:
-    if dtype in HALVES:
-        return None
-    mend = ": cast the model to bf16 or fp16, or use autocast" if dtype == torch.float32 else ""
-    return f"the dtype is {dtype_name(dtype)}, not bf16 or fp16{mend}"
+    return None if dtype in HALVES else f"the dtype is {dtype_name(dtype)}, not bf16 or fp16"
 
 
 def why_not_gpu(target: Target) -> str | None:

@@ -3,16 +3,20 @@
 import contextlib
 from dataclasses import replace
 
+import torch
+
 from rocmfx import _torch, targets
 from rocmfx._torch.symbols import Symbols
+from rocmfx.graph.capture import Captured
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Packing, Site
 from rocmfx.kernels.aiter_base import AiterKernel
-from rocmfx.kernels.base import DynamicSizes, Kernel
+from rocmfx.kernels.base import DynamicSizes, Kernel, why_not_half
 from rocmfx.kernels.registry import operation_of
 from rocmfx.messages import listing
 from rocmfx.options import Options
 from rocmfx.passes.base import NearMiss
+from rocmfx.problems import HALVES
 from rocmfx.runtime import packs
 from rocmfx.selection import aiter_probe, memory
 from rocmfx.selection.by_timing import Contest
@@ -86,9 +90,10 @@ class Chooser:
             if choice := contest.run():
                 return choice
         kernel, packing = next(iter(candidates.items()))
-        reason = "forced" if select == "force" else "by the fixed rules"
         if site.match.required:
             reason = "asked for"
+        else:
+            reason = "forced" if select == "force" else kernel.why_by_default(site.sized, target)
         others = {name: why for name, why in passed_over.items() if why != self.unusable.get(name)}
         if others:
             reason += f"; not {listing(others, named=True)}"
@@ -112,6 +117,8 @@ class Chooser:
     def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
         with _torch.faking(site.captured.fake_mode):
             reason = kernel.refusal(site.problem, target)
+        if reason and reason == why_not_half(torch.float32):
+            reason += _advice_on_fp32(site.captured)
         needs_check = not reason and select != "measure"
         if needs_check and (doubt := kernel.why_unverified(site.sized, target)):
             reason = f'{doubt}: select="measure" checks it on the GPU, and may then use it'
@@ -157,6 +164,14 @@ class Chooser:
                 return None
             raise
         return packing
+
+
+def _advice_on_fp32(captured: Captured) -> str:
+    """A model that is in 16 bits elsewhere has chosen fp32 here, as for a router."""
+    values = (node.meta.get("val") for node in captured.module.graph.nodes)
+    if any(getattr(value, "dtype", None) in HALVES for value in values):
+        return ": the model is in 16 bits elsewhere, so that is taken to be on purpose"
+    return ": cast the model to bf16 or fp16, or use autocast"
 
 
 def _copes(kernel: Kernel, site: Site) -> DynamicSizes | None:

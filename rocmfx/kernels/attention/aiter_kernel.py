@@ -165,6 +165,9 @@ class AiterAttention(aiter_base.AiterKernel[Attention]):
             return "aiter gives a few queries too few workgroups to fill the GPU"
         return rules.why_too_small(problem)
 
+    def why_by_default(self, problem: Attention, target: Target) -> str:
+        return f"it has no mask tensor, and {rules.why_large_enough(problem)}"
+
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         q, k, v, bias = problem.q, problem.k, problem.v, _bias(problem)
         if problem.causal and not _torch.surely(q.shape[2] == k.shape[2]):

@@ -139,6 +139,9 @@ class Flash(Kernel[Attention]):
     def why_not_by_default(self, problem: Attention, target: Target) -> str | None:
         return rules.why_no_gain(problem, target)
 
+    def why_by_default(self, problem: Attention, target: Target) -> str:
+        return rules.why_large_enough(problem, target.flash_sdpa)
+
     def dynamic_sizes(self, problem: Attention) -> DynamicSizes:
         varies = _torch.is_symbolic(problem.q.shape[2])  # the tile depends on it
         return DynamicSizes.KEEPS_FIRST_TILE if varies else DynamicSizes.ADAPTS

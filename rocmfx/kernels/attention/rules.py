@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rocmfx import _torch
+from rocmfx import _torch, messages
 from rocmfx.kernels.attention.plan import FEW_QUERIES
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.base import why_not_half
@@ -82,13 +82,26 @@ def is_worth_summarising(problem: Attention, tile: Tile) -> bool:
 
 def why_too_small(problem: Attention, flash_sdpa: bool = True) -> str | None:
     """Without `flash_sdpa`, SDPA stores its scores, as attention that is written by hand does."""
-    batch, heads, n_queries, size = problem.q.shape
-    scores = batch * heads * n_queries * problem.n_keys
-    moved = 2 * batch * heads * problem.n_keys * (size + problem.v.shape[3])
-    least = _LEAST_SCORES_IN_SDPA if problem.is_fused_already and flash_sdpa else _LEAST_SCORES
+    scores, least, moved = _sizes(problem, flash_sdpa)
     if scores < least and moved < _LEAST_DECODED_BYTES:
-        return f"with {scores} scores it is too small to repay a launch"
+        return f"with {scores} scores it is too small to repay a launch (under {least})"
     return None
+
+
+def why_large_enough(problem: Attention, flash_sdpa: bool = True) -> str:
+    scores, least, moved = _sizes(problem, flash_sdpa)
+    if scores >= least:
+        return f"{scores} scores repay a launch (from {least})"
+    read, fewest = map(messages.size, (moved, _LEAST_DECODED_BYTES))
+    return f"its heads read {read} of keys and values, which repays a launch (from {fewest})"
+
+
+def _sizes(problem: Attention, flash_sdpa: bool) -> tuple[int, int, int]:
+    """Its scores, the fewest that repay a launch, and the bytes of K and V that its heads read."""
+    batch, heads, n_queries, size = problem.q.shape
+    least = _LEAST_SCORES_IN_SDPA if problem.is_fused_already and flash_sdpa else _LEAST_SCORES
+    keys = batch * heads * problem.n_keys
+    return keys * n_queries, least, 2 * keys * (size + problem.v.shape[3])
 
 
 def why_no_gain(problem: Attention, target: Target) -> str | None:

@@ -59,6 +59,9 @@ class _Conv(Kernel[GroupedConv]):
             return f"{outputs} outputs are too few to repay a launch (under {_FEWEST_OUTPUTS})"
         return None
 
+    def why_by_default(self, problem: GroupedConv, target: Target) -> str:
+        return f"{math.prod(problem.output_shape)} outputs repay a launch (from {_FEWEST_OUTPUTS})"
+
     def works_channels_last(self, problem: GroupedConv) -> bool:
         return strided.has_channels_last(problem.x)
 

@@ -22,6 +22,9 @@ class AtenLatentAttention(Kernel[LatentAttention]):
     def why_not_by_default(self, problem: LatentAttention, target: Target) -> str | None:
         return folding.why_too_small(problem)
 
+    def why_by_default(self, problem: LatentAttention, target: Target) -> str:
+        return folding.why_large_enough(problem)
+
     def apply(
         self, problem: LatentAttention, packs: Tensors, target: Target, tile: Tile
     ) -> Tensors:

@@ -30,7 +30,16 @@ def _by_head(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def why_too_small(problem: LatentAttention) -> str | None:
-    weights = problem.key_weight.numel() + problem.value_weight.numel()
-    if problem.q.shape[0] * problem.n_keys * weights < _LEAST_SAVED:
+    if _projecting(problem) < _LEAST_SAVED:
         return f"with {problem.n_keys} keys the projection is too small to repay more launches"
     return None
+
+
+def why_large_enough(problem: LatentAttention) -> str:
+    cost = f"projecting {problem.n_keys} keys takes {_projecting(problem)} multiplications"
+    return f"{cost}, enough to repay more launches (from {_LEAST_SAVED})"
+
+
+def _projecting(problem: LatentAttention) -> int:
+    weights = problem.key_weight.numel() + problem.value_weight.numel()
+    return problem.q.shape[0] * problem.n_keys * weights

@@ -239,6 +239,9 @@ class TritonLatentAttention(Kernel[LatentAttention]):
     def why_not_by_default(self, problem: LatentAttention, target: Target) -> str | None:
         return folding.why_too_small(problem)
 
+    def why_by_default(self, problem: LatentAttention, target: Target) -> str:
+        return folding.why_large_enough(problem)
+
     def tiles(self, problem: LatentAttention, target: Target) -> Sequence[Tile]:
         return tiles.tiles(problem, target)
 

@@ -36,6 +36,10 @@ class _AiterGemm(AiterKernel[Linear]):
     def why_not_timed(self, problem: Linear, target: Target) -> str | None:
         return layout.why_too_small(sum(problem.widths), problem.x.shape[1])
 
+    def why_by_default(self, problem: Linear, target: Target) -> str:
+        size = layout.why_large_enough(sum(problem.widths), problem.x.shape[1])
+        return f"{size}, enough to gain from a preshuffled weight"
+
     def pack(self, problem: Linear, target: Target) -> Tensors:
         weight, *bias = stacking.stacked(problem)
         return layout.shuffle_weight(weight), *bias

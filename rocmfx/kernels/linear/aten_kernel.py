@@ -29,6 +29,10 @@ class MergedLinear(Kernel[Linear]):
     def why_not_by_default(self, problem: Linear, target: Target) -> str | None:
         return "merging is no faster on a CPU" if target.vendor == "cpu" else None
 
+    def why_by_default(self, problem: Linear, target: Target) -> str:
+        rows, count = problem.x.shape[0], len(problem.weights)
+        return f"M={rows} is at most {_MOST_ROWS} rows, so one product beats {count}"
+
     def pack(self, problem: Linear, target: Target) -> Tensors:
         return stacking.stacked(problem)
 

@@ -54,6 +54,10 @@ def why_too_small(n: int, k: int) -> str | None:
     return None
 
 
+def why_large_enough(n: int, k: int) -> str:
+    return f"N*K={n * k} (N={n}, K={k}) is {_SMALLEST_WEIGHT} or more"
+
+
 def why_ineligible(problem: Linear) -> str | None:
     """The limits that every matrix-unit kernel here shares: the shape, then the dtype."""
     k = problem.x.shape[1]

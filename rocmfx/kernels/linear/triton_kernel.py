@@ -36,6 +36,11 @@ class _TritonLinear(Kernel[Linear]):
     def why_not_by_default(self, problem: Linear, target: Target) -> str | None:
         return layout.why_too_small(sum(problem.widths), problem.x.shape[1])
 
+    def why_by_default(self, problem: Linear, target: Target) -> str:
+        rows, depth = problem.x.shape
+        size = layout.why_large_enough(sum(problem.widths), depth)
+        return f"M={rows} is at most {FEW_ROWS} rows and {size}, so reading the weight dominates"
+
     def tiles(self, problem: Linear, target: Target) -> Sequence[Tile]:
         rows, depth = problem.x.shape
         return tiles(rows, problem.widths, depth, problem.gated, self.shuffled, target)

@@ -108,6 +108,10 @@ class DecodingKernel(Kernel[Linear4bit]):
     def why_not_by_default(self, problem: Linear4bit, target: Target) -> str | None:
         return _why_not_worth_it(problem, _MOST_ROWS_THAT_PAY)
 
+    def why_by_default(self, problem: Linear4bit, target: Target) -> str:
+        rows = f"M={problem.sizes[0]} is at most {_MOST_ROWS_THAT_PAY} rows"
+        return f"{rows}, so decoding the weight in each tile costs less than storing it decoded"
+
     def pack(self, problem: Linear4bit, target: Target) -> Tensors:
         return operands.pack(problem)
 
