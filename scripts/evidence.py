@@ -23,7 +23,7 @@ EMULATED = {
     "triton.mxfp4_quant": ("gfx942", "gfx950"),
 }
 NEVER_ON_A_GPU = {
-    *("triton.experts", "triton.routed_linear", "triton.router"),
+    *("triton.experts", "triton.routed_linear", "triton.router", "triton.quant_8bit"),
     *("triton.latent_attention", "aten.latent_attention"),
 }
 

@@ -11,6 +11,7 @@ from rocmfx.kernels import (
     linear_4bit,
     linear_8bit,
     mxfp4_quant,
+    quant_8bit,
     router,
 )
 from rocmfx.kernels.base import Operation
@@ -26,6 +27,7 @@ OPERATIONS: list[Operation[Any]] = [
     linear_4bit.OPERATION,
     linear_8bit.OPERATION,
     mxfp4_quant.OPERATION,
+    quant_8bit.OPERATION,
     router.OPERATION,
 ]
 

@@ -48,6 +48,10 @@ class Producer:
     product_dtype: torch.dtype = torch.float32
 
     @property
+    def is_fused(self) -> bool:
+        return self.steps.eps is not None or self.steps.activation != "none"
+
+    @property
     def is_basic(self) -> bool:
         """Whether `Produced` can describe it without more fields."""
         is_weight = self.steps.eps is None or self.factor is None or value(self.factor).dim() == 1

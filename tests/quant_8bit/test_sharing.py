@@ -6,19 +6,8 @@ from torch import nn
 
 from rocmfx.graph.capture import capture
 from rocmfx.problems.linear_8bit import FORMATS, QUANTIZE_ROWS
+from tests.quant_8bit.spellings import FN, by_hand, in_place
 from tests.support import normal
-
-FP8 = torch.float8_e4m3fn
-
-
-def by_hand(x, limit=448):
-    scale = x.float().abs().amax(-1, keepdim=True).clamp(1e-12, 100) / limit
-    return (x.float() / scale).clamp(-limit, limit).to(FP8), scale
-
-
-def in_place(x):
-    gain = 127 / x.float().abs().amax(-1, keepdim=True).clamp_(min=1e-5)
-    return (x * gain).round_().clamp_(-128, 127).to(torch.int8), gain.reciprocal()
 
 
 def decoded(codes, scales):
@@ -44,7 +33,7 @@ def quantisers_left(function, *inputs):
     return len(ours) + sum(node.meta["val"].dtype in FORMATS for node in casts)
 
 
-@pytest.mark.parametrize("quantise", [by_hand, in_place, lambda x: QUANTIZE_ROWS(x, FP8, 448.0)])
+@pytest.mark.parametrize("quantise", [by_hand, in_place, lambda x: QUANTIZE_ROWS(x, FN, 448.0)])
 def test_three_equal_quantisers_become_one(quantise):
     def model(x):
         x = (x * 2).add_(1)  # a write that comes before them all
@@ -86,7 +75,7 @@ def both_returned(x):
 def temporary_seen_elsewhere(x):
     scaled = x * 100
     alias = scaled[0]
-    return scaled.clamp_(-9, 9).to(FP8).float(), (x * 100).to(FP8).float(), alias + 1
+    return scaled.clamp_(-9, 9).to(FN).float(), (x * 100).to(FN).float(), alias + 1
 
 
 @pytest.mark.parametrize(
