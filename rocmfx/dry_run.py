@@ -4,8 +4,10 @@ import contextlib
 import copy
 import functools
 import inspect
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,10 @@ from rocmfx._torch import dynamo
 from rocmfx.backend import Backend
 from rocmfx.options import Options, read_options
 from rocmfx.reporting.decisions import Report
+from rocmfx.reporting.dumps import Dump
 from rocmfx.targets import Target
+
+StandIn = Callable[[Tensor], Tensor]
 
 
 def explain(
@@ -54,14 +59,42 @@ def dry_run(
         # Dynamo fails on meta tensors in common models, and fake GPU tensors need a driver.
         with _torch.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             report = run(functools.partial(_torch.fake_on_cpu, mode))
-    except Exception:  # the model branches on values, or holds tensors out of our reach
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with torch.random.fork_rng(gpus):
-            report = run(lambda x: x if isinstance(x, nn.Parameter) else x.clone())
+    except Exception as error:  # the model branches on values, or holds tensors out of our reach
+        report = _run_for_real(run, error)
     report.note(f"a dry run for {where.name}. On a GPU, rocmfx checks and times each choice first.")
     if where.vendor == "amd" and "aiter" in chosen.providers:
         report.note("it assumes that aiter is installed; leave it out of `providers` if it is not.")
     return report
+
+
+def _run_for_real(run: Callable[[StandIn], Report], on_fakes: Exception) -> Report:
+    """Run on copies of the inputs and buffers. `on_fakes` is why fake ones would not do."""
+    devices = set[str]()
+
+    def copy_of(tensor: Tensor) -> Tensor:
+        devices.add(tensor.device.type)
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
+
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(gpus):
+            return run(copy_of)
+    except Exception as error:
+        if "meta" not in devices or not isinstance(on_fakes, _torch.NEEDS_VALUES):
+            raise
+        raise ValueError(
+            f"rocmfx: the model reads a tensor's values at {_line_of(on_fakes)}, and tensors on "
+            "meta have none: explain it with real weights and inputs, which FILE.py:FUNCTION "
+            "can give to the command"
+        ) from error
+
+
+def _line_of(error: Exception) -> str:
+    """The innermost line outside torch that led to it."""
+    frames, folder = traceback.extract_tb(error.__traceback__), Path(torch.__file__).parent
+    outside = [x for x in frames if folder not in Path(x.filename).parents]
+    line = next(x for x in reversed(outside) if not x.filename.startswith("<"))
+    return f"{line.filename}:{line.lineno}"
 
 
 def _default_target(options: Options) -> Target:
@@ -82,10 +115,11 @@ def _run(
     kwargs: dict[str, Any],
     target: Target,
     options: dict[str, Any],
-    stand_in: Callable[[Tensor], Tensor],
+    stand_in: StandIn,
 ) -> Report:
     """Trace the model with `stand_in(t)` in the place of each of its tensors and inputs."""
     report, made = Report(), dict[int, Any]()
+    dumps: list[tuple[Dump, Report]] = []  # written only if this attempt comes to its end
 
     def once(tensor: Tensor) -> Tensor:  # tied weights stay tied
         if id(tensor) not in made:
@@ -96,15 +130,22 @@ def _run(
     with dynamo.leaving_no_trace(), torch.no_grad(), _standing_in(modules, once):
         args, kwargs = _torch.tree_map(functools.partial(_argument, stand_in=once), (args, kwargs))
         entry = types.FunctionType(_call.__code__.replace(), globals())  # with no history in Dynamo
-        backend = Backend(lambda graph, *unused: graph.forward, report.extend, dry_run=target)
+        backend = Backend(
+            compiler=lambda graph, *unused: graph.forward,
+            record=report.extend,
+            dry_run=target,
+            write_dump=lambda dump, decided: dumps.append((dump, decided)),
+        )
         with dynamo.naming_from(modules):
             torch.compile(entry, backend=backend, dynamic=False, options=options)(
                 model, args, kwargs
             )
+    for dump, decided in dumps:
+        dump.write(decided)
     return report
 
 
-def _argument(given: Any, stand_in: Callable[[Tensor], Tensor], depth: int = 3) -> Any:
+def _argument(given: Any, stand_in: StandIn, depth: int = 3) -> Any:
     """A copy of an argument. Objects such as KV caches hold tensors, and the model changes them."""
     if isinstance(given, Tensor):
         return stand_in(given)
@@ -137,7 +178,7 @@ def _modules_of(model: Any, *arguments: Any) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def _standing_in(roots: list[nn.Module], stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def _standing_in(roots: list[nn.Module], stand_in: StandIn) -> Iterator[None]:
     """Swap every tensor that the modules hold, then undo that and whatever a call has stored."""
     modules = dict.fromkeys(module for root in roots for module in root.modules())
     tables = [table for module in modules for table in _torch.attribute_tables(module)]

@@ -9,8 +9,9 @@ import torch
 
 from rocmfx import bench
 from rocmfx.checks import verify
-from rocmfx.cli import main
+from rocmfx.cli import decoding, hub_models, main
 from rocmfx.cli.bench import plot
+from rocmfx.cli.loading import Request
 from rocmfx.reporting.decisions import Decision, Report
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
@@ -20,7 +21,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is what happ
 
 def folder_with(tmp_path, config, name="config.json"):
     (path := tmp_path / "my modèl" / name).parent.mkdir(parents=True)
-    path.write_text(config if isinstance(config, str) else json.dumps(config))
+    path.write_text(config if isinstance(config, str) else json.dumps(config), encoding="utf-8")
     return f"hf:{tmp_path / 'my modèl'}"
 
 
@@ -68,6 +69,36 @@ def test_explain_finds_a_pipelines_transformer(tmp_path, capsys):
     assert "aiter.gemm_a16w16_asm" in kernels_of(capsys, model, "--target", "mi355x")
 
 
+def test_explain_makes_inputs_for_qwen_image(tmp_path, capsys):
+    model = folder_with(tmp_path, {"_class_name": "QwenImageTransformer2DModel", "num_layers": 1})
+    assert "aiter.flash_attn_func" in kernels_of(capsys, model, "--target", "mi300x")
+
+
+def test_explain_decodes_reads_a_byte_order_mark_and_names_what_it_leaves_out(tmp_path, capsys):
+    config = LLAMA | {"num_hidden_layers": 1, "quantization_config": {"quant_method": "awq"}}
+    model = folder_with(tmp_path, "\ufeff" + json.dumps(config))
+    assert main(["explain", model, "--phase", "decode", "--length", "300", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (attention,) = (x for x in report["decisions"] if x["pass_name"] == "attention")
+    assert attention["flops"] == 2 * 2 * 300 * 4096 and attention["weight_bytes"] == 0
+    assert report["weight_bytes"] == 2 * 4096 * (4 * 4096 + 3 * 11008 + 32000)
+    assert "quantization_config (awq) is not modelled" in report["notes"][-1]
+
+
+def test_the_step_that_bench_decodes_repeats_the_last_token_of_a_forward_call(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 32}
+    whole = hub_models.from_hub(folder_with(tmp_path, LLAMA | sizes)[3:], Request(2, 9))
+    expected = whole.model.eval()(**whole.kwargs).logits[:, -1:]
+    step = decoding.one_step(whole)
+    for _ in range(2):
+        torch.testing.assert_close(step.model(*step.args), expected)
+
+
+def test_an_encoder_cannot_decode(tmp_path, capsys):
+    model = folder_with(tmp_path, {"model_type": "bert", "num_hidden_layers": 1})
+    assert_one_line(capsys, ["explain", model, "--phase", "decode"], "takes only a decoder")
+
+
 def test_explain_takes_timm_models(capsys):
     assert "triton.grouped_conv" in kernels_of(capsys, "timm:regnetx_002", "-o", "select=force")
 
@@ -99,6 +130,8 @@ def assert_one_line(capsys, arguments, message):
         ("explain SCRIPT:biuld", "Did you mean 'build'"),
         ("explain SCRIPT:no_inputs", "must return (model, args)"),
         ("explain SCRIPT:misfit", "[4, 9]"),
+        ("explain timm:resnet18 --phase decode", "takes only a decoder of text from hf:"),
+        ("bench --phase decode", "give a MODEL for --phase"),
         ("kernels --target h100", "not an AMD target"),
         pytest.param("bench timm:resnet18", "bench needs a GPU", marks=no_gpu),
     ],

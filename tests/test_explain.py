@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -66,6 +67,41 @@ def test_explain_changes_nothing(branches):
         (model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0
     )
     assert model.last is None
+
+
+def test_only_the_attempt_that_finishes_leaves_dumps(tmp_path):
+    options = FORCE | {"dump_dir": tmp_path / "dumps"}
+    report = rocmfx.explain(Restless(branches=True), normal(4, 32), options=options)
+    dumped = [json.loads(x.read_text()) for x in tmp_path.glob("dumps/*/report.json")]
+    assert sum(len(x["decisions"]) for x in dumped) == len(report.decisions)
+
+
+def test_a_model_on_meta_that_branches_on_values_gets_one_line(tmp_path):
+    model, x = Restless(branches=True).to("meta"), normal(4, 32, device="meta")
+    with pytest.raises(ValueError, match=r"values at .*test_explain\.py:\d+, .* real weights"):
+        rocmfx.explain(model, x, options={"dump_dir": tmp_path / "dumps"})
+    assert not (tmp_path / "dumps").exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "provider", "rule"),
+    [
+        (16, "triton", "M=16 is at most 64 rows and N*K=2097152 (N=2048, K=1024) is 1048576 or"),
+        (512, "aiter", "N*K=2097152 (N=2048, K=1024) is 1048576 or more"),
+    ],
+)
+def test_a_choice_by_rule_gives_the_rule_and_its_numbers(rows, provider, rule):
+    layer = nn.Linear(1024, 2048, dtype=torch.bfloat16, device="meta")
+    report = rocmfx.explain(
+        layer, normal(rows, 1024), target="gfx942", options={"providers": provider}
+    )
+    assert report.decisions[0].applied and report.decisions[0].reason.startswith(rule)
+
+
+def test_a_router_that_is_fp32_on_purpose_is_not_told_to_be_cast():
+    router = nn.Linear(32, 16)
+    (decision,) = rocmfx.explain(lambda x: router(x.float()), normal(2, 32)).decisions
+    assert "on purpose" in decision.reason and "cast" not in decision.reason
 
 
 @pytest.mark.parametrize("breaks", [False, True])

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
@@ -32,6 +33,13 @@ aten = torch.ops.aten
 
 DataDependent = symbolic_shapes.GuardOnDataDependentSymNode
 """Raised by comparing a size that depends on a tensor's values."""
+
+NEEDS_VALUES = (
+    DataDependent,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+"""Raised by running code that reads the values of fake tensors."""
 
 surely = symbolic_shapes.statically_known_true
 """Whether a comparison of sizes holds for every input. It adds no guard."""

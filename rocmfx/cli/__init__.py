@@ -69,6 +69,12 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--length", type=_positive, help="tokens, for hf: (512, or the model's limit)"
         )
+        sub.add_argument(
+            "--phase",
+            choices=("forward", "decode"),
+            default="forward",
+            help="for hf: all the tokens at once, or one on a static cache of --length (forward)",
+        )
         sub.add_argument("--dtype", help="bf16, fp16 or fp32 (bf16; a FILE.py model's own)")
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run a hub model's own code"

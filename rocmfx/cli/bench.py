@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if options and arguments.model is None:
         raise UsageError("the suite runs with default options: give a MODEL for -o and --mode")
+    if arguments.phase != "forward" and arguments.model is None:
+        raise UsageError("the suite's rows have their own phases: give a MODEL for --phase")
     if not torch.cuda.is_available():
         raise UsageError("bench needs a GPU, and torch finds none: `rocmfx explain` needs none")
     if arguments.plot:  # fail now, and not after minutes of timing
@@ -62,6 +64,7 @@ def _compare(arguments: argparse.Namespace, options: dict[str, Any]) -> bench.Co
         options=options,
         by_pass=True,
     )
+    comparison.notes.extend(loaded.notes)
     print(comparison)
     return comparison
 

@@ -19,5 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
         loaded = models.load(arguments, "meta")
         messages.progress(f"tracing {arguments.model}")
         report = dry_run(loaded.model, loaded.args, loaded.kwargs, target, options)
+    for text in loaded.notes:
+        report.note(text)
     print(report.to_json() if arguments.json else report)
     return 0

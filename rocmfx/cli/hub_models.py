@@ -2,7 +2,10 @@
 
 import inspect
 import json
+import math
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ import torch
 from rocmfx import _torch, messages
 from rocmfx.cli.loading import Loaded, Request, library
 from rocmfx.messages import UsageError, unknown
+from rocmfx.problems import dtype_name
 
 _TOKENS = 512
 _PROMPT_TOKENS = 77
@@ -28,16 +32,38 @@ def from_timm(name: str, request: Request) -> Loaded:
 def from_hub(name: str, request: Request) -> Loaded:
     path, settings = _configuration(name)
     if "_class_name" in settings:
-        return from_diffusers(settings, request)
+        loaded = from_diffusers(settings, request)
+    else:
+        loaded = _from_settings(name, path, settings, request)
+    return replace(loaded, notes=list(_unmodelled(settings, request)))
+
+
+def _unmodelled(settings: dict[str, Any], request: Request) -> Iterator[str]:
+    """Libraries quantise as they load weights, so a model built without any is not quantised."""
+    parts = [settings, *(part for part in settings.values() if isinstance(part, dict))]
+    if given := next(filter(None, (part.get("quantization_config") for part in parts)), None):
+        method = given.get("quant_method") if isinstance(given, dict) else None
+        yield (
+            f"its quantization_config{f' ({method})' if method else ''} is not modelled: every "
+            f"layer here is in {dtype_name(request.dtype)}. For the quantised layers, load the "
+            "checkpoint in FILE.py:FUNCTION."
+        )
+
+
+def _from_settings(name: str, path: Path, settings: dict[str, Any], request: Request) -> Loaded:
     transformers = library("transformers")
     is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
     if not is_known and "auto_map" in settings and not request.trust_remote_code:
         raise UsageError(f"{name} needs its own code: read it, then pass --trust-remote-code")
     try:
-        source = path if is_known and not request.trust_remote_code else name
-        config = transformers.AutoConfig.from_pretrained(
-            source, trust_remote_code=request.trust_remote_code
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            # transformers cannot read a byte-order mark, so it gets the settings as we read them.
+            (Path(folder) / "config.json").write_text(json.dumps(settings), encoding="utf-8")
+            has_own_code = request.trust_remote_code and "auto_map" in settings
+            config = transformers.AutoConfig.from_pretrained(
+                folder if is_known and not has_own_code else name,
+                trust_remote_code=request.trust_remote_code,
+            )
         return from_transformers(config, request)
     except UsageError:
         raise
@@ -146,6 +172,7 @@ def _denoiser_inputs(model: Any, request: Request) -> Iterator[dict[str, Any]]:
 
     size, channels = setting("sample_size", "sample_height") or 64, setting("in_channels") or 4
     tokens = request.length or size * size
+    rows = next(n for n in range(math.isqrt(tokens), 0, -1) if tokens % n == 0)
     width = setting(
         "joint_attention_dim",
         "caption_channels",
@@ -162,6 +189,7 @@ def _denoiser_inputs(model: Any, request: Request) -> Iterator[dict[str, Any]]:
         if width or not setting("num_embeds_ada_norm", "num_class_embeds")
         else torch.ones(batch, dtype=torch.long),
         "guidance": setting("guidance_embeds") and torch.ones(batch),
+        "img_shapes": [[(1, rows, tokens // rows)]] * batch,
         "img_ids": torch.zeros(tokens, 3),
         "txt_ids": torch.zeros(_PROMPT_TOKENS, 3),
         "added_cond_kwargs": {

@@ -15,6 +15,8 @@ class Loaded:
     model: Any
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """How it differs from the model that was named."""
 
 
 @dataclass(frozen=True)

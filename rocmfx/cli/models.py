@@ -5,12 +5,13 @@ import importlib
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from rocmfx import _torch, messages
-from rocmfx.cli import hub_models
+from rocmfx.cli import decoding, hub_models
 from rocmfx.cli.loading import Loaded, Request
 from rocmfx.messages import UsageError, unknown
 
@@ -27,12 +28,15 @@ def load(arguments: argparse.Namespace, device: str) -> Loaded:
         arguments.batch, arguments.length, dtype or torch.bfloat16, arguments.trust_remote_code
     )
     source, _, name = arguments.model.partition(":")
+    if arguments.phase == "decode" and source != "hf":
+        raise UsageError(decoding.ONLY_LANGUAGE_MODELS)
     if source in ("hf", "timm") and name:
         with torch.device(device):
             loaded = (hub_models.from_hub if source == "hf" else hub_models.from_timm)(
                 name, request
             )
-        return moved(loaded, None, request.dtype)
+        loaded = moved(loaded, None, request.dtype)
+        return decoding.one_step(loaded) if arguments.phase == "decode" else loaded
     path, _, function = arguments.model.rpartition(":")
     if not path.endswith(".py"):
         forms = "hf:NAME_OR_FOLDER, timm:NAME or FILE.py:FUNCTION"
@@ -81,6 +85,5 @@ def moved(loaded: Loaded, device: str | None, dtype: torch.dtype | None) -> Load
 
     if isinstance(loaded.model, torch.nn.Module):
         torch.nn.Module.to(loaded.model, device=device, dtype=dtype).eval()
-    return Loaded(
-        loaded.model, *_torch.tree_map_only(torch.Tensor, move, (loaded.args, loaded.kwargs))
-    )
+    args, kwargs = _torch.tree_map_only(torch.Tensor, move, (loaded.args, loaded.kwargs))
+    return replace(loaded, args=args, kwargs=kwargs)

@@ -155,11 +155,11 @@ class Report:
 
     def _share(self, decisions: list[Decision]) -> str:
         flops = sum(decision.flops for decision in decisions)
-        return f"{flops / self.flops:.1%}" if flops and self.flops else "-"
+        return _percent(flops, self.flops) if flops and self.flops else "-"
 
     def _weight_share(self, decisions: Iterable[Decision]) -> str | None:
         read, total = sum(each.weight_bytes for each in decisions), self.weight_bytes
-        return f"{read / total:.1%} of the weight bytes" if read and total else None
+        return f"{_percent(read, total)} of the weight bytes" if read and total else None
 
     def _taken(self, places: list[Decision]) -> str:
         taken = [each for each in places if each.applied]
@@ -169,6 +169,11 @@ class Report:
         if packed := sum(each.packed_bytes for each in taken):
             text += f", and {messages.size(packed)} of packed weights"
         return text
+
+
+def _percent(part: int, whole: int) -> str:
+    """Only the whole is 100.0%."""
+    return f"{part / whole if part >= whole else min(part / whole, 0.999):.1%}"
 
 
 def _count(number: int, noun: str) -> str:
