@@ -40,9 +40,7 @@ def test_one_quantised_layer_leaves_its_neighbours_their_kernels(config, dynamic
         assert max(map(accuracy.error, run(x), model(x))) < 0.02
         model.k.weight = other.k.weight  # nothing of the first weight may be frozen in the graph
     assert len(applied("merge_linears")) == 2 and len(applied("attention")) == 1
-    assert refused("linear") == [
-        f"an operand is a {type(model.k.weight).__name__}, not a plain dense tensor"
-    ]
+    assert "triton.linear_8bit" in applied("linear_8bit")
 
 
 def test_a_jagged_tensor_beside_a_dense_one():

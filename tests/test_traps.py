@@ -221,3 +221,34 @@ def test_a_grouped_product_with_empty_experts_and_unused_rows(run):
     assert_near(compiled(x, weights, ends), F.pad(truth, (0, 0, 0, 6)))
     assert not compiled(x, weights, ends * 0).any()
     assert applied("experts") or not run.is_forced or why_too_old()
+
+
+@pytest.mark.parametrize(
+    ("format", "with_nan"), [(torch.float8_e4m3fn, [3, 7]), (torch.float8_e4m3fnuz, [4])]
+)
+def test_the_byte_0x80_is_zero_in_one_format_and_nan_in_the_other(run, format, with_nan):
+    codes, x = torch.arange(256).to(torch.uint8).view(8, 32).view(format), torch.eye(32).bfloat16()
+    y = run(lambda x, w, s: F.linear(x, w.to(x.dtype) * s))(x, codes, torch.tensor(0.5)).T
+    is_spoilt = y.isnan().any(1)
+    assert is_spoilt.nonzero().flatten().tolist() == with_nan
+    assert torch.equal(y[~is_spoilt], codes.bfloat16()[~is_spoilt] / 2)
+    assert applied("linear_8bit") or not run.is_forced
+
+
+def test_rows_of_zeros_and_values_that_saturate(run):
+    def rounded(matrix):
+        scales = matrix.float().abs().amax(1, keepdim=True).clamp(1e-12, 100) / 448
+        return (matrix.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn), scales
+
+    def product(x, weight):
+        (left, of_left), (right, of_right) = rounded(x), rounded(weight)
+        return torch._scaled_mm(left, right.T, of_left, of_right.T, out_dtype=x.dtype)
+
+    x, weight = r(16, 64), r(32, 64)
+    x[0] = weight[9] = 0
+    x[1, 3] = -5e4
+    y = run(product)(x, weight)
+    truth = project(*(codes.double() * scales for codes, scales in map(rounded, (x, weight))))
+    assert_near(y[1], truth[1])
+    assert_near(y[2:], truth[2:])
+    assert not y[0].any() and not y[:, 9].any() and (applied("linear_8bit") or not run.is_forced)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -17,6 +18,9 @@ from torch.utils._pytree import tree_leaves
 from rocmfx._torch import is_plain
 
 aten = torch.ops.aten
+
+OUT_DTYPE = out_dtype
+"""`OUT_DTYPE(op, dtype, *operands)`: how torchao sums INT8 products on a GPU."""
 
 _CODES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
 

@@ -2,7 +2,7 @@
 
 import math
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -23,6 +23,8 @@ ANCHORS = (
     aten.addmm.default,
     aten.einsum.default,
 )
+
+_IsWeight = Callable[[Node], bool]
 
 
 @dataclass(frozen=True)
@@ -68,15 +70,15 @@ class Spelling:
         return self.bias is None or tuple(nodes.value(self.bias).shape) == (self.width,)
 
 
-def read_linear(node: Node) -> Spelling | None:
-    """None for a node that is not a product with one matrix."""
+def read_linear(node: Node, is_weight: _IsWeight = nodes.is_weight) -> Spelling | None:
+    """None for a node that is not a product with one matrix. `is_weight` may pick the left one."""
     if not nodes.is_call(node, *ANCHORS):
         return None
     given = nodes.arguments(node)
     if node.target is aten.einsum.default:
-        return _read_einsum(node, given["equation"], given["tensors"])
+        return _read_einsum(node, given["equation"], given["tensors"], is_weight)
     if node.target is aten.tensordot.default:
-        return _read_tensordot(node, given["dims_self"], given["dims_other"])
+        return _read_tensordot(node, is_weight, given["dims_self"], given["dims_other"])
     bias, alpha, beta, weight_axes = None, 1.0, 1.0, (1, 0)
     if node.target is aten.linear.default:
         x, weight, bias, weight_axes = given["input"], given["weight"], given["bias"], (0, 1)
@@ -86,7 +88,7 @@ def read_linear(node: Node) -> Spelling | None:
         bias = given["self"] if beta else None  # with beta = 0, even NaN in it is ignored
     else:
         x, weight = nodes.operand(node, 0), nodes.operand(node, 1)
-        if nodes.is_weight(x) and not nodes.is_weight(weight) and nodes.value(x).dim() == 2:
+        if is_weight(x) and not is_weight(weight) and nodes.value(x).dim() == 2:
             axes = tuple(range(nodes.value(weight).dim()))
             swapped = (*axes[:-2], *reversed(axes[-2:]))
             return Spelling(
@@ -114,17 +116,20 @@ def read_linear(node: Node) -> Spelling | None:
     )
 
 
-def _read_tensordot(node: Node, *summed: Sequence[int]) -> Spelling | None:
+def _read_tensordot(node: Node, is_weight: _IsWeight, *summed: Sequence[int]) -> Spelling | None:
     operands = [nodes.operand(node, index) for index in (0, 1)]
     ranks, letters = [nodes.value(x).dim() for x in operands], iter(string.ascii_letters)
     left, right = ([next(letters) for _ in range(rank)] for rank in ranks)
     for left_axis, right_axis in zip(*summed):
         right[right_axis] = left[left_axis]
     result = [letter for letter in left + right if (letter in left) != (letter in right)]
-    return _read_einsum(node, "{},{}->{}".format(*map("".join, (left, right, result))), operands)
+    equation = "{},{}->{}".format(*map("".join, (left, right, result)))
+    return _read_einsum(node, equation, operands, is_weight)
 
 
-def _read_einsum(node: Node, equation: str, operands: Sequence[Node]) -> Spelling | None:
+def _read_einsum(
+    node: Node, equation: str, operands: Sequence[Node], is_weight: _IsWeight
+) -> Spelling | None:
     if len(operands) != 2:
         return None
     terms, right = nodes.einsum_sides(equation)
@@ -132,7 +137,7 @@ def _read_einsum(node: Node, equation: str, operands: Sequence[Node]) -> Spellin
     dots = [nodes.value(x).dim() - len(term.replace("...", "")) for x, term in zip(operands, terms)]
     terms = [term.replace("...", spare[:count]) for term, count in zip(terms, dots)]
     result = right.replace("...", spare[: max(dots)])
-    if nodes.is_weight(operands[0]) and not nodes.is_weight(operands[1]):
+    if is_weight(operands[0]) and not is_weight(operands[1]):
         operands, terms = operands[::-1], terms[::-1]
     (x, weight), (x_term, weight_term) = operands, terms
     summed = [c for c in weight_term if c in x_term]

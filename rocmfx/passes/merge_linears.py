@@ -12,7 +12,7 @@ from rocmfx.passes.nodes import aten
 
 # Merging moves later products up to the first, so their results live longer. Every layer of a
 # decoder projects the same encoder output, and those must not all be held at once.
-_MOST_SIBLINGS = 4
+MOST_SIBLINGS = 4
 # An adapter's few outputs gain nothing, and their odd width would spoil the group.
 _WIDEST_RATIO = 32
 
@@ -23,7 +23,7 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
         return
     later = (linear.read_linear(user) for user in sorted(first.x.users) if node < user)
     siblings = [each for each in later if each and _can_join(first, each, options)]
-    group = [first, *siblings][:_MOST_SIBLINGS]
+    group = [first, *siblings][:MOST_SIBLINGS]
     if len(group) == 2:
         yield from filter(None, (_gated(*group), _gated(*reversed(group))))
     if len(group) > 1:
@@ -40,21 +40,31 @@ def _can_join(first: Spelling, other: Spelling, options: Options) -> bool:
         or nodes.excluding(other.node, options)
     ):
         return False
+    return are_comparable(first, other)
+
+
+def are_comparable(first: Spelling, other: Spelling) -> bool:
     return first.width <= other.width * _WIDEST_RATIO and other.width <= first.width * _WIDEST_RATIO
 
 
 def _gated(gate: Spelling, up: Spelling) -> Match | None:
-    """`activation(gate(x)) * up(x)`."""
-    activated, product = nodes.sole_user(gate.node), nodes.sole_user(up.node)
+    if gate.result_axes != up.result_axes or not (found := gating(gate.node, up.node)):
+        return None
+    return linear.match_of([gate, up], [found[0]], found[1], gated=True)
+
+
+def gating(gate: Node, up: Node) -> tuple[Node, str] | None:
+    """The node that computes `activation(gate) * up`, and the activation's name."""
+    activated, product = nodes.sole_user(gate), nodes.sole_user(up)
     activation = nodes.activation(activated)
     if not (activated and activation and nodes.is_call(product, aten.mul.Tensor, aten.mul_.Tensor)):
         return None
-    same_axes = gate.result_axes == up.result_axes
-    if nodes.sole_user(activated) is not product or not same_axes:
-        return None
-    if nodes.value(gate.node).shape != nodes.value(up.node).shape:
-        return None
-    return linear.match_of([gate, up], [product], activation, gated=True)
+    is_pair = nodes.sole_user(activated) is product
+    return (
+        (product, activation)
+        if is_pair and nodes.value(gate).shape == nodes.value(up).shape
+        else None
+    )
 
 
 PASS = Pass("merge_linears", linear.ANCHORS, recognise)

@@ -6,8 +6,10 @@ from rocmfx.passes import (
     grouped_conv,
     linear,
     linear_4bit,
+    linear_8bit,
     merge_linears,
     mxfp4_quant,
+    quant_8bit,
 )
 from rocmfx.passes.base import Pass
 from rocmfx.passes.experts import router
@@ -23,6 +25,10 @@ PASSES: list[Pass] = [
     # Attention comes before the Linear passes, which would take its products one by one.
     attention.PASS,
     grouped_conv.PASS,
+    # After attention, which gains more by folding a projection of latents, whatever its format.
+    linear_8bit.PASS,
+    # It takes the quantisers that linear_8bit reads from, or leaves behind.
+    quant_8bit.PASS,
     merge_linears.PASS,
     linear.PASS,
 ]

@@ -25,7 +25,17 @@ from rocmfx.problems.linear_8bit import FORMATS, Linear8bit, Weight8bit
 from tests.support import assert_as_accurate, in_float64, solve
 
 KERNEL = TritonLinear8bit()
-TARGETS = ["gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201", "sm_80", "sm_90"]
+TARGETS = [
+    "gfx90a",
+    "gfx942",
+    "gfx950",
+    "gfx1250",
+    "gfx1100",
+    "gfx1151",
+    "gfx1201",
+    "sm_80",
+    "sm_90",
+]
 PLACES = [*TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)]
 CPU = torch.device("cpu")
 
@@ -53,13 +63,19 @@ def test_all_256_codes(format, where):
     half = torch.full((1, 1), 0.5, device=device)
     matrix = Weight8bit(raw.view(format), half, TENSOR)
     wanted = every.to(torch.uint8).view(format).float() / 2
+
+    def product(x, weight):
+        problem = Linear8bit(x, (weight,), (None,), torch.float32)
+        tile = KERNEL.tiles(problem, target)[0]  # the interpreter's time goes by workgroups
+        return solve(KERNEL, problem, target, tile if x is matrix else tile._replace(outputs=128))
+
     for rows in (1, 2):
         ones = torch.ones(rows, 32, device=device)
         coded_ones = Weight8bit((ones * 2).to(format), half, TENSOR)
         for x in (ones.bfloat16(), ones.half(), coded_ones):
-            (got,) = solve(KERNEL, Linear8bit(x, (matrix,), (None,), torch.float32), target)
+            (got,) = product(x, matrix)
             torch.testing.assert_close(got[-1], wanted, rtol=0, atol=0, equal_nan=True)
-    (got,) = solve(KERNEL, Linear8bit(matrix, (coded_ones,), (None,), torch.float32), target)
+    (got,) = product(matrix, coded_ones)
     torch.testing.assert_close(got[:, 0], wanted, rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,6 +1,7 @@
 """Linear on FP8 and INT8 weights: aiter's GEMMs, our own, and PyTorch's for `quantize`."""
 
 from rocmfx.kernels.base import Operation
+from rocmfx.kernels.linear_8bit import aiter_kernel
 from rocmfx.kernels.linear_8bit.aten_kernel import AtenLinear8bit
 from rocmfx.kernels.linear_8bit.examples import examples
 from rocmfx.kernels.linear_8bit.gate import GATE
@@ -8,4 +9,10 @@ from rocmfx.kernels.linear_8bit.reference import reference
 from rocmfx.kernels.linear_8bit.triton_kernel import TritonLinear8bit
 from rocmfx.problems.linear_8bit import Linear8bit
 
-OPERATION = Operation(Linear8bit, reference, [TritonLinear8bit(), AtenLinear8bit()], examples, GATE)
+OPERATION = Operation(
+    Linear8bit,
+    reference,
+    [*aiter_kernel.KERNELS, TritonLinear8bit(), AtenLinear8bit()],
+    examples,
+    GATE,
+)

@@ -19,8 +19,9 @@ from rocmfx.kernels.linear import aiter_hipblaslt, layout
 from rocmfx.kernels.linear.reference import activated
 from rocmfx.kernels.linear_8bit import aiter_gemms, operands
 from rocmfx.kernels.linear_8bit.examples import BLOCKS, ROWS, random_linear_8bit
+from rocmfx.kernels.linear_8bit.operands import by_row
 from rocmfx.problems import HALVES
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
 from rocmfx.targets import Target
 
 _BLOCK = BLOCKS[0]
@@ -109,7 +110,7 @@ class _Preshuffled(_AiterGemm):
     def pack(self, problem: Linear8bit, target: Target) -> Tensors:
         weights = [_in_own_format(weight, target) for weight in problem.weights]
         raw = torch.cat([weight.codes.view(torch.uint8) for weight in weights])
-        scales = [each.scales.float() if self.block != ROWS else _by_row(each) for each in weights]
+        scales = [each.scales.float() if self.block != ROWS else by_row(each) for each in weights]
         shuffled = layout.shuffle_weight(raw).view(codes.own_format(target))
         return shuffled, torch.cat(scales).contiguous()
 
@@ -132,7 +133,7 @@ class AiterRowScaledGemm(_Preshuffled):
 
     def apply(self, problem: Linear8bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         x, (shuffled, scales) = _in_own_format(problem.x, target), packs
-        product = aiter_gemms.by_row(x.codes, shuffled, _by_row(x), scales, problem.dtype)
+        product = aiter_gemms.by_row(x.codes, shuffled, by_row(x), scales, problem.dtype)
         return self._results(problem, product)
 
 
@@ -176,7 +177,7 @@ class AiterHipbMmFp8(_Preshuffled):
     def apply(self, problem: Linear8bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         x, (shuffled, scales) = _in_own_format(problem.x, target), packs
         bias = _fused(problem, problem.biases[0]) if len(problem.weights) == 1 else None
-        product = aiter_gemms.hipblaslt(x.codes, shuffled, _by_row(x), scales, problem.dtype, bias)
+        product = aiter_gemms.hipblaslt(x.codes, shuffled, by_row(x), scales, problem.dtype, bias)
         return self._results(problem, product) if bias is None else activated(problem, [product])
 
 
@@ -202,10 +203,10 @@ class AiterInt8Gemm(_AiterGemm):
 
     def apply(self, problem: Linear8bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         x, *weights = (_in_own_format(each, target) for each in (problem.x, *problem.weights))
-        matrices, x_scales = packs or [weight.codes for weight in weights], _by_row(x)
+        matrices, x_scales = packs or [weight.codes for weight in weights], by_row(x)
         parts = []
         for matrix, weight, bias in zip(matrices, weights, problem.biases):
-            fused, scales = _fused(problem, bias), _by_row(weight)
+            fused, scales = _fused(problem, bias), by_row(weight)
             product = aiter_gemms.int8(x.codes, matrix, x_scales, scales, problem.dtype, fused)
             parts.append((product, bias if fused is None else None))
         return _finished(problem, parts)
@@ -228,13 +229,6 @@ def _in_own_format(matrix: Tensor | Weight8bit, target: Target) -> Weight8bit:
         return codes.quantized(matrix, target)
     is_foreign = matrix.codes.dtype == torch.float8_e4m3fn != codes.own_format(target)
     return codes.as_fnuz(matrix) if is_foreign else matrix
-
-
-def _by_row(matrix: Weight8bit) -> Tensor:
-    scales, count = matrix.scales.float(), matrix.codes.shape[0]
-    if matrix.block[0] not in (1, WHOLE):
-        scales = scales.repeat_interleave(matrix.block[0], 0)[:count]
-    return scales.expand(count, 1).contiguous()
 
 
 def _fused(problem: Linear8bit, bias: Tensor | None) -> Tensor | None:

@@ -56,3 +56,11 @@ def block_depths(problem: Linear8bit) -> list[int]:
     """The lengths along K of the blocks that share a scale, for those that are not all of K."""
     operands = (x for x in (problem.x, problem.weights[0]) if isinstance(x, Weight8bit))
     return [each.block[1] for each in operands if each.block[1] != WHOLE]
+
+
+def by_row(matrix: Weight8bit) -> Tensor:
+    """Its scales as fp32 `[rows, 1]`, for a matrix whose scales do not change along K."""
+    scales, count = matrix.scales.float(), matrix.codes.shape[0]
+    if matrix.block[0] not in (1, WHOLE):
+        scales = scales.repeat_interleave(matrix.block[0], 0)[:count]
+    return scales.expand(count, 1).contiguous()

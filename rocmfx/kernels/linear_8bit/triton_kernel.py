@@ -43,7 +43,10 @@ class TritonLinear8bit(Kernel[Linear8bit]):
         for size in operands.block_depths(problem):
             if size % LEAST_DEPTH:
                 return f"its scales change every {size} along K, not a multiple of {LEAST_DEPTH}"
-        strides = [x.codes.stride() for x in problem.weights if isinstance(x, Weight8bit)]
+        coded = [x for x in problem.weights if isinstance(x, Weight8bit)]
+        if len({weight.scales.dtype for weight in coded}) > 1:
+            return "the weights' scales have different dtypes"
+        strides = [weight.codes.stride() for weight in coded]
         if any(each != strides[0] for each in strides):
             return "the weights have different strides"
         if strides and max(strides[0]) > WIDEST_STRIDE // 4:

@@ -9,7 +9,7 @@ from rocmfx.kernels import codes
 from rocmfx.kernels.linear.launching import finish
 from rocmfx.kernels.linear.tiles import FEW_ROWS
 from rocmfx.kernels.linear_8bit import operands, product
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit, stored
 from rocmfx.targets import Target
 
 DECODING_ROWS = 256
@@ -32,17 +32,11 @@ def why_no_scaled_mm(problem: Linear8bit, target: Target) -> str | None:
 
 
 def scaled_mm(x: Weight8bit, weight: Weight8bit, bias: Tensor | None) -> Tensor:
-    def by_row(matrix: Weight8bit) -> Tensor:
-        scales, count = matrix.scales.float(), len(matrix.codes)
-        if matrix.block[0] not in (1, WHOLE):
-            scales = scales.repeat_interleave(matrix.block[0], 0)[:count]
-        return scales.expand(count, 1).contiguous()
-
     return torch._scaled_mm(
         x.codes.contiguous(),
         weight.codes.contiguous().T,
-        by_row(x),
-        by_row(weight).view(1, -1),
+        operands.by_row(x),
+        operands.by_row(weight).view(1, -1),
         None if bias is None else bias.to(torch.bfloat16),
         out_dtype=torch.bfloat16,
     )

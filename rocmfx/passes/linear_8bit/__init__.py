@@ -1,1 +1,175 @@
-"""Linear on FP8 or INT8 weights."""
+"""Linear on FP8 or INT8 weights, and on those that `quantize` makes, merged as 16-bit ones are."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+from torch.fx import Node
+
+from rocmfx import _torch
+from rocmfx._torch.coded import OUT_DTYPE
+from rocmfx.options import Options
+from rocmfx.passes import merge_linears, nodes, reading
+from rocmfx.passes.base import Match, NearMiss, Pass
+from rocmfx.passes.linear_8bit import products, tail
+from rocmfx.passes.linear_8bit.dequantised import Dequantised
+from rocmfx.passes.linear_8bit.operands import Scales
+from rocmfx.passes.linear_8bit.products import Layer
+from rocmfx.passes.nodes import aten, value
+from rocmfx.passes.reading import Inputs, Values
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
+
+_MOST_STEPS = 5  # from an input's codes to a product
+_UNSCALED = Scales(1.0)
+
+
+def recognise(node: Node, options: Options) -> Iterator[Match]:
+    if (first := _layer(node, options)) is None:
+        return
+    may_merge = options.merge_linears and not nodes.excluding(node, options)
+    group = [first, *(_siblings(first, options) if may_merge else ())]
+    group = group[: merge_linears.MOST_SIBLINGS]
+    for gate, up in (group, group[::-1]) if len(group) == 2 else ():
+        if _axes(gate) == _axes(up) and (found := merge_linears.gating(gate.end, up.end)):
+            yield _match([gate, up], [found[0]], found[1], gated=True)
+    if len(group) > 1:
+        yield _match(group, [each.end for each in group])
+    if (user := nodes.sole_user(first.end)) and (activation := nodes.activation(user)):
+        yield _match([first], [user], activation)
+    yield _match([first], [first.end])
+
+
+def _layer(node: Node, options: Options) -> Layer | None:
+    product = products.read(node, options)
+    return product and tail.whole(product)
+
+
+def _axes(layer: Layer) -> object:
+    """Equal where two results of one shape hold their rows in one order."""
+    axes = layer.spelling.result_axes
+    return axes != tuple(sorted(axes)) and axes
+
+
+def _siblings(first: Layer, options: Options) -> Iterator[Layer]:
+    """The later layers that can share a launch with this one."""
+    reached = frontier = set(first.x.source.users)
+    for _ in range(_MOST_STEPS if first.x.is_coded else 0):
+        steps = (x for x in frontier if _torch.is_view(x) or _torch.is_elementwise(x))
+        frontier = {user for step in steps for user in step.users}
+        reached = reached | frontier
+    for node in sorted(x for x in reached if first.spelling.node < x):
+        with contextlib.suppress(NearMiss):  # it is reported at its own anchor
+            other = None if nodes.excluding(node, options) else _layer(node, options)
+            if other and _can_join(first, other):
+                yield other
+
+
+def _can_join(first: Layer, other: Layer) -> bool:
+    def kind(layer: Layer) -> object:
+        spelling, weight = layer.spelling, layer.weight
+        block = None
+        if isinstance(weight, Dequantised):
+            block = weight.block if spelling.weight_axes == (0, 1) else weight.block[::-1]
+            weight = weight.codes
+        of_x = layer.x.source, layer.x.scales, spelling.x_axes, spelling.depth
+        of_weight = value(weight).dtype, layer.scales.block if layer.scales else block, layer.scheme
+        return of_x, of_weight, value(layer.end).dtype
+
+    shapes = (value(each.spelling.x).shape for each in (first, other))
+    is_alike = kind(first) == kind(other) and reading.same(*shapes)
+    return is_alike and merge_linears.are_comparable(first.spelling, other.spelling)
+
+
+def _match(
+    group: Sequence[Layer], outputs: Sequence[Node], activation: str = "none", gated: bool = False
+) -> Match:
+    first, inputs = group[0], Inputs()
+    read_x = _reshaping(inputs.read(first.x.source), first.x.reshapes, inputs)
+    scale_x = (first.x.scales or _UNSCALED).reader(inputs) if first.x.is_coded else None
+    weights = [_weight_reader(each, inputs) for each in group]
+    biases = [each.bias and inputs.read(each.bias) for each in group]
+    reshapes = [[inputs.repeater(step) for step in each.reshapes] for each in group]
+    spellings, dtype = [each.spelling for each in group], value(first.end).dtype
+    quantizes_x = first.scheme == "fp8_w8a8"
+
+    def describe(*values: Tensor) -> Linear8bit:
+        rows = spellings[0].rows(read_x(values))
+        return Linear8bit(
+            scale_x(rows, values) if scale_x else rows,
+            tuple(read(values)[0] for read in weights),  # type: ignore[arg-type]
+            tuple(read(values).flatten() if read else None for read in biases),
+            dtype,
+            activation,
+            gated,
+            quantizes_x,
+        )
+
+    def finish(results: tuple[Tensor, ...], *values: Tensor) -> tuple[Tensor, ...]:
+        shaped = []
+        for result, spelling, read, steps in zip(results, spellings, weights, reshapes):
+            result = spelling.restore(result, read_x(values), read(values)[1])
+            for step in steps:
+                result = step(result, values)
+            shaped.append(result)
+        return tuple(shaped)
+
+    return Match(
+        tuple(inputs.nodes),
+        tuple(outputs),
+        describe,
+        finish,
+        anchors=tuple(each.node for each in spellings),
+        required=bool(first.scheme or first.unrunnable),
+        note=first.unrunnable,
+    )
+
+
+def _reshaping(
+    read: Callable[[Values], Tensor], reshapes: Sequence[Node], inputs: Inputs
+) -> Callable[[Values], Tensor]:
+    steps = [inputs.repeater(step) for step in reshapes]
+
+    def reshaped(values: Values) -> Tensor:
+        tensor = read(values)
+        for step in steps:
+            tensor = step(tensor, values)
+        return tensor
+
+    return reshaped
+
+
+def _weight_reader(
+    layer: Layer, inputs: Inputs
+) -> Callable[[Values], tuple[Tensor | Weight8bit, Tensor]]:
+    """The function gives the `[N, K]` weight, and a tensor of the shape that the graph's has."""
+    weight, spelling = layer.weight, layer.spelling
+    read = weight.reader(inputs) if isinstance(weight, Dequantised) else inputs.read(weight)
+    is_bare = isinstance(weight, Node) and not layer.scheme
+    scale = (layer.scales or _UNSCALED).reader(inputs) if layer.scales or is_bare else None
+
+    def matrix(values: Values) -> tuple[Tensor | Weight8bit, Tensor]:
+        given = read(values)
+        stored = given.codes if isinstance(given, Weight8bit) else given
+        if scale:
+            return scale(spelling.matrix(stored), values), stored
+        if isinstance(given, Weight8bit):
+            return given if spelling.weight_axes == (0, 1) else given.transposed(), stored
+        return spelling.matrix(given), stored
+
+    return matrix
+
+
+def _in_product(node: Node) -> int:
+    left = node.args[2 if node.target is OUT_DTYPE else 0]
+    return math.prod(nodes.shape(node)) * nodes.shape(left)[-1]
+
+
+_PRODUCTS = aten._scaled_mm, getattr(aten, "_scaled_mm_v2", None), aten._int_mm, OUT_DTYPE
+
+PASS = Pass(
+    "linear_8bit",
+    nodes.Late(products.anchors),
+    recognise,
+    dict.fromkeys(filter(None, _PRODUCTS), _in_product),
+)

@@ -83,12 +83,19 @@ def check_format(codes: Node) -> None:
         raise NearMiss(f"its codes are {dtype_name(dtype)}, not e4m3fn, e4m3fnuz, e5m2 or int8")
 
 
+def is_weight(node: Node) -> bool:
+    """Whether this is a parameter or buffer, or is made from one that holds codes."""
+    return nodes.is_weight(node) or nodes.is_weight(_codes_behind(node, _MOST_STEPS) or node)
+
+
 def read(node: Node) -> Dequantised | None:
     """For a tensor of two or more axes. None if it is not made from 8-bit codes."""
-    if is_coded(node) or not _comes_from_codes(node, _MOST_STEPS):
+    if is_coded(node) or not _codes_behind(node, _MOST_STEPS):
         return None
     if not value(node).numel():
         raise NearMiss("its weight is empty")
+    if any(map(_torch.is_symbolic, value(node).shape)) and not is_weight(node):
+        raise NearMiss("its 8-bit matrix may change size: make it a buffer, or use dynamic=False")
     source, after = spreading.origin(node)
     if is_coded(source):
         return _unscaled(spreading.followed(Spread.of(source), after))
@@ -99,7 +106,7 @@ def read(node: Node) -> Dequantised | None:
 
 def _scaled(product: Node, after: list[Node]) -> Dequantised:
     divides, (left, right) = product.target in reading.DIVIDES, product.args[:2]
-    if not (divides or _comes_from_codes(left, _MOST_STEPS)):
+    if not (divides or _codes_behind(left, _MOST_STEPS)):
         left, right = right, left
     assert isinstance(left, Node)
 
@@ -155,17 +162,18 @@ def _is_codes_or_padded(node: Node) -> bool:
     return not any(widths[::2]) and is_coded(spreading.origin(operand(node))[0])
 
 
-def _comes_from_codes(node: object, steps: int) -> bool:
+def _codes_behind(node: object, steps: int) -> Node | None:
     if not (isinstance(node, Node) and isinstance(node.meta.get("val"), Tensor)):
-        return False
+        return None
     while not is_coded(node) and (spreading.moves(node) or _torch.is_view(node)):
         node = operand(node)
     if is_coded(node):
-        return True
+        return node
     is_step = _torch.is_elementwise(node) or is_call(node, *_PADS) or reading.is_piece(node)
     if reading.is_piece(node):
         node = operand(node)
-    return is_step and steps > 0 and any(_comes_from_codes(x, steps - 1) for x in node.args)
+    found = (_codes_behind(x, steps - 1) for x in (node.args if is_step and steps else ()))
+    return next(filter(None, found), None)
 
 
 def _too_much(step: Node) -> NearMiss:

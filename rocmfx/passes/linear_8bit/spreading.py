@@ -12,9 +12,9 @@ from rocmfx import _torch
 from rocmfx.passes import nodes, reading
 from rocmfx.passes.nodes import aten, is_call, operand, value
 
-_SLICES = (aten.slice.Tensor, aten.narrow.default)
-_RESHAPES = (*reading.RESHAPES, aten.squeeze.default, aten.squeeze.dims, aten.view_as.default)
-_EXPANDS = (aten.expand.default, aten.expand_as.default, aten.broadcast_to.default)
+SLICES = (aten.slice.Tensor, aten.narrow.default)
+RESHAPES = (*reading.RESHAPES, aten.squeeze.default, aten.squeeze.dims, aten.view_as.default)
+EXPANDS = (aten.expand.default, aten.expand_as.default, aten.broadcast_to.default)
 WIDE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -58,11 +58,11 @@ class Spread:
     def through(self, node: Node) -> "Spread | None":
         """After one of the ops that `moves` names. None if the elements are then too jumbled."""
         shape = _shape(node)
-        if (order := _permutation(node)) is not None:
+        if (order := permutation(node)) is not None:
             return Spread(self.source, tuple(self.axes[axis] for axis in order), shape)
-        if is_call(node, *_EXPANDS):
+        if is_call(node, *EXPANDS):
             return self.broadcast(shape)
-        if is_call(node, *_RESHAPES):
+        if is_call(node, *RESHAPES):
             return self._reshaped(shape)
         if is_call(node, aten.repeat_interleave.self_int):
             given = nodes.arguments(node)
@@ -124,13 +124,13 @@ def moves(node: Node) -> bool:
     """Whether the node only moves, repeats or drops elements, or makes them wide floats."""
     if nodes.is_cast(node):
         return value(node).dtype in WIDE
-    if is_call(node, *_SLICES):
+    if is_call(node, *SLICES):
         given = nodes.arguments(node)
         return given["start"] in (0, None) and given.get("step", 1) == 1
     if is_call(node, aten.repeat_interleave.self_int):
         return nodes.arguments(node)["dim"] is not None
-    same = *nodes.COPIES, *reading.ALIASES, *_EXPANDS, *_RESHAPES
-    return is_call(node, *same) or _permutation(node) is not None
+    same = *nodes.COPIES, *reading.ALIASES, *EXPANDS, *RESHAPES
+    return is_call(node, *same) or permutation(node) is not None
 
 
 def origin(node: Node) -> tuple[Node, list[Node]]:
@@ -148,7 +148,7 @@ def followed(spread: Spread | None, steps: list[Node]) -> Spread | None:
     return spread
 
 
-def _permutation(node: Node) -> list[int] | None:
+def permutation(node: Node) -> list[int] | None:
     if is_call(node, aten.numpy_T.default):
         return list(reversed(range(value(node).dim())))
     return reading.permutation(node)
