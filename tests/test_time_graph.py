@@ -91,3 +91,11 @@ def test_a_rehearsal_uses_up_no_random_numbers(whole, layer):
     got = compiled(noisy, select="measure")(x)[1]
     torch.set_rng_state(state)
     assert not whole.timed and torch.equal(got, noisy(x)[1])
+
+
+def test_a_graph_that_takes_torchaos_weights_apart_is_timed_whole_too(whole, layer):
+    from tests.linear_8bit.torchao_models import quantised
+
+    model, x = quantised(nn.Sequential(layer), "int8_weights"), normal(3, 64)
+    assert torch.equal(compiled(model, select="measure")(x), model(x))
+    assert whole.timed == [1, 2] and "against Inductor's" in refused("linear_8bit")[0]

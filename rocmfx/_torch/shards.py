@@ -146,7 +146,8 @@ class Boundary:
         self.kept = [(i, name) for i in kept for name in parts.get(i, [""])]
         """For each input of the new graph, its position in Dynamo's and its attribute, if any."""
         self._wrapped = [i for i, x in enumerate(inputs) if is_distributed(x)]
-        self.unwraps = bool(self._wrapped or parts) or len(kept) < len(inputs)
+        self.is_distributed = bool(self._wrapped) or len(kept) < len(inputs)
+        self.unwraps = self.is_distributed or bool(parts)
         """Whether the two graphs' inputs differ."""
         self._outputs: dict[int, _Wrapping] = {}
         self._sizes: list[list[int | Callable[[Sequence[Any]], int]]] = []

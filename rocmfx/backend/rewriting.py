@@ -156,6 +156,7 @@ class Backend:
         compiled = time_graph.faster_of(
             ours=lambda: rewrite.link(captured, compile_with, pipeline.budget.limit),
             theirs=lambda: compile_with(graph, inputs),
+            inputs=inputs,
             captured=captured,
             choices=pipeline.applied,
             measurer=measurer,

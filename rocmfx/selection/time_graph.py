@@ -34,16 +34,20 @@ _TIE = 1.01
 def faster_of(
     ours: Callable[[], Compiled],
     theirs: Callable[[], Compiled],
+    inputs: Sequence[Any],
     captured: Captured,
     choices: Sequence[Choice],
     measurer: Measurer,
     report: Report,
 ) -> Compiled:
-    """Compile with `ours`, or with `theirs` if that graph is faster. `report` is told of it."""
+    """Compile with `ours`, or with `theirs` if that graph is faster. `report` is told of it.
+
+    Both take `inputs`, the arguments of Dynamo's graph.
+    """
     if measurer.under_graphs or not _may_launch_slower(choices) or not _can_rehearse(captured):
         return ours()
-    values = [_torch.hint(value) for value in captured.inputs.values()]
-    tensors = [value for value in values if isinstance(value, Tensor)]
+    values = [_torch.hint(value) for value in inputs]
+    tensors = [value for value in captured.inputs.values() if isinstance(value, Tensor)]
     device = next(filter(measurer.can_measure, (tensor.device for tensor in tensors)), None)
     if device is None:
         return ours()
@@ -87,7 +91,7 @@ def _can_rehearse(captured: Captured) -> bool:
         )
 
     is_written = any(map(captured.writers_of, captured.inputs))
-    if is_written or captured.communicates or captured.boundary.unwraps:
+    if is_written or captured.communicates or captured.boundary.is_distributed:
         return False
     nodes = captured.module.graph.nodes
     values = _torch.tree_leaves([node.meta.get("val") for node in nodes])
