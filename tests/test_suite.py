@@ -18,6 +18,7 @@ from rocmfx.bench.suite import (
     gpu,
     grouped_conv,
     linear,
+    linear_8bit,
     mxfp4,
     never_slower,
     runner,
@@ -29,6 +30,11 @@ from rocmfx.cli import main
 from rocmfx.reporting.decisions import Report
 from tests.worker_jobs import counting_ticks, dying_in_a_turn, ticking
 
+SMALL_FLUX = {
+    **{"num_layers": 0, "num_single_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16},
+    **{"axes_dims_rope": (4, 6, 6), "joint_attention_dim": 32, "pooled_projection_dim": 32},
+}
+
 
 @pytest.fixture
 def no_gpu_needed(monkeypatch):
@@ -38,6 +44,7 @@ def no_gpu_needed(monkeypatch):
         return [(call(), timing.Timing(10.0, 0.0, 1.0))[1] for call in calls]
 
     monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
+    monkeypatch.setattr(timing, "time_calls", lambda calls: time_in_turns(calls[:1])[0])
     monkeypatch.setattr(replays, "time_replayed", lambda calls: time_in_turns(calls[:1])[0])
     monkeypatch.setattr(timing, "cold_copies", lambda nbytes, device: 2)
     for name in (
@@ -85,6 +92,7 @@ def test_labels_are_distinct_and_targets_name_rows_that_exist():
         ("decoding, batch 01", partial(attention.decode, 1, 16)),
         ("add, RMSNorm, quantise", partial(mxfp4.add_norm_quantise, (4, 64))),
         ("W4A16 M=1 N=14336 K=4096", partial(mxfp4.w4a16, 1, 32, 64)),
+        ("3 Flux blocks, 4096 + 512 tokens", partial(linear_8bit.flux, SMALL_FLUX, 2, 3)),
     ],
 )
 def test_a_row_gives_what_its_targets_read(label, row, no_gpu_needed):
@@ -102,6 +110,30 @@ def test_a_step_of_experts_is_held_to_the_bytes_that_it_reads(shape, no_gpu_need
     even, skewed = (experts.step(small, 3, "batched_mm", x, "", held=6) for x in (False, True))
     assert even.beside_us[experts.LIMIT] > skewed.beside_us[experts.LIMIT] > 0
     assert even.results["rocmfx"].error == even.results["eager"].error
+
+
+@pytest.mark.parametrize(("format", "goals"), [("FP8", 2), ("INT8", 1)])
+def test_an_8_bit_step_is_held_to_its_codes(format, goals, no_gpu_needed, monkeypatch):
+    pytest.importorskip("torchao")
+    monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda *x: None)
+    monkeypatch.setattr(gpu, "moving_us", float)
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "head_dim": 2, "vocab_size": 16}
+    small = linear_8bit.LLAMA_8B | sizes | {"num_hidden_layers": 1}
+    label = next(x for x in linear_8bit.GROUPS["Steps"] if format in x)
+    row = partial(linear_8bit.step, small, format, 2, held=4)
+    record = runner.run({"": {label: row}}, linear_8bit.GOALS, [], jobs=None)
+    assert record.is_whole, record.outcomes[label].traceback
+    assert sum(x["figure"] > 0 for x in json.loads(record.to_json())["targets"]) == goals
+    found, weights = record.comparisons[0], 64 * (2 * 64 + 2 * 16 + 3 * 32 + 16)
+    assert weights < found.beside_us[linear_8bit.LIMIT] < 1.25 * weights
+    assert 0 < found.results["rocmfx"].error < 0.1
+
+
+def test_block_scaled_rows_reach_the_pass_and_stand_beside_bf16(no_gpu_needed):
+    found = linear_8bit.block_scaled(3, 128, 256, "")
+    assert "fp32[3, 2]" in found.report.decisions[0].problem
+    assert 0 < found.results["rocmfx"].error < 0.01
+    assert all(goal.figure(found) == 1 for goal in linear_8bit.GOALS if "blocks" in goal.name)
 
 
 def test_a_convolution_is_timed_beside_a_copy_with_autotuning_on(no_gpu_needed):

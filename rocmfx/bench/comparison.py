@@ -110,6 +110,7 @@ def compare(
     variants: Mapping[str, Mapping[str, Any]] | None = None,
     by_pass: bool = False,
     kernel_only: bool = False,
+    gpu_time: bool = False,
     truth: Any = None,
     first_args: Sequence[Any] | None = None,
 ) -> Comparison:
@@ -118,7 +119,8 @@ def compare(
     `variants` are further runs of rocmfx, each with more options, and `by_pass` adds one without
     each pass. Whole calls are timed, host and all, taking turns. With `kernel_only` they are
     instead replayed in a CUDA graph, on enough copies of `args` (modules too) to defeat the
-    cache. `truth` replaces the result in fp32. With `first_args`, the model is compiled with
+    cache. `gpu_time` puts beside them each compiled call's time when it need not wait for the host.
+    `truth` replaces the result in fp32. With `first_args`, the model is compiled with
     `dynamic=True` by a call on those.
     """
     torch.compiler.reset()
@@ -162,7 +164,9 @@ def compare(
     else:
         times = timing.time_in_turns([functools.partial(f, *args) for f in calls.values()])
     results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(calls, times)}
-    return Comparison(label, results, report, notes=notes)
+    queued = {x: functools.partial(f, *args) for x, f in calls.items() if gpu_time and x != "eager"}
+    beside = {f"{x}, GPU time": timing.time_calls([call]).device for x, call in queued.items()}
+    return Comparison(label, results, report, beside, notes)
 
 
 def machine() -> str:

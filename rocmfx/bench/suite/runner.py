@@ -26,7 +26,10 @@ Row = Callable[[str], Found]
 """Takes its label, which no other row has."""
 Groups = Mapping[str, Mapping[str, Row]]
 
-SUITE = ("models", "linear", "attention", "experts", "mxfp4", "grouped_conv", "never_slower")
+SUITE = (
+    *("models", "linear", "attention", "experts", "mxfp4", "linear_8bit"),
+    *("grouped_conv", "never_slower"),
+)
 
 _SHARE_OF_MEMORY = 0.9
 

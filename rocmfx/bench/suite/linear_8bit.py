@@ -1,0 +1,166 @@
+"""FP8 and INT8 Linear: torchao's decoding steps, block-scaled layers, and `quantize` on Flux."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rocmfx import _torch, bench, targets
+from rocmfx.bench import Comparison
+from rocmfx.bench.suite import gpu, runner
+from rocmfx.bench.suite.record import Goal, gain_over, time_over
+from rocmfx.bench.suite.steps import RepeatedStep
+from rocmfx.checks import timing
+from rocmfx.kernels import codes
+from rocmfx.kernels.linear_8bit.examples import BLOCKS, random_codes
+from rocmfx.problems.linear_8bit import Weight8bit
+
+BF16 = torch.bfloat16
+LIMIT, GPU_TIME, QUANTISED = "reading the bytes", "rocmfx, GPU time", "rocmfx, fp8_w8a8"
+_UNQUANTISED = "eager in bf16", "Inductor in bf16"
+_TUNED: dict[str, Any] = {"coordinate_descent_tuning": True, "triton.cudagraphs": True}
+
+LLAMA_8B = {
+    **{"num_hidden_layers": 8, "hidden_size": 4096, "intermediate_size": 14336},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 4096},
+}
+FLUX: dict[str, Any] = {"num_layers": 1, "num_single_layers": 2}
+LAYERS = (7168, 2048), (4096, 7168)
+
+
+def _quantise(model: nn.Module, format: str) -> None:
+    """FP8 weights and inputs with a scale for each row, or INT8 weights alone."""
+    from torchao import quantization as ao
+
+    by_row = partial(ao.Float8DynamicActivationFloat8WeightConfig, granularity=ao.PerRow())
+    config = {"FP8": by_row, "INT8": ao.Int8WeightOnlyConfig}[format]
+    ao.quantize_(model, config(set_inductor_config=False))  # which would last into other rows
+
+
+def _in_fp32(step: RepeatedStep) -> RepeatedStep:
+    """A copy with the numbers that the codes stand for, and with no input rounded."""
+    plain = copy.deepcopy(step)
+    for layer in plain.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight = nn.Parameter(layer.weight.dequantize(), requires_grad=False)
+    return plain.float()
+
+
+def _bytes_read(step: RepeatedStep) -> int:
+    """Of all weights but the embedding, as they are stored, and of the full half of the cache."""
+    stored = sum(part.nbytes for x in step.parameters() for part in _torch.inner_tensors(x))
+    cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in step.cache.layers) // 2
+    return stored - step.model.get_input_embeddings().weight.nbytes + cached
+
+
+def step(shape: dict[str, int], format: str, batch: int, label: str, held: int = 512) -> Comparison:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with gpu.DEVICE:
+        llama = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **shape), dtype=BF16)
+        text = torch.randint(shape["vocab_size"], (batch, held + 1))
+    _quantise(llama.eval(), format)
+    model, token = RepeatedStep(llama, text[:, :-1], capacity=2 * held), text[:, -1:].contiguous()
+    found = bench.compare(
+        label,
+        model,
+        (token,),
+        mode="reduce-overhead",
+        peers={"inductor, tuned": torch.compile(model, options=_TUNED)},
+        truth=_in_fp32(model)(token),
+        gpu_time=True,
+    )
+    found.beside_us[LIMIT] = gpu.moving_us(_bytes_read(model))
+    return found
+
+
+class _BlockScaled(nn.Module):
+    """A weight as FP8 checkpoints hold it, times an input with a scale for each 128 of a row."""
+
+    weight: Tensor
+    scales: Tensor
+
+    def __init__(self, weight: Weight8bit) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight.codes)
+        self.register_buffer("scales", weight.scales)
+
+    def forward(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype = BF16) -> Tensor:
+        operands = Weight8bit(x, x_scales, (1, 128)), Weight8bit(self.weight, self.scales, BLOCKS)
+        return F.linear(*(codes.dequantize(each, dtype) for each in operands))
+
+
+def _call(layer: nn.Module, *args: Tensor) -> Tensor:
+    return layer(*args)
+
+
+def block_scaled(m: int, n: int, k: int, label: str) -> Comparison:
+    """The GEMM alone: its input comes as codes."""
+    layer = _BlockScaled(random_codes(gpu.DEVICE, (n, k), torch.float8_e4m3fn, BLOCKS))
+    own = codes.own_format(targets.of_device(gpu.DEVICE))
+    args = random_codes(gpu.DEVICE, (m, k), own, (1, 128)).tensors()
+    truth = layer(*args, torch.float32)
+    found = bench.compare(label, _call, (layer, *args), kernel_only=True, truth=truth)
+    copies = timing.cold_copies(BF16.itemsize * (m + n) * k, gpu.DEVICE)
+    operands = [(gpu.normal(m, k), gpu.normal(n, k)) for _ in range(copies)]
+    compiled = torch.compile(lambda x, w: F.linear(x, w), dynamic=False)
+    linears: list[Callable[..., Tensor]] = [F.linear, compiled]
+    for name, linear in zip(_UNQUANTISED, linears):
+        found.beside_us[name] = gpu.least_us([partial(linear, *pair) for pair in operands])
+    return found
+
+
+def flux(settings: dict[str, Any], side: int, words: int, label: str) -> Comparison:
+    """On `side` x `side` patches. The quantised run is a further one, as its error is by design."""
+    from diffusers import FluxTransformer2DModel
+
+    with gpu.DEVICE:
+        model: Any = FluxTransformer2DModel(**settings)
+        places = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
+        kwargs = {
+            "encoder_hidden_states": gpu.normal(1, words, model.config.joint_attention_dim),
+            "pooled_projections": gpu.normal(1, model.config.pooled_projection_dim),
+            "timestep": torch.full([1], 0.5, dtype=BF16),
+            "img_ids": places.float(),
+            "txt_ids": torch.zeros(words, 3),
+            "return_dict": False,
+        }
+    patches, variants = gpu.normal(1, side**2, model.config.in_channels), {"quantize": "fp8_w8a8"}
+    model = model.bfloat16().eval()
+    return bench.compare(label, model, (patches,), kwargs=kwargs, variants={QUANTISED: variants})
+
+
+def _step(format: str, batch: int) -> runner.Costly:
+    return runner.Costly(partial(step, LLAMA_8B, format, batch), gib=24, seconds=200)
+
+
+def _layers(m: int) -> dict[str, runner.Row]:
+    return {f"FP8 blocks M={m} N={n} K={k}": partial(block_scaled, m, n, k) for n, k in LAYERS}
+
+
+_FP8_STEP = "8 Llama-8B layers, dynamic FP8 by row, batch 1"
+_INT8_STEP = "8 Llama-8B layers, INT8 weights, batch 8"
+_FLUX = "3 Flux blocks, 4096 + 512 tokens"
+
+GROUPS: runner.Groups = {
+    "Steps": {_FP8_STEP: _step("FP8", 1), _INT8_STEP: _step("INT8", 8)},
+    "Block scales": _layers(16) | _layers(4096),
+    "Quantising": {_FLUX: runner.Costly(partial(flux, FLUX, 64, 512), gib=14, seconds=180)},
+}
+GOALS = [
+    Goal("FP8 step: share of the limit", 0.65, [_FP8_STEP], gain_over(LIMIT, of=GPU_TIME)),
+    Goal("FP8 step: wall time over GPU time", 1.2, [_FP8_STEP], time_over(GPU_TIME), at_most=True),
+    Goal("INT8 step: share of the limit", 0.6, [_INT8_STEP], gain_over(LIMIT, of=GPU_TIME)),
+    *(
+        Goal(f"FP8 blocks M={m}: least gain over bf16", x, [*_layers(m)], gain_over(*_UNQUANTISED))
+        for m, x in ((16, 1.6), (4096, 1.25))
+    ),
+    Goal("Flux in fp8_w8a8: gain over bf16", 1.25, [_FLUX], gain_over("inductor", of=QUANTISED)),
+]
+
+if __name__ == "__main__":
+    runner.main(__doc__, GROUPS, GOALS)
