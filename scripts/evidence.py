@@ -25,6 +25,7 @@ EMULATED = {
 NEVER_ON_A_GPU = {
     *("triton.experts", "triton.routed_linear", "triton.router", "triton.quant_8bit"),
     *("triton.latent_attention", "aten.latent_attention"),
+    *("triton.linear_8bit", "aten.linear_8bit"),
 }
 
 

@@ -1,6 +1,7 @@
 """Whole models: torchao's configurations, and the `quantize` option."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import rocmfx
 from rocmfx import accuracy
 from rocmfx.kernels import codes
+from rocmfx.kernels.linear_8bit.examples import random_codes
 from rocmfx.problems.linear_8bit import Weight8bit
 from tests.support import applied, compiled, normal, refused
 
@@ -149,3 +151,17 @@ def test_quantize_names_what_it_cannot_take():
     layer, x = nn.Linear(32, 16), torch.randn(2, 32)
     assert torch.equal(compiled(layer, quantize="fp8_w8a8")(x), layer(x))
     assert "cast the model" in refused("linear_8bit")[0]
+
+
+@pytest.mark.parametrize("block", [(128, 128), None])
+def test_the_manuals_way_in_for_transformers_fp8_layer(block, taken):
+    fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    weight = random_codes(torch.device("cpu"), (200, 288), torch.float8_e4m3fn, block or (0, 0))
+    model, x = nn.Sequential(fp8.FP8Linear(288, 200, block)), normal(3, 288)
+    model[0].weight.copy_(weight.codes)
+    model[0].weight_scale_inv.copy_(weight.scales.view_as(model[0].weight_scale_inv))
+    page = (Path(__file__).parents[2] / "docs" / "8bit.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], {"model": model})
+    truth = F.linear(x.double(), codes.dequantize(weight, torch.float64))
+    assert accuracy.error(compiled(model)(x), truth) < 2**-8
+    assert taken[0].weights[0].block == weight.block
