@@ -13,7 +13,6 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx.passes import nodes
 from rocmfx.passes.nodes import COPIES, RESHAPES, aten, is_call, operand, value
-from rocmfx.problems.linear_8bit import QUANTIZE_ROWS
 from rocmfx.problems.mxfp4_quant import QUANTIZE
 from rocmfx.problems.produced import DTYPES
 
@@ -252,7 +251,7 @@ def _with_other_users(
 def _is_first_quantiser(quantiser: Collection[Node], node: Node) -> bool:
     """Several may read one producer, and only one of them should compute it."""
     first = min(quantiser)
-    return not any(is_call(user, QUANTIZE, QUANTIZE_ROWS) and user < first for user in node.users)
+    return not any(is_call(user, QUANTIZE) and user < first for user in node.users)
 
 
 def _rounding(node: Node, block: int | None = None) -> _Rounding:

@@ -11,7 +11,7 @@ from rocmfx.kernels.quant_8bit.examples import INT8_RULE
 from rocmfx.problems.linear_8bit import FP8
 from rocmfx.problems.quant_8bit import Quant8bit, Rule, Step, our_rule
 from tests.quant_8bit.spellings import FN, assert_same_bits, hard_rows
-from tests.support import normal, solve
+from tests.support import normal, skip_if_triton_is_too_old, solve
 
 (KERNEL,) = OPERATION.kernels
 BF16, CPU = torch.bfloat16, torch.device("cpu")
@@ -67,6 +67,7 @@ def test_no_rows_give_no_codes():
 
 def test_hopper_divides_exactly_and_rounds_to_fp8_once():
     target, problem = targets.named("sm_90"), next(OPERATION.examples(torch.device("meta")))
+    skip_if_triton_is_too_old(KERNEL.refusal(problem, target))
     with _triton.cross_compiling(target) as compiled:
         KERNEL.apply(problem, (), target, ())
     ptx = compiled[0].asm["ptx"]

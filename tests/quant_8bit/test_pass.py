@@ -135,6 +135,29 @@ def test_what_produces_the_input_is_fused(produce, quantise, fused, launched):
     assert {name for name in fields if getattr(problem, name) is not None} == fused
 
 
+def test_only_the_first_of_two_quantisers_computes_their_input(launched):
+    def model(x):
+        value = F.rms_norm(x, x.shape[-1:])
+        return *by_hand(value), *by_block(value)
+
+    x = normal(3, 128)
+    got, wanted = run(model, x), model(x)
+    assert_near(got[:2], wanted[:2])
+    assert_near(got[2:], wanted[2:])
+    assert [problem.is_fused for problem in launched] == [True, False]
+
+
+def test_a_write_between_the_peak_and_the_codes_is_seen(launched):
+    def model(x):
+        scale = peak(x)
+        x[0] *= 2
+        return [(x / scale).to(FN)]
+
+    x = normal(3, 64)
+    assert_same_bits(run(model, x.clone()), model(x.clone()))
+    assert not launched and "writes in place" in refused("linear_8bit")[0]
+
+
 def test_one_graph_serves_every_size_under_inductor(launched):
     def model(x, residual, w):
         value, total = llama(x, residual, w)

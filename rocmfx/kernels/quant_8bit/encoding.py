@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from rocmfx import _torch
+from rocmfx import _torch, _triton
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.codes import format_name
 from rocmfx.problems.quant_8bit import Step, Steps
@@ -47,8 +47,10 @@ def plan(dtype: torch.dtype, to_code: Steps, target: Target) -> tuple[Steps, Enc
 
 
 def _converts(target: Target) -> bool:
-    """Whether Triton rounds fp32 to the target's FP8 in one step, and not by way of fp16."""
-    return target.matrix_unit == "mfma" or target.capability >= 90
+    """Whether Triton is known to round fp32 to the target's FP8 with one instruction."""
+    if target.matrix_unit == "mfma":
+        return target.fp8 == "e4m3fnuz" or _triton.VERSION >= (3, 8)
+    return target.capability >= 90
 
 
 @triton.jit

@@ -291,6 +291,8 @@ class TritonQuantizer8bit(Kernel[Quant8bit]):
             return reason
         if problem.block == WHOLE and (k := problem.x.shape[-1]) > LONGEST_ROW:
             return f"{k} elements share a scale, and at most {LONGEST_ROW} fit in registers"
+        if target.vendor == "nvidia":  # Triton 3.5 flushes subnormal operands to zero there
+            return _triton.why_older_than((3, 6), "exact division")
         return None
 
     def why_not_by_default(self, problem: Quant8bit, target: Target) -> str | None:

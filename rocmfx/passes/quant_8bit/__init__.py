@@ -18,6 +18,8 @@ from rocmfx.passes.quant_8bit.call import Call
 from rocmfx.problems.linear_8bit import FP8, QUANTIZE_ROWS, WHOLE
 from rocmfx.problems.quant_8bit import BLOCKS, Quant8bit, our_rule
 
+_FIRST_STEPS = (QUANTIZE_ROWS, nodes.aten.abs.default, nodes.aten.amin.default)
+
 
 def _read_our_op(anchor: Node) -> Call | None:
     given = nodes.arguments(anchor)
@@ -37,6 +39,18 @@ def _block_in(x: Node, block: int) -> int | None:
         return WHOLE
     is_usual = _torch.hint(block) in BLOCKS and k % block == 0
     return _torch.guarded(block) if is_usual else None
+
+
+def _follows_another(call: Call) -> bool:
+    """Whether an earlier quantiser reads the same values, and so is the one to compute them."""
+    first, pending = min(call.results), steps.unchanged_from(call.x)[-1:]
+    while pending:
+        for user in pending.pop().users:
+            if steps.is_rearranging(user) or nodes.is_cast(user):
+                pending.append(user)
+            elif is_call(user, *_FIRST_STEPS) and user < first and user not in call.nodes:
+                return True
+    return False
 
 
 def _splits_fusion(producer: producers.Producer) -> bool:
@@ -85,7 +99,7 @@ def recognise(anchor: Node, options: Options) -> Iterator[Match]:
     if call and call.results and value(call.x).dim() and call.block > 0:
         for producer in producers.read(call.x, call.nodes, call.block):
             block = _block_in(producer.x, call.block)
-            if block is not None or not producer.is_fused:
+            if not producer.is_fused or (block is not None and not _follows_another(call)):
                 yield _match(call, producer, block)
 
 

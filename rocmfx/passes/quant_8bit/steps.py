@@ -18,9 +18,10 @@ _REARRANGING = (
 _CLAMPS = (aten.clamp.default, aten.clip.default, aten.clamp_min.default, aten.clamp_max.default)
 _BOUNDS: dict[Any, Any] = {aten.maximum.default: "at_least", aten.minimum.default: "at_most"}
 _FILLED: dict[Any, float] = {aten.zeros_like.default: 0.0, aten.ones_like.default: 1.0}
-SUMS = (aten.add.Tensor, aten.add.Scalar)
-PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
-QUOTIENTS = (aten.div.Tensor, aten.div.Scalar)
+EXPANSIONS = (aten.expand.default, aten.expand_as.default)
+_SUMS = (aten.add.Tensor, aten.add.Scalar)
+_PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
+_QUOTIENTS = (aten.div.Tensor, aten.div.Scalar)
 
 
 class Link(NamedTuple):
@@ -73,12 +74,12 @@ def _bounds(node: Node, source: Node) -> Steps | None:
 def _arithmetic(node: Node) -> Step | None:
     if is_call(node, aten.reciprocal.default):
         return Step("reciprocal")
-    if not is_call(node, *SUMS, *PRODUCTS, *QUOTIENTS) or is_tensor(node.args[1]):
+    if not is_call(node, *_SUMS, *_PRODUCTS, *_QUOTIENTS) or is_tensor(node.args[1]):
         return None  # how a tensor of no axes is rounded depends on where it lies
     number, device = float(nodes.constant(node.args[1], "a number")), value(node).device
-    if node.target in QUOTIENTS:
+    if node.target in _QUOTIENTS:
         return division(number, device) if number else None
-    if node.target in PRODUCTS:
+    if node.target in _PRODUCTS:
         return Step("times", number)
     # A CPU rounds the term to the tensor's dtype first, and a GPU does not.
     number = reading.rounded(number, value(node).dtype) if device.type == "cpu" else number
@@ -100,7 +101,7 @@ def constant(argument: Any) -> float | None:
 
 def is_rearranging(node: object) -> bool:
     """A view or copy with the same elements in the same order."""
-    if is_call(node, aten.slice.Tensor, aten.expand.default):
+    if is_call(node, aten.slice.Tensor, *EXPANSIONS):
         return reading.same(value(node).shape, value(operand(node)).shape)
     return is_call(node, *_REARRANGING)
 

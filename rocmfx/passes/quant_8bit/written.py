@@ -105,7 +105,7 @@ def _before_repeating(divisor: Node) -> tuple[Node, int | None]:
         given = nodes.arguments(node)
         if given["dim"] in (-1, value(node).dim() - 1):
             return operand(node), nodes.constant(given["repeats"], "the number of repeats")
-    elif is_call(node, aten.expand.default):
+    elif is_call(node, *steps.EXPANSIONS):
         *leading, repeats = value(node).shape
         if reading.same(value(operand(node)).shape, [*leading, 1]):
             return operand(node), repeats
