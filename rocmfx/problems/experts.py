@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.corners import cut, kept
+from rocmfx.problems.linear_8bit import FORMATS, WHOLE
 from rocmfx.problems.values import Fill
 
 Bounds = tuple[float, float]
 UNBOUNDED: Bounds = -math.inf, math.inf
+Quantisation = Literal["mxfp4", "fp8"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,26 +22,45 @@ class Bank(Problem):
     """A Linear layer for each expert."""
 
     weight: Tensor
-    """`[E, N, K]`, with any strides. With `scales`, it is MXFP4 codes `[E, N, K / 2]`."""
+    """`[E, N, K]` in 16 bits or as 8-bit codes, with any strides. Or MXFP4's `[E, N, K / 2]`."""
     scales: Tensor | None = None
-    """uint8 `[E, N, K / 32]`."""
+    """For 8-bit codes, floats `[E, blocks, blocks]`. For MXFP4, uint8 `[E, N, K / 32]`."""
     bias: Tensor | None = None
     """`[E, N]`."""
-    is_to_quantise: bool = False
-    """`weight` is in 16 bits, and stands for its own MXFP4 quantisation."""
+    block: tuple[int, int] = (WHOLE, WHOLE)
+    """The outputs and inputs whose 8-bit codes share a scale, as in `Weight8bit`."""
+    skipped: int = 0
+    """The outputs that the first blocks lack, as where up starts in the gate's last block."""
+    quantisation: Quantisation | None = None
+    """`weight` is in 16 bits, and stands for this quantisation of it. FP8 has a scale a row."""
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """E, N and K."""
         experts, outputs, depth = self.weight.shape
-        return experts, outputs, depth if self.scales is None else 2 * depth
+        return experts, outputs, 2 * depth if self.weight.dtype == torch.uint8 else depth
 
     @property
-    def is_4bit(self) -> bool:
-        return self.is_to_quantise or self.scales is not None
+    def bits(self) -> int:
+        """Of a weight, as kernels read it."""
+        if self.quantisation == "fp8" or self.weight.dtype in FORMATS:
+            return 8
+        return 4 if self.quantisation or self.scales is not None else 16
+
+    def outputs(self, start: int, stop: int) -> "Bank":
+        """The same layers with only these outputs."""
+        if self.scales is None or self.bits != 8:
+            return self.map(lambda x: x[:, start:stop])
+        part = replace(self, scales=None).map(lambda x: x[:, start:stop])
+        if (height := self.block[0]) == WHOLE:
+            return replace(part, scales=self.scales)
+        first, skipped = divmod(start + self.skipped, height)
+        scales = self.scales[:, first : -(-(stop + self.skipped) // height)]
+        return replace(part, scales=scales, skipped=skipped)
 
     def samples(self) -> Fills:
-        return [] if self.scales is None else [(self.scales, values.scale_bytes)]
+        fill = values.small_scales if self.bits == 8 else values.scale_bytes
+        return [] if self.scales is None else [(self.scales, fill)]
 
 
 class Gating(NamedTuple):
@@ -176,8 +197,9 @@ class RoutedLinear(Problem):
         ids, (experts, outputs, _) = self.slot_ids(), self.bank.sizes
         count = kept([len(ids)], parts)
         used, ids = _renumbered(cut(ids, count, last), experts, wraps=True)
-        bank = self.bank.map(lambda x: cut(x, [experts, *kept([outputs], parts)], last)[used])
-        return RoutedLinear(cut(self.x, count, last), bank, ids)
+        (width,) = kept([outputs], parts)
+        bank = self.bank.outputs(*((outputs - width, outputs) if last else (0, width)))
+        return RoutedLinear(cut(self.x, count, last), bank.map(lambda x: x[used]), ids)
 
 
 _SKEWED = "every token on the same experts"

@@ -71,6 +71,7 @@ def problem(device="meta", tokens=5, choice=(2, 4), widths=WIDTHS, *args, **name
         ({"gating": Gating("gelu_tanh")}, "exact GELU"),
         ({"has_up": False}, "gates"),
         ({"layout": "mxfp4"}, "round the activations"),
+        ({"layout": "nk_8bit"}, "with 8-bit weights it would round the activations"),
         ({"widths": (192, 64)}, "multiples of 128"),
         ({"widths": (128, 320)}, "multiples of 128"),
         ({"choice": (256, 300)}, "over 255"),

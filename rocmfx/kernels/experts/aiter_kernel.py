@@ -126,8 +126,8 @@ class AiterFusedMoe(aiter_base.AiterKernel[Experts]):
 
 def _why_not_plain(problem: Experts) -> str | None:
     gating = problem.gating
-    if any(bank.is_4bit for bank in problem.banks):
-        return "with 4-bit weights it would round the activations too"
+    if (bits := min(bank.bits for bank in problem.banks)) < 16:
+        return f"with {bits}-bit weights it would round the activations too"
     if any(bank.bias is not None for bank in problem.banks):
         return "it would drop the biases"
     is_plain = gating == Gating(gating.activation, interleaved=gating.interleaved)

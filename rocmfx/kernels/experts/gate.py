@@ -5,9 +5,17 @@ from collections.abc import Hashable, Iterator
 from itertools import product
 from typing import get_args
 
-from rocmfx.kernels.experts.examples import CLAMPED_SWIGLU, SWIGLU, random_experts, random_routed
+from rocmfx.kernels.experts.examples import (
+    CHECKPOINT,
+    CLAMPED_SWIGLU,
+    SWIGLU,
+    Coding,
+    random_experts,
+    random_routed,
+)
 from rocmfx.kernels.experts.tiles import Layout, Tile
 from rocmfx.kernels.gate_rules import META, GateRules, any_size
+from rocmfx.kernels.linear_8bit.examples import E4M3, INT8, ROWS
 from rocmfx.problems import Problem
 from rocmfx.problems.experts import Experts, RoutedLinear
 from rocmfx.targets import Target
@@ -15,18 +23,24 @@ from rocmfx.targets import Target
 _LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 _TOKENS = 1, 64, 512, 4096  # with 4 of 32 experts, one for each height of tile
 _WIDTH = 2880  # which no tile divides
+_KINDS: list[tuple[Layout, Coding]] = [
+    *((layout, CHECKPOINT) for layout in _LAYOUTS),
+    ("nk_8bit", (E4M3, ROWS)),
+    ("kn_8bit", (INT8, ROWS)),
+]
 
 
 def _sweep_experts() -> Iterator[tuple[Hashable, Experts]]:
-    for layout, gating, tokens in product(_LAYOUTS, (SWIGLU, CLAMPED_SWIGLU), _TOKENS):
-        widths = _WIDTH, _WIDTH
-        problem = random_experts(META, tokens, (4, 32), widths, gating, layout=layout, bias=True)
-        yield (layout, gating), problem
+    for (layout, coding), gating, tokens in product(_KINDS, (SWIGLU, CLAMPED_SWIGLU), _TOKENS):
+        sizes = tokens, (4, 32), (_WIDTH, _WIDTH)
+        problem = random_experts(META, *sizes, gating, layout=layout, bias=True, coding=coding)
+        yield (layout, coding, gating), problem
 
 
 def _sweep_routed() -> Iterator[tuple[Hashable, RoutedLinear]]:
-    for layout, tokens in product(_LAYOUTS, _TOKENS):
-        yield layout, random_routed(META, tokens, (32, _WIDTH, _WIDTH), 4, layout)
+    for (layout, coding), tokens in product(_KINDS, _TOKENS):
+        problem = random_routed(META, tokens, (32, _WIDTH, _WIDTH), 4, layout, coding=coding)
+        yield (layout, coding), problem
 
 
 def _why_narrow(function: str, problem: Problem, tile: Tile, target: Target) -> str | None:

@@ -1,9 +1,11 @@
 """From tensors to launches: the ops behind our kernels for experts.
 
-An op takes its banks as one list: the weight, the scales and the bias of each in turn.
+An op takes its banks as one list: the weight, the scales and the bias of each in turn. Another list
+has the `block` and `skipped` of each.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +13,14 @@ import torch
 from torch import Tensor
 
 from rocmfx import _triton, targets
-from rocmfx.kernels import overlap
+from rocmfx.kernels import codes, overlap
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.experts import slots
 from rocmfx.kernels.experts.product import Specialisation, rocmfx_routed_product
 from rocmfx.kernels.experts.tiles import Tile, layout_of, tiles
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.experts import Bank, Gating
+from rocmfx.problems.linear_8bit import WHOLE
 from rocmfx.targets import Target
 
 _constants = functools.cache(Constants)
@@ -28,8 +31,15 @@ def flat_banks(banks: Sequence[Bank]) -> list[Tensor | None]:
     return [tensor for bank in banks for tensor in (bank.weight, bank.scales, bank.bias)]
 
 
-def _banks(flat: Sequence[Any]) -> list[Bank]:
-    return [Bank(*flat[start : start + 3]) for start in range(0, len(flat), 3)]
+def flat_blocks(banks: Sequence[Bank]) -> list[int]:
+    return [size for bank in banks for size in (*bank.block, bank.skipped)]
+
+
+def _banks(flat: Sequence[Any], blocks: Sequence[int]) -> list[Bank]:
+    return [
+        Bank(flat[at], flat[at + 1], flat[at + 2], (blocks[at], blocks[at + 1]), blocks[at + 2])
+        for at in range(0, len(flat), 3)
+    ]
 
 
 def gating_numbers(gating: Gating) -> list[float]:
@@ -75,6 +85,7 @@ def experts(
     shares: Tensor,
     banks: Sequence[Tensor | None],
     is_wide: bool,
+    blocks: Sequence[int],
     activation: str,
     numbers: Sequence[float],
     interleaved: bool,
@@ -88,7 +99,7 @@ def experts(
     if not ids.numel():
         return out.zero_()
     ids, shares, gpu = ids.contiguous(), shares.contiguous(), targets.of_key(target)
-    *first, down = every = _banks(banks)
+    *first, down = every = _banks(banks, blocks)
     routing = _routing(ids, every, wraps, gpu, tile)
     hidden = _product(
         x,
@@ -120,10 +131,11 @@ def routed_linear(
     bank: Sequence[Tensor | None],
     ids: Tensor | None,
     ends: Tensor | None,
+    blocks: Sequence[int],
     target: str,
     tile: Sequence[int],
 ) -> Tensor:
-    banks, gpu = _banks(bank), targets.of_key(target)
+    banks, gpu = _banks(bank, blocks), targets.of_key(target)
     if not len(x) or (ids is not None and not ids.numel()):
         return _empty_rows(x, bank, ids)
     if ids is not None:
@@ -150,6 +162,9 @@ def _product(
     tile, target, (experts, width, depth) = routing.tile, routing.target, banks[0].sizes
     x = x if x.stride(1) == 1 else x.contiguous()
     out = x.new_empty(routing.slots, width // 2 if gating.interleaved else width)
+    coded, outputs = [bank for bank in banks if bank.bits == 8], tile.outputs // len(banks)
+    height, block_depth = coded[0].block if coded else (WHOLE, WHOLE)
+    run = math.gcd(tile.step, block_depth)
     specialisation = Specialisation(
         experts=experts,
         groups=1 << experts.bit_length(),
@@ -157,14 +172,18 @@ def _product(
         depth=depth,
         repeat=routing.slots // len(x),
         rows=tile.rows,
-        outputs=tile.outputs // len(banks),
-        step=tile.step,
+        outputs=outputs,
+        step=tile.step if tile.rows == 1 else run,
         stages=tile.stages,
         wraps=routing.wraps,
         gathers=gathers,
         scatters=scatters,
         zero_fills=zero_fills,
         native_fp4=target.fp4_conversion,
+        block_height=height,
+        block_depth=block_depth,
+        run=run,
+        shares_scale=not any(size % outputs for size in (height, *(x.skipped for x in coded))),
         **gating._asdict(),
     )
     # At worst each expert, and the slots that have none, end on a tile with a single row.
@@ -183,6 +202,7 @@ def _product(
         slots=routing.slots,
         x_stride=x.stride(0),
         S=_constants(specialisation),
+        D=codes.constants(coded[0].weight.dtype, target) if coded else None,
         num_warps=tile.warps,
         **overlap.options(target),
         **({"matrix_instr_nonkdim": 16} if is_narrow else {}),
@@ -191,7 +211,15 @@ def _product(
 
 
 def _views(bank: Bank) -> tuple[tuple[Any, ...], ...]:
+    weight, scales, bias = (
+        () if x is None else (x, *x.stride()) for x in (_raw(bank), bank.scales, bank.bias)
+    )
+    return weight, (*scales, bank.skipped) if bank.bits == 8 else scales, bias
+
+
+def _raw(bank: Bank) -> Tensor:
+    """8-bit codes as bytes, and 4-bit ones as words."""
     weight = bank.weight
-    if bank.scales is not None:
-        weight = (weight.clone() if weight.data_ptr() % 16 else weight).view(torch.int32)
-    return tuple(() if x is None else (x, *x.stride()) for x in (weight, bank.scales, bank.bias))
+    if bank.bits == 4:
+        return (weight.clone() if weight.data_ptr() % 16 else weight).view(torch.int32)
+    return weight.view(torch.uint8) if bank.bits == 8 else weight

@@ -1,21 +1,26 @@
 """The routed product: each slot's row times its expert's weight, with the bias and the gating.
 
-It takes fp16 or bf16 rows, and weights in that dtype or in MXFP4, which it reads where they lie.
-Sums, biases and the gating are in fp32, and the result is rounded once. An expert that has no slot
-is not read, so NaN in it reaches nothing. A *bank* is a weight's pointer and its three strides,
-then the same for its scales and for its bias, or `()`. `S` is a `Specialisation`.
+It takes fp16 or bf16 rows, and weights in that dtype, FP8, INT8 or MXFP4, which it reads where they
+lie. 8-bit codes are decoded exactly, and their scales multiply sums. Sums, biases and the gating
+are in fp32, and the result is rounded once. An expert that has no slot is not read, so NaN in it
+reaches nothing.
+
+A *bank* is a weight's pointer and its three strides, then the same for its scales and for its bias,
+or `()`. The scales of 8-bit codes end with `Bank.skipped`. `S` is a `Specialisation`, and `D` is
+the `codes.Decoding` of 8-bit codes, or None.
 """
 
 from typing import NamedTuple
 
 from rocmfx._triton.triton_language import tl, triton
-from rocmfx.kernels import overlap
+from rocmfx.kernels import codes, overlap
 from rocmfx.kernels.activations import activate
 from rocmfx.kernels.experts.slots import expert_of
 from rocmfx.kernels.linear_4bit import decode
 
 WIDEST_STRIDE = 2**19  # so that offsets inside a tile fit 32 bits; tiles are placed with 64
 _BAND = tl.constexpr(8)  # blocks of rows that go through the weight together, sharing its reads
+_MXFP4, _8BIT = tl.constexpr(4), tl.constexpr(5)  # the length of a bank's scales in each format
 
 
 class Specialisation(NamedTuple):
@@ -35,6 +40,10 @@ class Specialisation(NamedTuple):
     scatters: bool  # and so is the result
     zero_fills: bool  # slots with no expert get zeros, and are not just skipped
     native_fp4: bool
+    block_height: int  # with the next, `Bank.block`
+    block_depth: int
+    run: int  # a stretch of a step with one scale. All of the step, unless a tile has one row
+    shares_scale: bool  # a tile's outputs are all in one block
     activation: str
     slope: float
     before: tuple[float, float]
@@ -100,17 +109,17 @@ def _weights(
     """The tile `[outputs, step]` from `start` along K. `place` is its expert and first output."""
     weight, scales, _ = bank
     n = place[1] + tl.arange(0, S.outputs)[:, None]
-    if len(scales) == 0:
+    if len(scales) != _MXFP4:
         k = tl.arange(0, S.step)[None, :]
         tile = _load(_offsets(weight, place, start, k, S), n, start + k, S)
     else:
         word, block = tl.arange(0, S.step // 8)[None, :], tl.arange(0, S.step // 32)[None, :]
         # Triton knows only of multiples of 16, and a row of words may be an odd multiple of 4.
         words = weight[0], weight[1] // 4 * 4, weight[2] // 4 * 4, weight[3]
-        codes = _load(_offsets(words, place, start // 8, word, S), n, start + word // 4 * 32, S)
+        packed = _load(_offsets(words, place, start // 8, word, S), n, start + word // 4 * 32, S)
         exponents = _load(_offsets(scales, place, start // 32, block, S), n, start + block * 32, S)
         spread = tl.broadcast_to(exponents.to(tl.int32)[:, :, None], (S.outputs, S.step // 32, 4))
-        tile = decode.mxfp4(codes, tl.reshape(spread, codes.shape), DTYPE, S.native_fp4)
+        tile = decode.mxfp4(packed, tl.reshape(spread, packed.shape), DTYPE, S.native_fp4)
     return tile
 
 
@@ -138,9 +147,47 @@ def _accumulate(total: tl.tensor, x: tl.tensor, w: tl.tensor, S: tl.constexpr) -
 
 
 @triton.jit
-def _finished(
-    total: tl.tensor, bank: tl.tuple, place: tl.tuple, shares: tl.tuple, S: tl.constexpr
+def _scales(
+    view: tl.tuple, place: tl.tuple, along: tl.tensor, k: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
+    """Those of 8-bit codes, in fp32, for the tile's outputs `along` at the depths `k`."""
+    pointers = view[0] + place[0].to(tl.int64) * view[1]
+    if S.block_height != 0:
+        n = place[1] if S.shares_scale else tl.minimum(place[1] + along, S.width - 1)
+        pointers += ((n + view[4]) // S.block_height).to(tl.int64) * view[2]
+    if S.block_depth != 0:
+        pointers += (tl.minimum(k, S.depth - 1) // S.block_depth).to(tl.int64) * view[3]
+    return tl.load(pointers).to(tl.float32)
+
+
+@triton.jit
+def _add_step(
+    total: tl.tensor, x: tl.tensor, bank: tl.tuple, place: tl.tuple, start: tl.tensor,
+    S: tl.constexpr, D: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The sums with one more step. Scales that do not change along K are left to `_finished`."""
+    w, along = _weights(bank, place, start, x.dtype, S), tl.arange(0, S.outputs)
+    IS_8BIT: tl.constexpr = len(bank[1]) == _8BIT
+    if IS_8BIT:
+        w = codes.decoded(w, D, tl.float32 if S.rows == 1 else x.dtype)
+    if not IS_8BIT or S.block_depth == 0:
+        total = _accumulate(total, x, w, S)
+    elif S.rows == 1:
+        k = start + tl.arange(0, S.step // S.run)[None, :] * S.run
+        runs = _scales(bank[1], place, along[:, None], k, S)
+        spread = tl.broadcast_to(runs[:, :, None], (runs.shape[0], S.step // S.run, S.run))
+        total += w * (x.to(tl.float32) * tl.reshape(spread, (runs.shape[0], S.step)))
+    else:
+        along = along[:, None] if S.rows < 64 else along[None, :]
+        total += _accumulate(_zeros(S), x, w, S) * _scales(bank[1], place, along, start, S)
+    return total
+
+
+@triton.jit
+def _finished(
+    total: tl.tensor, bank: tl.tuple, place: tl.tuple, shares: tl.tuple, S: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The sums as `[rows, outputs]`, times the share if there is one, plus the bias."""
     if S.rows == 1:
         y = tl.sum(total, 1)[None, :]
@@ -148,6 +195,10 @@ def _finished(
         y = tl.trans(total)
     else:
         y = total
+    if len(bank[1]) == _8BIT:
+        y *= D.worth
+        if S.block_depth == 0:
+            y *= _scales(bank[1], place, tl.arange(0, S.outputs)[None, :], 0, S)
     if len(shares) > 0:
         y *= shares[0]
     bias = bank[2]
@@ -198,10 +249,9 @@ def _store(
 @triton.jit
 def _multiply(
     x_rows: tl.tensor, gate: tl.tuple, up: tl.tuple, place: tl.tuple, shares: tl.tuple,
-    S: tl.constexpr,
+    S: tl.constexpr, D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A finished tile. `x_rows` points to the start of each of its rows."""
-    DTYPE: tl.constexpr = x_rows.dtype.element_ty
     k = tl.arange(0, S.step)[None, :]
     total, up_total = _zeros(S), _zeros(S)
     for start in tl.range(0, S.depth, S.step, num_stages=S.stages):
@@ -209,15 +259,15 @@ def _multiply(
             x = tl.load(x_rows + (start + k))
         else:
             x = tl.load(x_rows + (start + k), start + k < S.depth, 0.0)
-        total = _accumulate(total, x, _weights(gate, place, start, DTYPE, S), S)
+        total = _add_step(total, x, gate, place, start, S, D)
         if len(up) > 0:
-            up_total = _accumulate(up_total, x, _weights(up, place, start, DTYPE, S), S)
-    y = _finished(total, gate, place, shares, S)
+            up_total = _add_step(up_total, x, up, place, start, S, D)
+    y = _finished(total, gate, place, shares, S, D)
     if S.interleaved:
         even, odd = tl.split(tl.reshape(y, (S.rows, S.outputs // 2, 2)))
         result = _gated(even, odd, S)
     elif len(up) > 0:
-        result = _gated(y, _finished(up_total, up, place, shares, S), S)
+        result = _gated(y, _finished(up_total, up, place, shares, S, D), S)
     else:
         result = _activated(y, S)
     return result
@@ -227,7 +277,7 @@ def _multiply(
 def rocmfx_routed_product(
     X: tl.tensor, Out: tl.tensor, gate: tl.tuple, up: tl.tuple,
     Routes: tl.tensor, Order: tl.tensor, Shares: tl.tensor,
-    slots: int, x_stride: int, S: tl.constexpr, OVERLAP: tl.constexpr,
+    slots: int, x_stride: int, S: tl.constexpr, D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`Routes` is the slots' ids if a tile has one row, and else where each expert's slots end."""
     overlap.begin(OVERLAP)
@@ -246,7 +296,7 @@ def rocmfx_routed_product(
         if expert < S.experts:
             token = (slot if S.gathers else position) // S.repeat
             shares = () if Shares is None else (tl.load(Shares + slot).to(tl.float32),)
-            y = _multiply(X + token.to(tl.int64) * x_stride, gate, up, place, shares, S)
+            y = _multiply(X + token.to(tl.int64) * x_stride, gate, up, place, shares, S, D)
             _store(Out, y, row, is_real, place[1], S)
         elif S.zero_fills:
             _store(Out, tl.zeros((S.rows, S.outputs), tl.float32), row, is_real, place[1], S)

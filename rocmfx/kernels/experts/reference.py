@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rocmfx.kernels import codes
 from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.base import Tensors
 from rocmfx.kernels.mxfp4_quant import reference as mxfp4
 from rocmfx.problems.experts import Bank, Experts, Gating, RoutedLinear
 from rocmfx.problems.linear_4bit import OUR_SCALE_MODE
+from rocmfx.problems.linear_8bit import Weight8bit
 
 
 def experts(problem: Experts) -> Tensors:
@@ -41,13 +43,25 @@ def _by_expert(ids: Tensor, count: int, wraps: bool) -> Iterator[tuple[int, tupl
             yield expert, torch.where(ids == expert)
 
 
-def _through(bank: Bank, expert: int, x: Tensor) -> Tensor:
+def _weight(bank: Bank, expert: int, dtype: torch.dtype) -> Tensor:
     weight = bank.weight[expert]
-    if bank.is_to_quantise:
-        weight = mxfp4.dequantize(*mxfp4.quantize(weight, OUR_SCALE_MODE), x.dtype)
-    elif bank.scales is not None:
-        weight = mxfp4.dequantize(weight, bank.scales[expert], x.dtype)
-    y = F.linear(x, weight)
+    if bank.quantisation == "fp8":
+        return codes.dequantize(codes.quantized(weight), dtype)
+    if bank.quantisation == "mxfp4":
+        return mxfp4.dequantize(*mxfp4.quantize(weight, OUR_SCALE_MODE), dtype)
+    if bank.scales is None:
+        return weight
+    scales, block = bank.scales[expert], bank.block
+    if bank.bits == 4:
+        return mxfp4.dequantize(weight, scales, dtype)
+    if bank.skipped:
+        scales = scales.repeat_interleave(block[0], 0).narrow(0, bank.skipped, len(weight))
+        block = 1, block[1]
+    return codes.dequantize(Weight8bit(weight, scales, block), dtype)
+
+
+def _through(bank: Bank, expert: int, x: Tensor) -> Tensor:
+    y = F.linear(x, _weight(bank, expert, x.dtype))
     return y if bank.bias is None else (y + bank.bias[expert]).to(y.dtype)
 
 

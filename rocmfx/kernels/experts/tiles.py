@@ -1,7 +1,7 @@
 """Tile sizes for the routed product, by how many rows an expert gets and how its weight lies.
 
 Those for AMD were chosen by their machine code: 128-bit loads, no spills, and room for two waves
-a SIMD. Those for NVIDIA follow the dense GEMM's, and have not been tuned.
+a SIMD. Those for NVIDIA follow the dense GEMM's, and have not been tuned. None was timed.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,11 @@ from rocmfx import _triton
 from rocmfx.problems.experts import Bank
 from rocmfx.targets import Target
 
-Layout = Literal["nk", "kn", "mxfp4"]
-"""Whether neighbours in memory lie along K or along N, or are 4-bit codes."""
+Layout = Literal["nk", "kn", "nk_8bit", "kn_8bit", "mxfp4"]
+"""Whether neighbours in memory lie along K or along N, and whether they are codes."""
+
+LEAST_STEP = 32
+"""A step is shortened to lie within one block of scales, but not below this."""
 
 _MOST_UNSORTED = 32  # slots
 _TALL_WARPS = 4 if _triton.VERSION >= (3, 7) else 8  # older compilers need more registers
@@ -42,17 +45,28 @@ _CDNA: Table = {16: [(64, 128, 4, 2)], 64: [(128, 64, 4, 2)], 128: [(128, 64, _T
 _RDNA: Table = {16: [(64, 64, 4, 1)], 64: [(64, 32, 4, 1)], 128: [(64, 32, 8, 1)]}
 _FOUR_BITS: Table = {16: [(128, 128, 4, 1)], 64: [(128, 128, 4, 1)], 128: [(128, 128, 8, 1)]}
 _FOUR_BITS_WMMA: Table = {16: [(64, 128, 4, 1)], 64: [(64, 64, 8, 1)], 128: [(32, 64, 8, 1)]}
+_EIGHT_BITS: dict[str, Table] = {  # scales along K take a second set of sums
+    "mfma": {16: [(128, 128, 4, 1)], 64: [(128, 128, 4, 1)], 128: [(128, 64, 8, 2)]},
+    "wmma": {16: [(128, 64, 4, 1)], 64: [(64, 64, 4, 1)], 128: [(64, 64, 8, 1)]},
+}
+_EIGHT_BITS_NVIDIA: Table = {16: [(128, 128, 4, 3)], 64: [(128, 64, 4, 3)], 128: [(128, 64, 8, 3)]}
 _ONE_ROW: dict[Layout, list[tuple[int, int, int, int]]] = {
     "nk": [(8, 512, 4, 1), (4, 1024, 4, 1)],
     "kn": [(64, 128, 4, 1), (32, 256, 4, 1)],
+    "nk_8bit": [(16, 512, 4, 1)],
+    "kn_8bit": [(128, 64, 4, 1)],
     "mxfp4": [(8, 512, 1, 1)],
 }
 
 
 def layout_of(banks: Sequence[Bank]) -> Layout:
-    if any(bank.is_4bit for bank in banks):
+    bank = min(banks, key=lambda each: each.bits)
+    if bank.bits == 4:
         return "mxfp4"
-    return "nk" if banks[0].weight.stride(2) == 1 else "kn"
+    is_along_k = bank.weight.stride(2) == 1 or bank.quantisation is not None
+    if bank.bits == 8:
+        return "nk_8bit" if is_along_k else "kn_8bit"
+    return "nk" if is_along_k else "kn"
 
 
 def tiles(slots: int, experts: int, layout: Layout, target: Target, has_ids: bool) -> list[Tile]:
@@ -70,6 +84,8 @@ def tiles(slots: int, experts: int, layout: Layout, target: Target, has_ids: boo
 def _table(layout: Layout, target: Target) -> Table:
     if layout == "mxfp4":
         return _FOUR_BITS_WMMA if target.matrix_unit == "wmma" else _FOUR_BITS
+    if layout in ("nk_8bit", "kn_8bit"):
+        return _EIGHT_BITS.get(str(target.matrix_unit), _EIGHT_BITS_NVIDIA)
     if target.matrix_unit in ("wmma", "mfma"):
         return _RDNA if target.matrix_unit == "wmma" else _CDNA
     return _HOPPER if target.warpgroups else _PORTABLE

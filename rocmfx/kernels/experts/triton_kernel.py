@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from rocmfx import _torch, _triton
-from rocmfx.kernels import base
+from rocmfx.kernels import base, codes
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.experts import launching
 from rocmfx.kernels.experts.product import WIDEST_STRIDE
-from rocmfx.kernels.experts.tiles import layout_of, tiles
+from rocmfx.kernels.experts.tiles import LEAST_STEP, layout_of, tiles
 from rocmfx.problems.experts import Bank, Experts, RoutedLinear
 from rocmfx.problems.linear_4bit import OUR_SCALE_MODE
+from rocmfx.problems.linear_8bit import WHOLE
 from rocmfx.problems.mxfp4_quant import QUANTIZE
 from rocmfx.targets import Target
 
 _MOST_EXPERTS = 4095  # each workgroup looks through them all
 _MOST_CHOICES = 64  # the sum over them is unrolled
 _MOST_SLOTS = 2**24
+_MOST_QUANTISED = 2**28  # weights at a time, as each has copies in fp32 on the way to FP8
 
 
 class TritonExperts(Kernel[Experts]):
@@ -25,6 +30,8 @@ class TritonExperts(Kernel[Experts]):
     def refusal(self, problem: Experts, target: Target) -> str | None:
         if (k := problem.ids.shape[1]) > _MOST_CHOICES:
             return f"each token has {k} experts, which is over {_MOST_CHOICES}"
+        if problem.up and len({_coding(x) for x in problem.banks[:2] if x.bits == 8}) > 1:
+            return "its gate and up differ in their 8-bit formats, or in their blocks of scales"
         reason = base.why_not_half(problem.x.dtype)
         return reason or _why_not(problem.banks, problem.ids.numel(), target)
 
@@ -33,14 +40,16 @@ class TritonExperts(Kernel[Experts]):
         return tiles(problem.ids.numel(), experts, layout_of(problem.banks), target, True)
 
     def pack(self, problem: Experts, target: Target) -> Tensors:
-        return _quantised(problem.banks)
+        return _quantised(problem.banks, target)
 
     def apply(self, problem: Experts, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        banks = _with_packs(problem.banks, packs)
         total = launching.experts(
             problem.x,
             ids=problem.live_ids(),
             shares=problem.shares,
-            banks=launching.flat_banks(_with_packs(problem.banks, packs)),
+            banks=launching.flat_banks(banks),
+            blocks=launching.flat_blocks(banks),
             is_wide=problem.is_result_wide,
             activation=problem.gating.activation,
             numbers=launching.gating_numbers(problem.gating),
@@ -61,7 +70,7 @@ class TritonRoutedLinear(Kernel[RoutedLinear]):
         return base.why_not_half(problem.x.dtype) or _why_not([problem.bank], problem.slots, target)
 
     def why_not_by_default(self, problem: RoutedLinear, target: Target) -> str | None:
-        if problem.ends is not None and target.warpgroups and not problem.bank.is_4bit:
+        if problem.ends is not None and target.warpgroups and problem.bank.bits == 16:
             return f"PyTorch has a grouped GEMM of its own for {target.name}"
         return None
 
@@ -70,12 +79,14 @@ class TritonRoutedLinear(Kernel[RoutedLinear]):
         return tiles(problem.slots, problem.bank.sizes[0], layout, target, has_ids)
 
     def pack(self, problem: RoutedLinear, target: Target) -> Tensors:
-        return _quantised([problem.bank])
+        return _quantised([problem.bank], target)
 
     def apply(self, problem: RoutedLinear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        banks = _with_packs([problem.bank], packs)
         rows = launching.routed_linear(
             problem.x,
-            bank=launching.flat_banks(_with_packs([problem.bank], packs)),
+            bank=launching.flat_banks(banks),
+            blocks=launching.flat_blocks(banks),
             ids=problem.ids,
             ends=problem.ends,
             target=target.key,
@@ -103,7 +114,13 @@ def _why_unreadable(bank: Bank) -> str | None:
     if 0 in bank.sizes:
         return f"a weight is empty: its shape is {list(bank.sizes)}"
     strides = bank.weight.stride()
-    if bank.scales is not None and (strides[2] != 1 or strides[0] % 16 or strides[1] % 16):
+    if (depth := bank.block[1]) % LEAST_STEP:
+        return f"its scales change every {depth} along K, not a multiple of {LEAST_STEP}"
+    if (
+        bank.bits == 4
+        and not bank.quantisation
+        and (strides[2] != 1 or strides[0] % 16 or strides[1] % 16)
+    ):
         return f"the strides of the codes, {strides}, are not multiples of 16 and then 1"
     for tensor in (bank.weight, bank.scales):
         if tensor is not None and max(tensor.stride()[1:]) > WIDEST_STRIDE:
@@ -111,12 +128,23 @@ def _why_unreadable(bank: Bank) -> str | None:
     return None
 
 
-def _quantised(banks: Sequence[Bank]) -> Tensors:
+def _coding(bank: Bank) -> tuple[object, ...]:
+    return bank.quantisation, bank.weight.dtype, bank.block
+
+
+def _quantised(banks: Sequence[Bank], target: Target) -> Tensors:
     """The codes and scales of each bank that `quantize` asks for. All others are read in place."""
-    wanted = (bank.weight for bank in banks if bank.is_to_quantise)
-    return tuple(x.contiguous() for w in wanted for x in QUANTIZE(w, OUR_SCALE_MODE, False, False))
+    packs: list[Tensor] = []
+    for bank in banks:
+        if bank.quantisation == "mxfp4":
+            packs += QUANTIZE(bank.weight, OUR_SCALE_MODE, False, False)
+        elif bank.quantisation == "fp8":
+            groups = bank.weight.split(max(_MOST_QUANTISED // bank.weight[0].numel(), 1))
+            parts = zip(*(codes.quantized(group, target).tensors() for group in groups))
+            packs += (torch.cat(each) if len(each) > 1 else each[0] for each in parts)
+    return tuple(x.contiguous() for x in packs)
 
 
 def _with_packs(banks: Sequence[Bank], packs: Tensors) -> list[Bank]:
-    packed = iter(packs)
-    return [Bank(next(packed), next(packed), x.bias) if x.is_to_quantise else x for x in banks]
+    packed, rows = iter(packs), (1, WHOLE)
+    return [Bank(next(packed), next(packed), x.bias, rows) if x.quantisation else x for x in banks]

@@ -12,11 +12,19 @@ from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.experts import block, loops, matching, products
 
+_SCALED = [
+    getattr(nodes.aten, name).default
+    for name in ("_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+    if hasattr(nodes.aten, name)
+]
+
 
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:
     if anchor.target in loops.ANCHORS:
         loops.check(anchor)
         return
+    if anchor.target in _SCALED:
+        raise NearMiss("its rows are 8-bit codes too, and our experts take 16-bit rows")
     if (product := products.read(anchor)) is None:
         return
     if _torch.surely(nodes.value(anchor).numel() == 0):
@@ -57,7 +65,7 @@ class _Multiplications(Mapping[Any, Callable[[Node], int]]):
 
 
 def _anchors() -> Collection[Any]:
-    return *products.grouped_ops(), *products.BATCHED, *loops.ANCHORS
+    return *products.grouped_ops(), *products.BATCHED, *loops.ANCHORS, *_SCALED
 
 
 PASS = Pass("experts", nodes.Late(_anchors), recognise, _Multiplications())

@@ -17,16 +17,16 @@ from rocmfx.passes.experts.products import Product
 from rocmfx.passes.experts.weights import Weight
 from rocmfx.passes.nodes import name_of, value
 from rocmfx.passes.reading import Inputs, Values, readers, use_by
-from rocmfx.problems.experts import Bank, Experts, RoutedLinear
+from rocmfx.problems.experts import Bank, Experts, Quantisation, RoutedLinear
 
 
 def of_block(block: Block, options: Options) -> Match:
     routing, inputs, dtype, k = block.routing, Inputs(), block.down.product.dtype, block.k
-    quantises, note = _quantising([layer.product.weight for layer in block.layers], options)
+    quantisation, note = _quantising([layer.product.weight for layer in block.layers], options)
     x, ids, shares = map(inputs.read, (block.tokens, routing.ids, block.shares.node))
     mask = inputs.read(routing.mask) if routing.mask else None
-    gate, down = (_bank(layer, inputs, quantises) for layer in (block.gate, block.down))
-    up = _bank(block.up, inputs, quantises) if block.up else None
+    gate, down = (_bank(layer, inputs, quantisation) for layer in (block.gate, block.down))
+    up = _bank(block.up, inputs, quantisation) if block.up else None
     wraps, mask_drops = routing.wraps, routing.mask_drops
     are_ids_top_k = rows.is_top_k(routing.ids, routing.experts, k)
     is_wide = value(block.result).dtype != dtype
@@ -52,18 +52,18 @@ def of_block(block: Block, options: Options) -> Match:
     anchors = tuple(sorted({layer.product.node for layer in block.layers}))
     _check_region(block.result, inputs.nodes, anchors)
     finish = _reshaper(block.result, inputs)
-    outputs = (block.result,)
+    outputs, required = (block.result,), quantisation is not None
     return Match(
-        tuple(inputs.nodes), outputs, describe, finish, anchors, required=quantises, note=note
+        tuple(inputs.nodes), outputs, describe, finish, anchors, required=required, note=note
     )
 
 
 def of_product(product: Product, options: Options, why_alone: str | None) -> Match:
     assert product.routes is not None
     inputs, is_sorted = Inputs(), product.spelling == "sorted"
-    quantises, note = _quantising([product.weight], options)
+    quantisation, note = _quantising([product.weight], options)
     x, routes = map(inputs.read, (product.rows, product.routes))
-    bank = _bank(Layer(product, None), inputs, quantises)
+    bank = _bank(Layer(product, None), inputs, quantisation)
     repeat = nodes.constant(product.repeat, "the experts of a token")
 
     def describe(*values: Tensor) -> RoutedLinear:
@@ -75,31 +75,30 @@ def of_product(product: Product, options: Options, why_alone: str | None) -> Mat
 
     note = "; ".join(filter(None, (why_alone and f"it is taken alone, as {why_alone}", note)))
     finish = _reshaper(product.node, inputs)
-    outputs = (product.node,)
-    return Match(tuple(inputs.nodes), outputs, describe, finish, required=quantises, note=note)
+    outputs, required = (product.node,), quantisation is not None
+    return Match(tuple(inputs.nodes), outputs, describe, finish, required=required, note=note)
 
 
-def _quantising(weights: Sequence[Weight], options: Options) -> tuple[bool, str]:
-    """Whether `quantize` applies to these, and else why not."""
-    wide = [weight for weight in weights if not weight.is_4bit]
-    if not ((options.quantize or "").startswith("mxfp4") and wide):
-        return False, ""
-    reason = next(filter(None, (weight.why_not_quantisable() for weight in wide)), None)
-    return reason is None, f"quantize does not apply: {reason}" if reason else ""
+def _quantising(weights: Sequence[Weight], options: Options) -> tuple[Quantisation | None, str]:
+    """What `quantize` makes of these, and else why it does not apply."""
+    if not (options.quantize and (wide := [x for x in weights if not x.is_coded])):
+        return None, ""
+    wanted: Quantisation = "fp8" if options.quantize.startswith("fp8") else "mxfp4"
+    if reason := next(filter(None, (weight.why_not_quantisable(wanted) for weight in wide)), None):
+        return None, f"quantize does not apply: {reason}"
+    return wanted, ""
 
 
-def _bank(layer: Layer, inputs: Inputs, quantises: bool) -> Callable[[Values], Bank]:
-    weight, taken = layer.product.weight, layer.taken
-    parts = list(map(inputs.read, weight.nodes))
+def _bank(
+    layer: Layer, inputs: Inputs, quantisation: Quantisation | None
+) -> Callable[[Values], Bank]:
+    weight, taken = layer.product.weight.reader(inputs), layer.taken
     bias = inputs.read(layer.bias) if layer.bias else None
 
     def bank(values: Values) -> Bank:
-        found = replace(
-            weight.bank(*(part(values) for part in parts)),
-            bias=bias(values) if bias else None,
-            is_to_quantise=quantises and not weight.is_4bit,
-        )
-        return found if taken is None else found.map(lambda x: x[:, taken.start : taken.stop])
+        found = replace(weight(values), bias=bias(values) if bias else None)
+        found = replace(found, quantisation=quantisation if found.scales is None else None)
+        return found if taken is None else found.outputs(taken.start, taken.stop)
 
     return bank
 

@@ -1,37 +1,58 @@
-"""The experts' weights, as the graph has them: plain, dequantised from MXFP4, or to quantise."""
+"""The experts' weights, as the graph has them: plain, dequantised from codes, or to quantise."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx._torch import retrace
 from rocmfx.passes import nodes
-from rocmfx.passes.experts import rows
+from rocmfx.passes.experts import coded, rows
+from rocmfx.passes.linear_8bit import dequantised
+from rocmfx.passes.linear_8bit.dequantised import Dequantised
 from rocmfx.passes.nodes import is_call, operand, value
-from rocmfx.passes.reading import permutation
+from rocmfx.passes.reading import Inputs, Values, permutation
 from rocmfx.problems import HALVES
-from rocmfx.problems.experts import Bank
+from rocmfx.problems.experts import Bank, Quantisation
 from rocmfx.problems.mxfp4_quant import DEQUANTIZE, why_not_blocks
 
 
 @dataclass(frozen=True)
 class Weight:
     nodes: tuple[Node, ...]
-    """The weight of three axes, or its codes and its scales."""
+    """The weight of three axes, or its MXFP4 codes and scales, or the 8-bit codes of `decoded`."""
     is_transposed: bool
     """It is `[E, K, N]`."""
+    decoded: tuple[Node, Node] | None = None
+    """Where 8-bit codes are gathered first: the weights that are made of them, and the ids."""
 
-    def bank(self, *tensors: Tensor) -> Bank:
-        weight = tensors[0].mT if self.is_transposed else tensors[0]
-        return Bank(weight, scales=tensors[1] if self.is_4bit else None)
+    def reader(self, inputs: Inputs) -> Callable[[Values], Bank]:
+        """Add its nodes to a match's inputs. The function takes the values of those."""
+        is_transposed = self.is_transposed
+        if found := self.in_8_bits():
+            read = found.reader(inputs)
+
+            def bank(values: Values) -> Bank:
+                weight = read(values).transposed() if is_transposed else read(values)
+                return Bank(weight.codes, weight.scales, block=weight.block)
+
+            return bank
+        parts = list(map(inputs.read, self.nodes))
+        if is_transposed:
+            return lambda values: Bank(parts[0](values).mT)
+        return lambda values: Bank(*(part(values) for part in parts))
+
+    def in_8_bits(self) -> Dequantised | None:
+        """It pins the weight's sizes, so it is asked only of what are known to be experts."""
+        return coded.read(*self.decoded) if self.decoded else dequantised.read(self.nodes[0])
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """E, N and K."""
-        experts, width, depth = value(self.nodes[0]).shape
+        experts = value(self.nodes[0]).shape[0]
+        width, depth = value((self.decoded or self.nodes)[0]).shape[-2:]
         if self.is_transposed:
             return experts, depth, width
         return experts, width, 2 * depth if self.is_4bit else depth
@@ -40,7 +61,11 @@ class Weight:
     def is_4bit(self) -> bool:
         return len(self.nodes) > 1
 
-    def why_not_quantisable(self) -> str | None:
+    @property
+    def is_coded(self) -> bool:
+        return self.is_4bit or self.in_8_bits() is not None
+
+    def why_not_quantisable(self, quantisation: Quantisation) -> str | None:
         root = self.nodes[0]
         while _torch.is_view(root):
             root = operand(root)
@@ -48,7 +73,7 @@ class Weight:
             return "it takes parameters, and this weight is a buffer, computed or passed in"
         if (dtype := value(self.nodes[0]).dtype) not in HALVES:
             return f"it takes bf16 and fp16 layers, not {dtype}"
-        return why_not_blocks(self.sizes[2])
+        return why_not_blocks(self.sizes[2]) if quantisation == "mxfp4" else None
 
 
 def whole(node: Node, is_transposed: bool) -> Weight:
@@ -61,6 +86,8 @@ def whole(node: Node, is_transposed: bool) -> Weight:
 
 def gathered(node: Node, is_transposed: bool) -> tuple[Weight, Node] | None:
     """The weight and the ids, for an operand that is `weight[ids]`."""
+    if lookup := coded.lookup_behind(node):
+        return Weight(lookup[:1], is_transposed, decoded=(node, lookup[1])), lookup[1]
     root, swaps = _untransposed(node)
     is_4bit = is_call(root, DEQUANTIZE) and swaps == is_transposed
     pairs = [rows.looked_up(x) for x in ((operand(root), operand(root, 1)) if is_4bit else [root])]
