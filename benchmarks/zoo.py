@@ -1,6 +1,7 @@
-"""A dry run of many architectures: how much attention and grouped convolution is taken?
+"""A dry run of many architectures: how much of their work is taken?
 
-It needs no GPU and no weights. Sites are counted by watching the model run, without our passes.
+It needs no GPU and no weights. Sites and arithmetic are also counted by watching the model run,
+without our passes.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from rocmfx import Report, _torch, targets
 from rocmfx.checks import subprocesses
@@ -107,7 +109,24 @@ class Sites(TorchDispatchMode):
 class Coverage(NamedTuple):
     sites: dict[str, int]
     taken: dict[str, int]
-    reasons: list[str]
+    report: Report
+    flops: int
+    """By PyTorch's own counter."""
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why those of its sites that were left were left."""
+        found = (x for x in self.report.decisions if x.pass_name in self.sites)
+        return sorted({x.reason for x in found if not x.applied})
+
+    def share(self, field: str) -> float:
+        taken = sum(getattr(x, field) for x in self.report.decisions if x.applied)
+        return taken / max(getattr(self.report, field), 1)
+
+
+def _in_grouped_mm(rows: Any, weight: Any, *unused: Any, **more: Any) -> int:
+    """PyTorch's counter has no formula for it. Each row meets one expert's weight."""
+    return 2 * rows[0] * weight[-2] * weight[-1]
 
 
 def built(name: str) -> Loaded:
@@ -121,15 +140,20 @@ def explained(loaded: Loaded, **options: Any) -> Report:
     return dry_run(loaded.model, loaded.args, loaded.kwargs, targets.named("gfx942"), options)
 
 
-@torch.no_grad()
 def survey(name: str) -> Coverage:
-    loaded = built(name)
-    with _torch.FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"), Sites() as sites:
+    return coverage_of(built(name))
+
+
+@torch.no_grad()
+def coverage_of(loaded: Loaded) -> Coverage:
+    counter = FlopCounterMode(display=False, custom_mapping={aten._grouped_mm: _in_grouped_mm})
+    faking = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    with faking, torch.device("meta"), counter, Sites() as sites:
         loaded.model(*loaded.args, **loaded.kwargs)
-    report = explained(loaded, linear=False, merge_linears=False)
+    report = explained(loaded)
     found = [x for x in report.decisions if x.pass_name in sites.counts]
     taken = {kind: sum(x.applied for x in found if x.pass_name == kind) for kind in sites.counts}
-    return Coverage(sites.counts, taken, sorted({x.reason for x in found if not x.applied}))
+    return Coverage(sites.counts, taken, report, counter.get_total_flops())
 
 
 def import_libraries() -> None:
@@ -151,14 +175,14 @@ def main() -> None:
     ]
     jobs = [functools.partial(survey, name) for _, name in rows]
     results = dict(subprocesses.run_each(jobs, 900, len(os.sched_getaffinity(0))))
-    print("| Family | Model | Attention | Grouped convolution | Why not |\n|---|---|---|---|---|")
+    columns = "Attention | Grouped convolution | Arithmetic | Weight bytes | Why not"
+    print(f"| Family | Model | {columns} |\n{'|---' * 7}|")
     for index, (family, name) in enumerate(rows):
         if isinstance(result := results[index], subprocesses.Crash):
-            print(f"| {family} | {name} | | | **failed**: {result.reason} |")
+            print(f"| {family} | {name} | | | | | **failed**: {result.reason} |")
             continue
-        cells = (
-            f"{result.taken[x]} of {count}" if count else "" for x, count in result.sites.items()
-        )
+        cells = [f"{result.taken[x]} of {n}" if n else "" for x, n in result.sites.items()]
+        cells += [f"{result.share(field):.1%}" for field in ("flops", "weight_bytes")]
         print(f"| {family} | {name} | {' | '.join(cells)} | {'; '.join(result.reasons)} |")
     surveyed = [x for x in results.values() if isinstance(x, Coverage)]
     taken, sites = (

@@ -146,7 +146,7 @@ def by_gathering(x, ids, w):
 def test_experts_count_the_routed_work_and_the_weights_that_a_call_can_read(spelling, rows):
     weight, routes = normal(8, 48, 32), torch.zeros(8 if spelling is by_sorting else rows).int()
     report = explained(Holding(spelling, w=weight), normal(rows, 32), routes)
-    assert working(report) == [("experts", True)] and report.flops == 2 * rows * 48 * 32
+    assert [(d.pass_name, d.flops) for d in report.decisions] == [("experts", 2 * rows * 48 * 32)]
     assert report.weight_bytes == min(rows, 8) * weight[0].nbytes
 
 

@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 import rocmfx
 from tests.support import compiled, normal
@@ -83,6 +84,10 @@ def test_a_break_is_listed_once_with_its_line_and_cause(report_on, function, hol
     assert f"Graph break at {found}" in str(report)
 
 
+@pytest.mark.skipif(
+    not hasattr(InstructionTranslator, "raise_loop_graph_break"),
+    reason="this torch keeps no record of a break in a loop",
+)
 @pytest.mark.parametrize("report_on", [by_compiling, by_explaining])
 def test_code_that_no_graph_comes_from_is_named(report_on):
     report = report_on(last_of_all)

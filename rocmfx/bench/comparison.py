@@ -151,7 +151,10 @@ def compare(
     enter("inductor", torch.compile(model, mode=mode, dynamic=dynamic))
     before = len(decisions.report().decisions)
     enter("rocmfx", ours())
-    report = decisions.Report(decisions.report().decisions[before:])
+    made = decisions.report().decisions[before:]
+    report = decisions.Report(
+        made, flops=sum(x.flops for x in made), weight_bytes=sum(x.weight_bytes for x in made)
+    )
     passes = dict.fromkeys(x.pass_name for x in report.decisions if x.applied and by_pass)
     without = {_WITHOUT + name: {name: False} for name in passes if len(passes) > 1}
     for name, more in {**(variants or {}), **without}.items():
