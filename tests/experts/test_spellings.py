@@ -113,7 +113,7 @@ def test_turned_off_or_in_fp32():
     block, (x, ids, shares) = Block(s.by_bmm), routed()
     compiled(block, experts=False)(x, ids, shares)
     assert not reasons()
-    compiled(block.float())(x.float(), ids, shares)
+    compiled(block.float())(x.float(), ids, shares.float())
     assert len(refused("experts")) == 2 and "cast the model to bf16" in refused("experts")[0]
 
 
