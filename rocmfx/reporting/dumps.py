@@ -38,12 +38,14 @@ class Dump:
             return
         if not self._passes:
             self._steps = [_step(node) for node in module.graph.nodes if node.op == "call_function"]
-        start, before = f"{len(self._passes) + 1}_{pass_name}", _lines(module)
-        self.graph(f"{start}_before", module)
+        start = f"{len(self._passes)}_{pass_name}"
+        if start not in self._passes:  # neighbours with one name are shown as one pass
+            start = f"{len(self._passes) + 1}_{pass_name}"
+            self.graph(f"{start}_before", module)
+        before = self._passes[start][0] if start in self._passes else _lines(module)
         yield
         self.graph(f"{start}_after", module)
-        title = start if pass_name in self._passes else pass_name  # two passes may share a name
-        self._passes[title] = before, _lines(module)
+        self._passes[start] = before, _lines(module)
 
     def mark(self, decision: Decision, nodes: Iterable[Node]) -> None:
         if self._root:

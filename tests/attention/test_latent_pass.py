@@ -271,6 +271,7 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("function", NEAR_MISSES, ids=lambda x: x.__name__)
 def test_a_near_miss_is_taken_as_ordinary_attention(function):
     check(function, *operands(batch=2), **ONLY_ATTENTION)
-    (decision,), reason = rocmfx.report().decisions, NEAR_MISSES[function]
+    (decision,) = (d for d in rocmfx.report().decisions if d.pass_name != "untouched")
+    reason = NEAR_MISSES[function]
     assert decision.kernel == FLASH
     assert reason in decision.reason if reason else "latents" not in decision.reason
