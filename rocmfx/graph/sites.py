@@ -115,12 +115,12 @@ class Site:
         sources = [node for node in upstream if node.op == "placeholder"]
         if not sources:
             raise NearMiss("its weight is a constant made in the graph, so is not packed")
-        if not self.match.required and any(map(_is_widened, weights)):
+        if not self.match.needs_packs and any(map(_is_widened, weights)):
             raise NearMiss("the graph widens its weight, so a packed copy would undo the saving")
         steps = [node for node in upstream if node.op != "placeholder"]
         first, _ = regions.extract(self.captured.module, sources, steps, weights)
         key = hashlib.sha256((first.code + last.code).encode()).hexdigest()
-        nbytes = 0 if self.match.required else sum(value.nbytes for value in values)
+        nbytes = 0 if self.match.needs_packs else sum(value.nbytes for value in values)
         return Packing(
             Recipe(key, lambda *xs: last(*first(*xs)), nbytes), tuple(sources), tuple(values)
         )

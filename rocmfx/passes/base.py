@@ -42,13 +42,19 @@ class Match:
     results: tuple[int, ...] = ()
     """For each output, which of a kernel's results it holds, if they are not simply in order."""
     required: bool = False
-    """The user asked for different arithmetic, so the original is not an alternative."""
+    """The original is no alternative: the user asked for other arithmetic, or it cannot run."""
     channels_last: bool = False
     """Inductor will hold the first input and the outputs channels last, unlike the trace."""
     note: str = ""
     """What a report adds to the reason if a kernel takes it, such as why no more was matched."""
     writes: tuple[Node, ...] = ()
     """In-place writes that fill a tensor of the region. They join it, with all that they read."""
+    spares_packs: bool = False
+    """It is `required`, but some kernel takes it with no pack. So packs keep to their budget."""
+
+    @property
+    def needs_packs(self) -> bool:
+        return self.required and not self.spares_packs
 
 
 def _itself(anchor: Node) -> tuple[Node]:

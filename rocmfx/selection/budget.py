@@ -37,7 +37,7 @@ class Budget:
             packing = wanted[site]
             weights = [site.captured.inputs[source] for source in packing.sources]
             exists = not self._is_dry_run and packs.exists(packing.recipe, weights)
-            if site.match.required or exists:
+            if site.match.needs_packs or exists:
                 continue
             if packing.nbytes <= self._left:
                 self._left -= packing.nbytes

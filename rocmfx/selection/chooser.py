@@ -160,7 +160,7 @@ class Chooser:
                 if reason := packs.why_unwatchable(site.captured.inputs[source]):
                     raise NearMiss(reason)
         except NearMiss:
-            if site.match.required:  # then the graph packs for itself, on every call
+            if site.match.needs_packs:  # then the graph packs for itself, on every call
                 return None
             raise
         return packing

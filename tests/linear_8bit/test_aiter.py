@@ -245,6 +245,19 @@ def test_it_needs_a_timing_and_room_for_its_pack(target, aiter, options, reason)
     assert reason in refused("linear_8bit")[0] and set(aiter.calls) <= {"hipb_create_extension"}
 
 
+def test_a_product_that_pytorch_lacks_still_keeps_to_the_budget(target):
+    given = problem(BY_ROW, 2)
+    layer = Layer(*given.weights)
+
+    def product(x, scales):
+        return torch._scaled_mm(x, layer.codes.T, scales, layer.scales.T, out_dtype=BF16)
+
+    got = compiled(product, max_packed_bytes=9, select="heuristic")(*given.x.tensors())
+    assert_as_accurate(got, *reference(given), *reference(given.map(in_float64)))
+    assert applied("linear_8bit") == ["triton.linear_8bit"]
+    assert "does not fit" in rocmfx.report().decisions[0].reason
+
+
 def test_a_weight_only_layer_never_reaches_it(target, aiter):
     layer = Layer(*problem(BY_ROW).weights)
     check_layer(layer, compiled(layer, providers="aiter", linear=False), normal(5, 512))

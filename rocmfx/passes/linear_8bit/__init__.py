@@ -122,6 +122,7 @@ def _match(
         anchors=tuple(each.node for each in spellings),
         required=bool(first.scheme or first.unrunnable),
         note=first.unrunnable,
+        spares_packs=not first.scheme,
     )
 
 
