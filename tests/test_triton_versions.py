@@ -56,7 +56,7 @@ def test_triton_3_5_runs_all_but_gluon_and_experts():
     assert kernel == "triton.attention"
     assert "needs Triton 3.6, and this is 3.5.1: update Triton" in reason
     for name, reasons in refusals.items():
-        declines = name.startswith("gluon") or name in ("triton.experts", "triton.routed_linear")
+        declines = name.startswith(("gluon", "triton.experts", "triton.route"))
         assert asks_for("3.6", reasons) if declines else None in reasons, name
 
 

@@ -126,7 +126,8 @@ def decoded(raw: tl.tensor, D: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
 def _with_fnuz_specials(raw: tl.tensor) -> tl.tensor:
     """e4m3fn's -0 as 0, and its NaNs as 0x80. It works on four neighbours at once, as one word."""
     even, odd = tl.split(tl.reshape(raw, (raw.numel // 4, 2, 2)).to(tl.uint32))
-    (first, third), (second, fourth) = tl.split(even), tl.split(odd)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
     word = first | (second << 8) | (third << 16) | (fourth << 24)
     sizes = word & 0x7F7F7F7F
     nans = (sizes + 0x01010101) & 0x80808080

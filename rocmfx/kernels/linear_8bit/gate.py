@@ -8,7 +8,7 @@ from typing import Any
 from rocmfx.kernels.gate_rules import META, GateRules, any_size
 from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.kernels.linear_8bit.examples import BLOCKS, E4M3, INT8, ROWS, random_linear_8bit
-from rocmfx.problems.linear_8bit import Linear8bit
+from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
 from rocmfx.targets import Target
 
 _WIDE = 16  # codes in a load of 128 bits
@@ -34,6 +34,9 @@ def _sweep() -> Iterator[tuple[Hashable, Linear8bit]]:
 def _why_narrow(function: str, problem: Linear8bit, tile: GemmTile, target: Target) -> str | None:
     if tile.outputs * tile.depth < _WIDE * target.lanes * tile.warps:
         return "K or its blocks are so short that a tile has under 128 bits for each lane"
+    is_grouped = isinstance(problem.x, Weight8bit) and problem.x.block[1] != WHOLE
+    if is_grouped and tile.depth < BLOCKS[1] * tile.slices:
+        return "a step is under a block deep, so the input's scales are half of what it loads"
     return None
 
 

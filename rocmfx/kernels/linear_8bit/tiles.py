@@ -42,7 +42,7 @@ _MANY_ROWS_AMD = {
     True: [GemmTile(128, 128, 128, 1, 1, 8, 2), GemmTile(64, 64, 128, 1, 1, 4, 2)],
     False: [GemmTile(128, 64, 64, 1, 1, 4, 2)],
 }
-_MANY_ROWS_RDNA = [GemmTile(64, 64, 64, 1, 1, 8, 1)]
+_MANY_ROWS_RDNA = [GemmTile(64, 64, 128, 1, 1, 8, 1)]
 
 
 def tiles(problem: Linear8bit, target: Target) -> list[GemmTile]:
@@ -55,7 +55,8 @@ def tiles(problem: Linear8bit, target: Target) -> list[GemmTile]:
         if problem.gated:  # which keeps two sets of sums
             found = [tile._replace(rows=max(tile.rows // 2, 32)) for tile in found]
     else:
-        block = 16 if rows <= 16 else 32 if rows <= 32 else 64
+        is_cramped = target.is_rdna and problem.gated and operands.block_depths(problem)
+        block = 16 if rows <= 16 else 32 if rows <= 32 or is_cramped else 64
         found = [GemmTile(block, *x) for x in (_FEW_ROWS_AMD if is_amd else _FEW_ROWS)[kind]]
         if rows == 1:  # the matrix unit comes second, and wins if converting to fp32 is the limit
             found[:0] = [GemmTile(1, *x) for x in (_ONE_ROW_AMD if is_amd else _ONE_ROW)[kind]]
@@ -77,11 +78,13 @@ def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
 
     step, slices, stages = tile.depth, tile.slices, 1 if target.is_rdna else tile.stages
     room = target.shared_bytes // (1 if tile.warps == 8 else 2)  # so that two waves a SIMD fit
-    copies = stages if target.copies == "direct" else 1 if is_amd else 2
 
     def fits(step: int) -> bool:
+        copies = stages if target.copies == "direct" else 1 if is_amd else 2
         return tile.rows == 1 or copies * stage_bytes(step) + decoded_bytes(step) <= room
 
+    if is_amd and slices > 1 and not fits(step):  # shorter slices would be loaded 64 bits at a time
+        stages = 1
     while step > LEAST_DEPTH * slices and (step >= 2 * problem.depth or not fits(step)):
         step //= 2
     if blocks := operands.block_depths(problem):
@@ -91,7 +94,8 @@ def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
         else:
             step = min(step, longest * slices)
     if tile.rows == 1 and is_amd:
-        tile = tile._replace(warps=min(tile.warps, max(step // (16 * target.lanes), 1)))
+        warps = min(tile.warps * 64 // target.lanes, max(step // (16 * target.lanes), 1))
+        tile = tile._replace(outputs=tile.outputs // (1 + problem.gated), warps=warps)
     spare = target.shared_bytes - decoded_bytes(step) * (tile.rows > 1)
     return tile._replace(
         depth=step,
