@@ -54,7 +54,7 @@ def _wraps_codes(value: Any) -> bool:
 def raise_casts(lowered: set[Node]) -> None:
     """Spell each change of dtype as it is spelt above the dispatcher, where passes look for it."""
     for node in lowered:
-        if node.target is aten._to_copy.default:
+        if node.target is aten._to_copy.default and node.all_input_nodes:  # not of a number
             (source,) = node.all_input_nodes
             old, new = source.meta["val"], node.meta["val"]
             is_plain_cast = old.device == new.device and not node.kwargs.get("memory_format")
