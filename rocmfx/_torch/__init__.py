@@ -245,6 +245,16 @@ def hint(number: Any) -> Any:
     return number.node.hint
 
 
+def is_steady(size: Any) -> bool:
+    """Whether a size stays put when the graph's sizes double, as `k // (k // 128)` does."""
+    if not is_symbolic(size):
+        return True
+    assert size.node.shape_env is not None
+    first, values = hint(size), first_values(size.node.shape_env)
+    with assuming({symbol: 2 * values[symbol] for symbol in size.node.expr.free_symbols}):
+        return hint(size) == first
+
+
 @contextlib.contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
     """Compute on fake tensors as inference does, whatever the caller has switched on."""
@@ -254,11 +264,17 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 
 def fake_on_cpu(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
     """A fake CPU tensor like this one, wherever that is."""
-    if not is_plain(tensor):
-        if not is_traceable_wrapper_subclass(tensor):
-            raise TypeError(f"a {type(tensor).__name__} has no fake")
+    if is_plain(tensor):
+        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    elif not is_traceable_wrapper_subclass(tensor):
+        raise TypeError(f"a {type(tensor).__name__} has no fake")
+    elif tensor.is_meta:
+        names, context = tensor.__tensor_flatten__()
+        parts = {name: getattr(tensor, name) for name in names}
+        parts |= {name: fake_on_cpu(mode, x) for name, x in parts.items() if isinstance(x, Tensor)}
+        fake = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+    else:
         return mode.from_tensor(tensor)
-    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     return torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
 

@@ -1,8 +1,8 @@
 """What produces a quantiser's input, as far back as one kernel can take it."""
 
-import functools
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeGuard
 
@@ -13,6 +13,7 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx.passes import nodes
 from rocmfx.passes.nodes import COPIES, RESHAPES, aten, is_call, operand, value
+from rocmfx.passes.reading import Inputs, Values, same
 from rocmfx.problems.mxfp4_quant import QUANTIZE
 from rocmfx.problems.produced import DTYPES
 
@@ -303,37 +304,51 @@ def _is_number(argument: Any) -> bool:
 
 def _spans_rows(node: Node, result: Node) -> bool:
     """Whether this operand has a number for each column, which it may share between rows."""
-    return value(node).dim() > 0 and value(node).shape[-1] == value(result).shape[-1]
+    return value(node).dim() > 0 and same(value(node).shape[-1:], value(result).shape[-1:])
 
 
 def _same_shape(a: Node, b: Node) -> bool:
-    return value(a).shape == value(b).shape
+    return same(value(a).shape, value(b).shape)
 
 
-def shape_from(source: Node, node: Node) -> Callable[[Tensor, Tensor], Sequence[int]]:
-    """The shape of `node`, from a tensor like `source` and one with as many elements as `node`.
+def shape_from(node: Node, inputs: Inputs) -> Callable[[Values, Tensor], list[int]]:
+    """The shape of `node`, from the values of `inputs` and a tensor with as many elements.
 
-    Each symbolic size must be a run of source's sizes, but for one that is then whatever is left.
+    A symbolic size is a run of the first input's sizes, or for one axis whatever is left. Others
+    are added to `inputs`, as where a batch of sequences was flattened.
     """
-    sizes = value(source).shape
-    runs = [(i, j) for i in range(len(sizes)) for j in range(i + 1, len(sizes) + 1)]
+    shape, sizes = value(node).shape, value(inputs.nodes[0]).shape
+    runs = [slice(i, j) for i in range(len(sizes)) for j in range(i + 1, len(sizes) + 1)]
 
-    def rule(size: Any) -> int | tuple[int, int] | None:
+    def from_first(size: Any) -> Callable[[Values], int] | None:
         if not _torch.is_symbolic(size):
-            return int(size)
-        return next(
-            (run for run in runs if _torch.surely(math.prod(sizes[slice(*run)]) == size)), None
-        )
+            return from_graph(int(size))
+        run = next((x for x in runs if _torch.surely(math.prod(sizes[x]) == size)), None)
+        return run and (lambda values: math.prod(values[0].shape[run]))
 
-    rules = [rule(size) for size in value(node).shape]
-    for axis in [axis for axis, each in enumerate(rules) if each is None][1:]:
-        rules[axis] = _torch.guarded(value(node).shape[axis])
-    return functools.partial(_shape_by, rules)
+    def from_graph(size: Any) -> Callable[[Values], int]:
+        if _torch.is_symbolic(size) and (holder := _holding(size, node)):
+            return inputs.read(holder)
+        number = _torch.guarded(size)
+        return lambda values: number
+
+    readers = list(map(from_first, shape))
+    unknown = [axis for axis, read in enumerate(readers) if read is None]
+    for axis in sorted(unknown, key=lambda axis: _holding(shape[axis], node) is not None)[1:]:
+        readers[axis] = from_graph(shape[axis])
+
+    def shaped(values: Values, filling: Tensor) -> list[int]:
+        known = [read(values) if read else None for read in readers]
+        product = math.prod(size for size in known if size is not None)
+        return [filling.numel() // product if size is None else size for size in known]
+
+    return shaped
 
 
-def _shape_by(rules: list[int | tuple[int, int] | None], x: Tensor, filling: Tensor) -> list[int]:
-    known = [
-        math.prod(x.shape[slice(*each)]) if isinstance(each, tuple) else each for each in rules
-    ]
-    product = math.prod(size for size in known if size is not None)
-    return [filling.numel() // product if size is None else size for size in known]
+def _holding(size: Any, before: Node) -> Node | None:
+    """The first node whose value is this symbolic size."""
+    for node in itertools.takewhile(lambda x: x is not before, before.graph.nodes):
+        number = node.meta.get("val")
+        if isinstance(number, torch.SymInt) and _torch.surely(number == size):
+            return node
+    return None

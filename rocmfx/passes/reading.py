@@ -97,6 +97,11 @@ def permutation(node: Node) -> list[int] | None:
     return order
 
 
+def varies(argument: object) -> bool:
+    """Whether this is a number that later calls may change, so that reading it costs a guard."""
+    return isinstance(argument, Node) and _torch.is_symbolic(argument.meta.get("val"))
+
+
 def number_in(argument: Any) -> float | None:
     """The value of a number, or of a tensor of no axes that the graph makes from one."""
     if not (isinstance(argument, Node) and isinstance(value(argument), Tensor)):

@@ -165,3 +165,14 @@ def test_the_manuals_way_in_for_transformers_fp8_layer(block, taken):
     truth = F.linear(x.double(), codes.dequantize(weight, torch.float64))
     assert accuracy.error(compiled(model)(x), truth) < 2**-8
     assert taken[0].weights[0].block == weight.block
+
+
+def test_explain_takes_torchao_weights_on_meta():
+    model = quantised_block("fp8_by_row").to("meta")
+
+    def with_an_empty_cache(x):
+        return model(torch.cat([torch.tensor([], dtype=x.dtype, device=x.device), x], 1))
+
+    x = normal(1, 4, 128, device="meta")
+    report = rocmfx.explain(with_an_empty_cache, x, options={"select": "force"})
+    assert len(applied("linear_8bit", report)) >= 6

@@ -8,6 +8,7 @@ runs after `experts`.
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.experts import rows
 from rocmfx.passes.nodes import aten, is_call, operand, value
-from rocmfx.passes.reading import DIVIDES, multiplier, number_in, readers, use_by
+from rocmfx.passes.reading import DIVIDES, multiplier, number_in, readers, use_by, varies
 from rocmfx.problems import HALVES
 from rocmfx.problems.router import Router, Softmax
 
@@ -31,6 +32,8 @@ class _Shares:
     """What the graph makes of the highest scores, up to `node`."""
 
     node: Node
+    may_pin: bool
+    """Whether the graph may be specialised to a number that could change between calls."""
     has_softmax: bool = False
     epsilon: float | None = None
     scale: float = 1.0
@@ -43,9 +46,13 @@ def recognise(top: Node, options: Options) -> Iterator[Match]:
         return
     softmax = _before_casts(scores)
     is_first = is_call(softmax, aten.softmax.int) and _is_last_axis(softmax)
-    shares = _read_shares(_Shares(highest), may_have_softmax=not is_first)
+    # A model fixes its router's numbers. Other code, such as a sampler, changes them freely.
+    may_pin = all(map(_operands_of_experts, _final_readers(ids)))
+    shares = _read_shares(_Shares(highest, may_pin), may_have_softmax=not is_first)
     if not (is_first or shares.has_softmax):
         return
+    if not may_pin and (varies(given["k"]) or _torch.is_symbolic(value(scores).shape[-1])):
+        raise NearMiss("its k or its number of scores may change")
     k = nodes.constant(given["k"], "k")
     if k > 1:
         _check_order_is_free(ids, shares.node, k, bool(given["sorted"]))
@@ -124,7 +131,7 @@ def _read_shares(shares: _Shares, may_have_softmax: bool) -> _Shares:
     """On through a softmax, a division by the sum and a scale, in that order, and any casts."""
     node, user = shares.node, _sole_reader(shares.node)
     is_undivided = shares.epsilon is None and shares.scale == 1
-    if is_undivided and (found := _renormalising(node)):
+    if is_undivided and (found := _renormalising(node, shares.may_pin)):
         return _read_shares(replace(shares, node=found[0], epsilon=found[1]), False)
     if user is None or not rows.is_tensor(user) or value(user).dtype not in _FLOATS:
         return shares
@@ -132,7 +139,8 @@ def _read_shares(shares: _Shares, may_have_softmax: bool) -> _Shares:
         return _read_shares(replace(shares, node=user), may_have_softmax)
     if may_have_softmax and is_call(user, aten.softmax.int) and _is_last_axis(user):
         return _read_shares(replace(shares, node=user, has_softmax=True), False)
-    if factor := multiplier(user, node):
+    is_known = shares.may_pin or not any(map(varies, user.args))
+    if is_known and (factor := multiplier(user, node)):
         return _read_shares(replace(shares, node=user, scale=shares.scale * factor), False)
     return shares
 
@@ -141,7 +149,7 @@ def _sole_reader(node: Node) -> Node | None:
     return users[0] if len(users := readers(node)) == 1 else None
 
 
-def _renormalising(node: Node) -> tuple[Node, float] | None:
+def _renormalising(node: Node, may_pin: bool) -> tuple[Node, float] | None:
     """The quotient and the number in `node / (node.sum(-1, keepdim=True) + number)`."""
     if len(users := sorted(readers(node))) != 2:
         return None
@@ -154,7 +162,8 @@ def _renormalising(node: Node) -> tuple[Node, float] | None:
     if divisor is quotient:
         epsilon, divisor = 0.0, total
     elif is_call(divisor, *rows.ADDS) and nodes.arguments(divisor)["alpha"] == 1:
-        epsilon = number_in(divisor.args[1]) if _sole_reader(divisor) is quotient else None
+        is_known = _sole_reader(divisor) is quotient and (may_pin or not varies(divisor.args[1]))
+        epsilon = number_in(divisor.args[1]) if is_known else None
     is_float = value(total).dtype in _FLOATS and quotient.args == (node, divisor)
     return (quotient, epsilon) if is_float and epsilon is not None else None
 
@@ -177,11 +186,16 @@ def _final_readers(node: Node) -> Iterator[Node]:
             yield reader
 
 
-def _sums_over_slots(node: Node, ids: Node, shares: Node, k: int) -> bool:
-    """Whether this is an op of ours for a block of experts, with just these ids and shares."""
+def _operands_of_experts(node: Node) -> dict[str, Any]:
+    """Its arguments, if it is an op of ours for a block of experts."""
     op = _torch.op_of(node)
     given = nodes.arguments(node) if op is not None and op.namespace == "rocmfx" else {}
-    if not {"x", "ids", "shares"} <= given.keys():
+    return given if {"x", "ids", "shares"} <= given.keys() else {}
+
+
+def _sums_over_slots(node: Node, ids: Node, shares: Node, k: int) -> bool:
+    """Whether this is an op of ours for a block of experts, with just these ids and shares."""
+    if not (given := _operands_of_experts(node)):
         return False
     sources = rows.integers(given["ids"]), rows.source(given["shares"], _FLOATS)
     is_ours = sources == (ids, rows.source(shares, _FLOATS))

@@ -13,6 +13,7 @@ from rocmfx.passes.base import NearMiss
 from rocmfx.passes.linear_8bit import spreading
 from rocmfx.passes.linear_8bit.spreading import Run, Spread
 from rocmfx.passes.nodes import aten, is_call, operand, value
+from rocmfx.passes.quantizing import before_views
 from rocmfx.passes.reading import Inputs, Values
 from rocmfx.problems import dtype_name
 from rocmfx.problems.linear_8bit import FORMATS, WHOLE, Weight8bit
@@ -90,18 +91,22 @@ def is_weight(node: Node) -> bool:
 
 def read(node: Node) -> Dequantised | None:
     """For a tensor of two or more axes. None if it is not made from 8-bit codes."""
-    if is_coded(node) or not _codes_behind(node, _MOST_STEPS):
+    if is_coded(node) or not (codes := _codes_behind(node, _MOST_STEPS)):
         return None
     if not value(node).numel():
         raise NearMiss("its weight is empty")
-    if any(map(_torch.is_symbolic, value(node).shape)) and not is_weight(node):
-        raise NearMiss("its 8-bit matrix may change size: make it a buffer, or use dynamic=False")
+    if _has_free_size(node) and not (is_weight(node) and _has_free_size(before_views(codes))):
+        raise NearMiss("its 8-bit matrix may change size: use a whole buffer, or dynamic=False")
     source, after = spreading.origin(node)
     if is_coded(source):
         return _unscaled(spreading.followed(Spread.of(source), after))
     if is_call(source, *reading.MULTIPLIES, *reading.DIVIDES):
         return _scaled(source, after)
     raise _too_much(source)
+
+
+def _has_free_size(node: Node) -> bool:
+    return any(map(_torch.is_symbolic, value(node).shape))
 
 
 def _scaled(product: Node, after: list[Node]) -> Dequantised:
@@ -120,6 +125,8 @@ def _scaled(product: Node, after: list[Node]) -> Dequantised:
     if value(product).dtype not in spreading.WIDE:
         raise NearMiss(f"its codes are scaled in {dtype_name(value(product).dtype)}")
     plain = _unscaled(spread_of(left))
+    if reading.varies(right):
+        raise NearMiss("its scale is a number that may change: make it a tensor")
     if not (isinstance(right, Node) and isinstance(value(right), Tensor)):
         number = reading.multiplier(product, left)
         if number is None:

@@ -94,7 +94,9 @@ def is_widening(node: Node) -> bool:
 
 
 def for_whole_matrix(factor: object) -> Scales | None:
-    """For a number, or a tensor of one float."""
+    """For a number, or a tensor of one float. None for a number that may change."""
+    if reading.varies(factor):
+        return None
     if not (isinstance(factor, Node) and isinstance(value(factor), Tensor)):
         return Scales(float(nodes.constant(factor, "a scale")))
     return held_in(factor, BY_TENSOR) if reading.is_one(value(factor).numel()) else None

@@ -12,6 +12,7 @@ from rocmfx.passes import nodes, producers
 from rocmfx.passes.base import Match, Pass
 from rocmfx.passes.mxfp4_quant import to_mx
 from rocmfx.passes.mxfp4_quant.call import Call
+from rocmfx.passes.reading import Inputs
 from rocmfx.problems.mxfp4_quant import BLOCK, QUANTIZE, Mxfp4Quant
 
 
@@ -25,32 +26,33 @@ def _read_our_op(anchor: Node) -> Call:
 
 def _match(call: Call, producer: producers.Producer) -> Match:
     operands, kept, constants = producer.operands, producer.kept, producer.constants()
-    # Sizes may be symbolic, so they are read from the operands wherever that is possible.
-    shapes = [producers.shape_from(producer.x, node) for node in (call.x, *kept)]
+    inputs = Inputs([*operands.values()])
+    shapes = [producers.shape_from(node, inputs) for node in (call.x, *kept)]
     dtypes = [nodes.value(node).dtype for node in call.results]
 
     def describe(*values: Tensor) -> Mxfp4Quant:
         fields: dict[str, Any] = constants | dict(zip(operands, values))
         return Mxfp4Quant(
-            width=shapes[0](values[0], values[0])[-1],
+            width=shapes[0](values, values[0])[-1],
             scale_mode=call.scale_mode,
             shuffle=call.shuffle,
             like_torchao=call.like_torchao,
             **fields,
         )
 
-    def finish(results: tuple[Tensor, ...], x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        (*leading, k), (codes, scales, *extras) = shapes[0](x, x), results
+    def finish(results: tuple[Tensor, ...], *values: Tensor) -> tuple[Tensor, ...]:
+        (*leading, k), *others = (shape(values, values[0]) for shape in shapes)
+        codes, scales, *extras = results
         pair = (
             codes.view(*leading, k // 2),
             scales if call.shuffle else scales.view(*leading, k // BLOCK),
         )
         picked = [pair[index] for index in call.results.values()]
         picked = [y if y.dtype == dtype else y.view(dtype) for y, dtype in zip(picked, dtypes)]
-        return *picked, *(extra.view(shape(x, x)) for extra, shape in zip(extras, shapes[1:]))
+        return *picked, *(extra.view(shape) for extra, shape in zip(extras, others))
 
     outputs, results = (*call.results, *kept), (*call.results.values(), *range(2, 2 + len(kept)))
-    return Match(tuple(operands.values()), outputs, describe, finish, results=results)
+    return Match(tuple(inputs.nodes), outputs, describe, finish, results=results)
 
 
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:

@@ -11,7 +11,7 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx.options import Options
 from rocmfx.passes import nodes, producers, reading
-from rocmfx.passes.base import Match, Pass
+from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.nodes import is_call, operand, value
 from rocmfx.passes.quant_8bit import steps, written
 from rocmfx.passes.quant_8bit.call import Call
@@ -37,7 +37,7 @@ def _block_in(x: Node, block: int) -> int | None:
     k = value(x).shape[-1]
     if reading.same([k], [block]):
         return WHOLE
-    is_usual = _torch.hint(block) in BLOCKS and k % block == 0
+    is_usual = _torch.is_steady(block) and _torch.hint(block) in BLOCKS and k % block == 0
     return _torch.guarded(block) if is_usual else None
 
 
@@ -79,28 +79,34 @@ def _match(call: Call, producer: producers.Producer, block: int | None) -> Match
         "splits_fusion": _splits_fusion(producer),
     }
     width = _torch.guarded(call.block) if block is None else None
-    # Sizes may be symbolic, so they are read from the operands wherever that is possible.
-    shapes = [producers.shape_from(producer.x, node) for node in outputs]
+    inputs = reading.Inputs([*operands.values()])
+    shapes = [producers.shape_from(node, inputs) for node in outputs]
 
     def describe(x: Tensor, *others: Tensor) -> Quant8bit:
         tensors = x.reshape(x.numel() // width, width) if width else x, *others
         fields: dict[str, Any] = constants | dict(zip(operands, tensors))
         return Quant8bit(**fields)
 
-    def finish(solved: tuple[Tensor, ...], x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    def finish(solved: tuple[Tensor, ...], *values: Tensor) -> tuple[Tensor, ...]:
         picked = (solved[index] for index in results)
-        return tuple(y.view(shape(x, y)) for y, shape in zip(picked, shapes))
+        return tuple(y.view(shape(values, y)) for y, shape in zip(picked, shapes))
 
-    return Match(tuple(operands.values()), outputs, describe, finish, results=results)
+    return Match(tuple(inputs.nodes), outputs, describe, finish, results=results)
 
 
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:
     call = _read_our_op(anchor) if anchor.target is QUANTIZE_ROWS else written.read(anchor)
-    if call and call.results and value(call.x).dim() and call.block > 0:
-        for producer in producers.read(call.x, call.nodes, call.block):
-            block = _block_in(producer.x, call.block)
-            if not producer.is_fused or (block is not None and not _follows_another(call)):
-                yield _match(call, producer, block)
+    if not (call and call.results and value(call.x).dim() and call.block > 0):
+        return
+    varies = not _torch.is_steady(call.block)
+    if varies and _block_in(call.x, call.block) is None:
+        raise NearMiss("its blocks are not whole rows, and their length may change")
+    for producer in producers.read(call.x, call.nodes, call.block):
+        block = _block_in(producer.x, call.block)
+        if block is None and (varies or producer.is_fused):
+            continue
+        if not (producer.is_fused and _follows_another(call)):
+            yield _match(call, producer, block)
 
 
 PASS = Pass("linear_8bit", (QUANTIZE_ROWS, *nodes.CASTS), recognise)
