@@ -360,3 +360,19 @@ def test_torchs_fused_encoder_layer_is_explained():
     model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, dtype=torch.bfloat16).eval()
     decisions = rocmfx.explain(model, normal(2, 5, 32), options={"select": "force"}).decisions
     assert any(d.applied or "set_fastpath_enabled(False)" in d.reason for d in decisions)
+
+
+def test_only_a_write_that_nothing_sees_is_removed(layer):
+    def program(layer, x, given):
+        unseen, viewed = x.sort()[0], x.clone()
+        view = viewed[0]
+        for each in (unseen, viewed, given.type_as(x)):
+            each.clamp_(max=0)
+        return layer(x), view
+
+    graphs, x, given = [], normal(2, 32), normal(2, 32)
+    backend = Backend(lambda graph, *unused: graphs.append(graph) or graph.forward)
+    options = {"emulate": "gfx942", "select": "force"}
+    _, view = torch.compile(Around(program, layer), backend=backend, options=options)(x, given)
+    assert applied("linear") and "sort" not in graphs[0].code
+    assert view.max() == given.max() == 0

@@ -1,5 +1,6 @@
 """Rewriting: putting chosen kernels in the graph. Nothing here can refuse."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,7 +56,9 @@ class Rewriter:
     def finish(self) -> None:
         """Remove what only the replaced nodes needed."""
         for node in reversed(self.graph.nodes):
-            if not node.users and (node in self._covered or _torch.is_pure(node)):
+            if node.users:
+                continue
+            if node in self._covered or _torch.is_pure(node) or _writes_for_nobody(node):
                 self.graph.erase_node(node)
 
     def _placeholders(self, packing: Packing) -> tuple[Node, ...]:
@@ -104,6 +107,23 @@ class Rewriter:
                 return earlier
         self._calls[key] = node
         return node
+
+
+def _writes_for_nobody(node: Node) -> bool:
+    """Whether it is an op in place, on new tensors that nothing else uses."""
+    written = _torch.operands_written(node) if _torch.is_aten(node) else []
+    if not written or _torch.is_random(node):
+        return False
+
+    def is_unseen(tensor: Node) -> bool:
+        maker = tensor.all_input_nodes[0] if tensor.target is operator.getitem else tensor
+        is_new = _torch.is_aten(maker) and _torch.is_pure(maker) and not _torch.is_view(maker)
+        sources = _torch.storages([x.meta.get("val") for x in maker.all_input_nodes])
+        return (
+            is_new and len(tensor.users) == 1 and not sources & _torch.storages(tensor.meta["val"])
+        )
+
+    return all(map(is_unseen, written))
 
 
 def _same_shape(old: Tensor, new: Tensor) -> bool:
