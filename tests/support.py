@@ -25,6 +25,15 @@ def skip_if_triton_is_too_old(reason):
 needs_gluon = pytest.mark.skipif(why_no_gluon() is not None, reason=why_no_gluon() or "")
 
 
+def skip_without_row_scales():
+    """On an older torch, a CPU's `_scaled_mm` takes only one scale for each matrix."""
+    codes, scales = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(16, 1)
+    try:
+        torch._scaled_mm(codes, codes.T, scales, scales.T, out_dtype=torch.bfloat16)
+    except RuntimeError:
+        pytest.skip("this torch has no FP8 product with row scales for a CPU")
+
+
 def gluon_or(name, otherwise):
     """The Gluon kernel that a test expects, or the one that serves where Triton is too old."""
     return otherwise if why_no_gluon() else name

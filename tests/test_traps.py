@@ -7,7 +7,7 @@ from torch import nn
 
 import rocmfx
 from rocmfx.kernels.experts.triton_kernel import why_too_old
-from tests.support import applied, normal
+from tests.support import applied, normal, skip_without_row_scales
 
 sdpa = F.scaled_dot_product_attention
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -244,6 +244,8 @@ def test_rows_of_zeros_and_values_that_saturate(run):
         (left, of_left), (right, of_right) = rounded(x), rounded(weight)
         return torch._scaled_mm(left, right.T, of_left, of_right.T, out_dtype=x.dtype)
 
+    if DEVICE == "cpu":
+        skip_without_row_scales()
     x, weight = r(16, 64), r(32, 64)
     x[0] = weight[9] = 0
     x[1, 3] = -5e4

@@ -11,7 +11,15 @@ from rocmfx import accuracy
 from rocmfx.kernels import codes
 from rocmfx.kernels.linear_8bit.examples import BLOCKS, E4M3, INT8, ROWS, TENSOR, random_codes
 from rocmfx.problems.linear_8bit import Weight8bit
-from tests.support import applied, assert_as_accurate, compiled, normal, poisoned, refused
+from tests.support import (
+    applied,
+    assert_as_accurate,
+    compiled,
+    normal,
+    poisoned,
+    refused,
+    skip_without_row_scales,
+)
 
 CPU, BF16, OURS = torch.device("cpu"), torch.bfloat16, "triton.linear_8bit"
 GROUPS = (1, 128)
@@ -169,8 +177,8 @@ def test_an_input_that_the_graph_dequantises_stays_codes_for_any_rows(input_of, 
 def test_scaled_mm(x_block, block, has_recipes):
     x, weight, bias = coded(16, 384, x_block), coded(256, 384, block), normal(256)
     scales = weight.scales.T
-    if has_recipes and not hasattr(F, "scaled_mm"):
-        pytest.skip("torch 2.10 added it")
+    if has_recipes:
+        skip_without_row_scales()
     if has_recipes and block[1]:
         scales = weight.scales if block == GROUPS else F.pad(weight.scales, (0, 1), value=9).T
 
@@ -200,6 +208,7 @@ def test_a_product_that_pytorch_lacks_is_taken_whatever_its_size(target, is_take
     def product(q, qs, w, s):
         return torch._scaled_mm(q, w.T, qs, s.T, out_dtype=BF16)
 
+    skip_without_row_scales()
     x, weight = coded(80, 32), coded(16, 32)
     got = compiled(product, emulate=target, select="heuristic")(*x.tensors(), *weight.tensors())
     assert accuracy.error(got, F.linear(exact(x), exact(weight))) < 2**-8

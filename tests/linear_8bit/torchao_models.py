@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.support import skip_without_row_scales
+
 ao = pytest.importorskip("torchao.quantization")
 
 _BLOCKS = [ao.PerBlock([1, 128]), ao.PerBlock([128, 128])]
@@ -21,6 +23,8 @@ CONFIGS = {
 
 def quantised(model, config):
     """`config` is a key of `CONFIGS`, or torchao's own object. The model is changed in place."""
+    if config == "fp8_by_row" and not any(x.is_cuda or x.is_meta for x in model.parameters()):
+        skip_without_row_scales()
     config = CONFIGS[config]() if isinstance(config, str) else config
     config.set_inductor_config = False
     anywhere = mock.patch("torchao.quantization.quant_api._check_hardware_support")

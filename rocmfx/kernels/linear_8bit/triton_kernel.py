@@ -15,7 +15,7 @@ from rocmfx.kernels.base import (
     why_not_half,
 )
 from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
-from rocmfx.kernels.linear.layout import why_too_small
+from rocmfx.kernels.linear.layout import why_large_enough, why_too_small
 from rocmfx.kernels.linear.tiles import FEW_ROWS
 from rocmfx.kernels.linear_8bit import launching, operands, vendor
 from rocmfx.kernels.linear_8bit.tiles import LEAST_DEPTH, tiles
@@ -62,6 +62,10 @@ class TritonLinear8bit(Kernel[Linear8bit]):
         if problem.rows > FEW_ROWS:
             return f"M={problem.rows} rows: above {FEW_ROWS}, only timing can tell if it is faster"
         return why_too_small(sum(problem.widths), problem.depth)
+
+    def why_by_default(self, problem: Linear8bit, target: Target) -> str:
+        rows, size = problem.rows, why_large_enough(sum(problem.widths), problem.depth)
+        return f"M={rows} is at most {FEW_ROWS} rows and {size}, so reading the weight dominates"
 
     def dynamic_sizes(self, problem: Linear8bit) -> DynamicSizes:
         return DynamicSizes.LARGE_GO_TO_VENDOR
