@@ -365,7 +365,7 @@ def test_torchs_fused_encoder_layer_is_explained():
 def test_only_a_write_that_nothing_sees_is_removed(layer):
     def program(layer, x, given):
         unseen, viewed = x.sort()[0], x.clone()
-        view = viewed[0]
+        view, _ = viewed[0], unseen.sum()
         for each in (unseen, viewed, given.type_as(x)):
             each.clamp_(max=0)
         return layer(x), view

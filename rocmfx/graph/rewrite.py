@@ -55,10 +55,12 @@ class Rewriter:
 
     def finish(self) -> None:
         """Remove what only the replaced nodes needed."""
+        self._remove_unused(lambda node: node in self._covered)
+        self._remove_unused(_writes_for_nobody)  # which needs the tensor's other readers gone
+
+    def _remove_unused(self, is_idle: Callable[[Node], bool]) -> None:
         for node in reversed(self.graph.nodes):
-            if node.users:
-                continue
-            if node in self._covered or _torch.is_pure(node) or _writes_for_nobody(node):
+            if not node.users and (_torch.is_pure(node) or is_idle(node)):
                 self.graph.erase_node(node)
 
     def _placeholders(self, packing: Packing) -> tuple[Node, ...]:
