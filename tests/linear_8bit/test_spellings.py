@@ -306,3 +306,14 @@ def test_a_write_between_the_product_and_its_scale_is_respected():
     truth = 3 * F.linear(x.double(), exact(weight))
     assert accuracy.error(compiled(program)(x, *weight.tensors()), truth) < 2**-7
     assert applied("linear_8bit") == [OURS] * 2
+
+
+def test_a_write_to_the_input_after_the_product_only_shortens_the_layer():
+    def program(x, w):
+        y = F.linear(x, w.to(BF16))
+        x.zero_()
+        return y.view(1, 3, -1)
+
+    weight, x = coded(48, 96).codes, normal(3, 96)
+    truth = F.linear(x.double(), weight.double())[None]
+    check(program, (x, weight), truth, eager=truth.to(BF16))

@@ -23,7 +23,7 @@ from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.ops import launcher
 from rocmfx.kernels.producing import LONGEST_ROW, TRITON_DTYPES, QuantTile
-from rocmfx.kernels.quant_8bit import encoding
+from rocmfx.kernels.quant_8bit import encoding, rules
 from rocmfx.problems.linear_8bit import WHOLE
 from rocmfx.problems.quant_8bit import Quant8bit, Rule, Step, Steps
 from rocmfx.targets import Target
@@ -44,59 +44,10 @@ class Specialisation(NamedTuple):
     product_dtype: tl.dtype
     dtype: tl.dtype
     to_scale: str
-    """With the next two, the rule's steps as text: Triton takes no nested tuple as a constant."""
+    """With the next two, the rule's steps as text."""
     to_divisor: str
     to_code: str
     multiplies: bool
-
-
-def _as_text(steps: Steps) -> str:
-    return " ".join(f"{name} {number!r}" for name, number in steps)
-
-
-@triton.constexpr_function
-def _count(steps: str) -> int:
-    return len(steps.split()) // 2
-
-
-@triton.constexpr_function
-def _name(steps: str, index: int) -> str:
-    return steps.split()[2 * index]
-
-
-@triton.constexpr_function
-def _number(steps: str, index: int) -> float:
-    return float(steps.split()[2 * index + 1])
-
-
-@triton.jit
-def _after(x: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
-    for index in tl.static_range(_count(STEPS)):
-        x = _after_step(x, _name(STEPS, index), _number(STEPS, index))
-    return x
-
-
-@triton.jit
-def _after_step(x: tl.tensor, NAME: tl.constexpr, NUMBER: tl.constexpr) -> tl.tensor:
-    number = tl.full(x.shape, NUMBER, tl.float32)
-    if NAME == "at_least":
-        x = tl.maximum(x, number, propagate_nan=tl.PropagateNan.ALL)
-    elif NAME == "at_most":
-        x = tl.minimum(x, number, propagate_nan=tl.PropagateNan.ALL)
-    elif NAME == "plus":
-        x = x + number
-    elif NAME == "times":
-        x = x * number
-    elif NAME == "over":
-        x = tl.div_rn(x, number)
-    elif NAME == "reciprocal":
-        x = tl.div_rn(tl.full(x.shape, 1.0, tl.float32), x)
-    elif NAME == "fp16":
-        x = producing.rounded(x, tl.float16)
-    else:
-        tl.static_assert(NAME == "bf16")
-        x = producing.rounded(x, tl.bfloat16)
-    return x
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -159,12 +110,14 @@ def quant_8bit_kernel(
     blocks = value.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
     peak = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
     block = start // BLOCK + tl.arange(0, COLUMNS // BLOCK)[None, :]
-    scales = _after(peak, S.to_scale)
+    scales = rules.after(peak, S.to_scale)
     tl.store(scales_out + rows[:, None] * SCALES + block, scales, live & (block < SCALES))
 
-    divisor = _after(peak, S.to_divisor)[:, :, None].broadcast_to(ROWS, COLUMNS // BLOCK, BLOCK)
+    divisor = rules.after(peak, S.to_divisor)[:, :, None].broadcast_to(
+        ROWS, COLUMNS // BLOCK, BLOCK
+    )
     scaled = blocks * divisor if S.multiplies else tl.div_rn(blocks, divisor)
-    codes = encoding.encoded(_after(scaled, S.to_code), E)
+    codes = encoding.encoded(rules.after(scaled, S.to_code), E)
     tl.store(codes_out + dense, codes.reshape(ROWS, COLUMNS), inside)
 
 
@@ -178,9 +131,9 @@ def _specialisation(problem: Quant8bit, to_code: Steps) -> Specialisation:
         factor_offset=problem.factor_offset,
         product_dtype=TRITON_DTYPES[problem.product_dtype],
         dtype=TRITON_DTYPES[problem.dtype],
-        to_scale=_as_text(problem.rule.to_scale),
-        to_divisor=_as_text(problem.rule.to_divisor),
-        to_code=_as_text(to_code),
+        to_scale=rules.as_text(problem.rule.to_scale),
+        to_divisor=rules.as_text(problem.rule.to_divisor),
+        to_code=rules.as_text(to_code),
         multiplies=problem.rule.multiplies,
     )
 

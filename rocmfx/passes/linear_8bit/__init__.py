@@ -85,16 +85,16 @@ def _match(
     group: Sequence[Layer], outputs: Sequence[Node], activation: str = "none", gated: bool = False
 ) -> Match:
     first, inputs = group[0], Inputs()
-    read_x = _reshaping(inputs.read(first.x.source), first.x.reshapes, inputs)
+    read_x, reshape_x = inputs.read(first.x.source), _repeating(first.x.reshapes, inputs)
     scale_x = (first.x.scales or _UNSCALED).reader(inputs) if first.x.is_coded else None
     weights = [_weight_reader(each, inputs) for each in group]
     biases = [each.bias and inputs.read(each.bias) for each in group]
-    reshapes = [[inputs.repeater(step) for step in each.reshapes] for each in group]
+    reshapes = [_repeating(each.reshapes, inputs) for each in group]
     spellings, dtype = [each.spelling for each in group], value(first.end).dtype
     quantizes_x = first.scheme == "fp8_w8a8"
 
     def describe(*values: Tensor) -> Linear8bit:
-        rows = spellings[0].rows(read_x(values))
+        rows = spellings[0].rows(reshape_x(read_x(values), values))
         return Linear8bit(
             scale_x(rows, values) if scale_x else rows,
             tuple(read(values)[0] for read in weights),  # type: ignore[arg-type]
@@ -106,13 +106,11 @@ def _match(
         )
 
     def finish(results: tuple[Tensor, ...], *values: Tensor) -> tuple[Tensor, ...]:
-        shaped = []
-        for result, spelling, read, steps in zip(results, spellings, weights, reshapes):
-            result = spelling.restore(result, read_x(values), read(values)[1])
-            for step in steps:
-                result = step(result, values)
-            shaped.append(result)
-        return tuple(shaped)
+        x = reshape_x(read_x(values), values)
+        return tuple(
+            reshape(spelling.restore(result, x, read(values)[1]), values)
+            for result, spelling, read, reshape in zip(results, spellings, weights, reshapes)
+        )
 
     return Match(
         tuple(inputs.nodes),
@@ -126,13 +124,10 @@ def _match(
     )
 
 
-def _reshaping(
-    read: Callable[[Values], Tensor], reshapes: Sequence[Node], inputs: Inputs
-) -> Callable[[Values], Tensor]:
+def _repeating(reshapes: Sequence[Node], inputs: Inputs) -> Callable[[Tensor, Values], Tensor]:
     steps = [inputs.repeater(step) for step in reshapes]
 
-    def reshaped(values: Values) -> Tensor:
-        tensor = read(values)
+    def reshaped(tensor: Tensor, values: Values) -> Tensor:
         for step in steps:
             tensor = step(tensor, values)
         return tensor

@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 from torch.fx import Node
 
+from rocmfx import _torch
 from rocmfx.passes import nodes, reading
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.linear_8bit import operands
@@ -21,6 +22,8 @@ def whole(product: Layer) -> Layer:
     is_matrix = axes == tuple(sorted(axes)) and value(product.spelling.weight).dim() == 2
     best = layer = product
     while is_matrix and (user := nodes.sole_user(layer.end)) and (longer := _step(layer, user)):
+        if _is_write_between(layer.end, user):  # it could change what the product has read
+            break
         layer, old, new = longer, value(best.end).dtype, value(user).dtype
         only_moves = nodes.is_cast(user) or is_call(user, *RESHAPES)
         if new in RESULTS and not (only_moves and old in RESULTS and new.itemsize > old.itemsize):
@@ -28,6 +31,13 @@ def whole(product: Layer) -> Layer:
     if value(best.end).dtype not in RESULTS:
         raise NearMiss("its integer sums are not scaled to bf16, fp16 or fp32 alone")
     return best
+
+
+def _is_write_between(first: Node, last: Node) -> bool:
+    while (first := first.next) is not last:
+        if _torch.operands_written(first):
+            return True
+    return False
 
 
 def _step(layer: Layer, user: Node) -> Layer | None:
