@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -49,12 +50,13 @@ class Match:
     """What a report adds to the reason if a kernel takes it, such as why no more was matched."""
     writes: tuple[Node, ...] = ()
     """In-place writes that fill a tensor of the region. They join it, with all that they read."""
-    spares_packs: bool = False
-    """It is `required`, but some kernel takes it with no pack. So packs keep to their budget."""
+    fp8_needed: tuple[torch.dtype, ...] = ()
+    """The formats that the original multiplies. On a GPU that lacks one, it becomes `required`."""
 
     @property
     def needs_packs(self) -> bool:
-        return self.required and not self.spares_packs
+        """Whether no kernel can do without them, so that their budget does not apply."""
+        return self.required and not self.fp8_needed
 
 
 def _itself(anchor: Node) -> tuple[Node]:

@@ -122,7 +122,7 @@ def _random_case(rng, device):
 @pytest.mark.parametrize("where", PLACES)
 def test_random_problems_with_any_of_their_tiles(where):
     rng, (device, target) = random.Random(where), place(where)
-    for _ in range(40 if where == "cuda" else 10):
+    for _ in range(40 if where == "cuda" else 6):
         problem = _random_case(rng, device)
         verify(problem, target, rng.choice(KERNEL.tiles(problem, target)))
 

@@ -16,6 +16,9 @@ def random_codes(
 ) -> Weight8bit:
     """Its values are about as large as normal ones, and its scales differ by up to four times."""
     counts = [1 if each == WHOLE else -(-size // each) for size, each in zip(shape, block)]
+    if device.type == "meta":  # where arithmetic is slow, and the gate wants thousands of these
+        codes = torch.empty(shape, dtype=dtype, device=device)
+        return Weight8bit(codes, torch.empty(counts, device=device), block)
     codes = (torch.randn(shape, device=device) * 32).clamp(-127, 127).to(dtype)
     return Weight8bit(codes, (torch.rand(counts, device=device) * 3 + 1) / 64, block)
 

@@ -24,7 +24,9 @@ _KINDS: list[dict[str, Any]] = [
 
 def _sweep() -> Iterator[tuple[Hashable, Linear8bit]]:
     sizes = product((1, 0), (1, 16, 32, 64, 300), (512, 3072, 12288, 32768))
-    for (gated, rows, total), depth, kind in product(sizes, (8192, 2048, 32), range(len(_KINDS))):
+    for (gated, rows, total), depth, kind in product(
+        sizes, (8192, 2048, 1024, 32), range(len(_KINDS))
+    ):
         settings = _KINDS[kind] | (_GATE if gated else {})
         widths = [total >> gated] * (1 + gated)
         variant = kind if depth > 32 else None

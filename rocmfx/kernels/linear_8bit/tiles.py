@@ -40,7 +40,7 @@ _MANY_ROWS = {
 }
 _MANY_ROWS_AMD = {
     True: [GemmTile(128, 128, 128, 1, 1, 8, 2), GemmTile(64, 64, 128, 1, 1, 4, 2)],
-    False: [GemmTile(128, 64, 64, 1, 1, 4, 2)],
+    False: [GemmTile(64, 64, 128, 1, 1, 8, 2)],
 }
 _MANY_ROWS_RDNA = [GemmTile(64, 64, 128, 1, 1, 8, 1)]
 
@@ -53,7 +53,7 @@ def tiles(problem: Linear8bit, target: Target) -> list[GemmTile]:
         table = _MANY_ROWS_AMD if is_amd else _MANY_ROWS
         found = _MANY_ROWS_RDNA if target.is_rdna else table[operands.is_native(problem, target)]
         if problem.gated:  # which keeps two sets of sums
-            found = [tile._replace(rows=max(tile.rows // 2, 32)) for tile in found]
+            found = [tile._replace(rows=32 if target.is_rdna else 64) for tile in found]
     else:
         is_cramped = target.is_rdna and problem.gated and operands.block_depths(problem)
         block = 16 if rows <= 16 else 32 if rows <= 32 or is_cramped else 64

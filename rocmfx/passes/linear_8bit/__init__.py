@@ -118,9 +118,8 @@ def _match(
         describe,
         finish,
         anchors=tuple(each.node for each in spellings),
-        required=bool(first.scheme or first.unrunnable),
-        note=first.unrunnable,
-        spares_packs=not first.scheme,
+        required=first.scheme is not None,
+        fp8_needed=first.fp8_needed,
     )
 
 

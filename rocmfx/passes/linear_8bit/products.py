@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rocmfx import _torch, targets
+from rocmfx import _torch
 from rocmfx._torch.coded import OUT_DTYPE
 from rocmfx.options import Options
 from rocmfx.passes import linear, nodes, quantizing, reading
@@ -43,8 +43,7 @@ class Layer:
     """Those between the product and `end`."""
     scheme: str | None = None
     """The value of `quantize`, if that is why the layer is in 8 bits."""
-    unrunnable: str = ""
-    """Why the graph's own product would raise on this GPU."""
+    fp8_needed: tuple[torch.dtype, ...] = ()
 
 
 def anchors() -> Collection[Any]:
@@ -66,7 +65,7 @@ def read(node: Node, options: Options) -> Layer | None:
     if is_call(node, OUT_DTYPE) and node.args[:2] == (aten.mm.default, torch.int32):
         return _integers(node, operand(node, 2), operand(node, 3))
     if is_call(node, aten._scaled_mm.default, _SCALED_MM_V2):
-        return _scaled_mm(node, options)
+        return _scaled_mm(node)
     return _by_torchao_blocks(node) if is_call(node, _torchao_blocks()) else None
 
 
@@ -140,7 +139,7 @@ def _undone_shift(node: Node) -> tuple[Node, Node] | None:
     return (operand(wide), end) if is_plain and is_undone and is_exact else None
 
 
-def _scaled_mm(node: Node, options: Options) -> Layer:
+def _scaled_mm(node: Node) -> Layer:
     given, x, weight = nodes.arguments(node), operand(node, 0), operand(node, 1)
     for codes in (x, weight):
         check_format(codes)
@@ -153,7 +152,6 @@ def _scaled_mm(node: Node, options: Options) -> Layer:
     scales = _given_scales(given, "b", width, depth)
     if of_x.block == _BY_BLOCK:
         raise NearMiss("its input's scales are for blocks of 128 rows, not for each row")
-    unrunnable = _why_unrunnable(value(x), value(weight), options=options)
     return Layer(
         _plain(node, x, weight),
         Input(x, scales=of_x),
@@ -161,7 +159,7 @@ def _scaled_mm(node: Node, options: Options) -> Layer:
         scales,
         given["bias"],
         node,
-        unrunnable=unrunnable,
+        fp8_needed=(value(x).dtype, value(weight).dtype),
     )
 
 
@@ -187,17 +185,6 @@ def _given_scales(given: dict[str, Any], side: str, count: int, depth: int) -> S
         elif reading.same(value(source).shape, shape[::-1] if is_transposed else shape):
             return Scales(source, block, is_transposed)
     raise NearMiss("its scales are not one for the tensor, each row or each block of 128")
-
-
-def _why_unrunnable(*codes: torch.Tensor, options: Options) -> str:
-    device = codes[0].device
-    target = targets.of_device(device) if device.type == "cuda" else options.emulate
-    if target is None or target.vendor == "cpu":
-        return ""
-    is_fnuz = {x.dtype == torch.float8_e4m3fnuz for x in codes}
-    if target.fp8 and is_fnuz == {target.fp8 == "e4m3fnuz"}:
-        return ""
-    return f"PyTorch has no product of {dtype_name(codes[1].dtype)} for {target.name}"
 
 
 def _by_torchao_blocks(node: Node) -> Layer:
