@@ -141,9 +141,9 @@ class Experts(Problem):
             x=cut(self.x, count, last),
             ids=ids,
             shares=cut(self.shares, count, last),
-            gate=self.gate.map(lambda x: x[used]),
-            up=self.up and self.up.map(lambda x: x[used]),
-            down=self.down.map(lambda x: x[used]),
+            gate=_only(self.gate, used),
+            up=self.up and _only(self.up, used),
+            down=_only(self.down, used),
             mask=None,
             wraps=False,
         )
@@ -199,10 +199,17 @@ class RoutedLinear(Problem):
         used, ids = _renumbered(cut(ids, count, last), experts, wraps=True)
         (width,) = kept([outputs], parts)
         bank = self.bank.outputs(*((outputs - width, outputs) if last else (0, width)))
-        return RoutedLinear(cut(self.x, count, last), bank.map(lambda x: x[used]), ids)
+        return RoutedLinear(cut(self.x, count, last), _only(bank, used), ids)
 
 
 _SKEWED = "every token on the same experts"
+
+
+def _only(bank: Bank, experts: Tensor) -> Bank:
+    def chosen(x: Tensor) -> Tensor:  # torch 2.9 cannot index FP8 on a CPU
+        return x.view(torch.uint8)[experts].view(x.dtype) if x.element_size() == 1 else x[experts]
+
+    return bank.map(chosen)
 
 
 def _routing(experts: int, k: int) -> Fill:
