@@ -6,6 +6,7 @@ This file reads nodes and tensors. Each module beside it has one other job.
 import contextlib
 import contextvars
 import hashlib
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -64,6 +65,13 @@ _LIKE_OTHER = (aten.type_as, aten.view_as, aten.expand_as, aten.reshape_as)
 
 class Uncapturable(Exception):
     """The graph goes to Inductor as Dynamo made it. The message is the reason."""
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`operator.itemgetter`, but always giving a sequence."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: [items[position] for position in positions]
 
 
 def op_of(node: Node) -> OpOverload | None:

@@ -78,6 +78,7 @@ def retrace(
     _pair_up_products(module)
     coded.raise_casts(notes.lowered)
     _drop_idle_views(module, notes.lowered)
+    _drop_unread_parts(module, boundary)
     name_literals(module)
     module.meta.update(captured.meta)
     module._param_name_to_source = captured._param_name_to_source
@@ -176,6 +177,15 @@ def _pair_up_products(module: GraphModule) -> None:
             factors = (x.meta["val"] if isinstance(x, Node) else x for x in pair.args)
             pair.meta["val"] = operator.mul(*factors)
             node.args = (pair, *node.args[2:])
+
+
+def _drop_unread_parts(module: GraphModule, boundary: shards.Boundary) -> None:
+    """Each input costs time on every call, and a symmetric weight's zero points are never read."""
+    inputs = dict(zip(module.graph.find_nodes(op="placeholder"), boundary.kept, strict=True))
+    for node in [node for node, (_, part) in inputs.items() if part and not node.users]:
+        module.graph.erase_node(node)
+        del inputs[node]
+    boundary.keep([*inputs.values()])
 
 
 def _drop_idle_views(module: GraphModule, lowered: set[Node]) -> None:

@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rocmfx._torch import is_symbolic
+from rocmfx._torch import is_symbolic, picker
 
 aten = torch.ops.aten
 
@@ -143,8 +143,7 @@ class Boundary:
         """`parts` names the attributes that take the place of the inputs at some positions."""
         # Meshes and groups are left out: the traced collectives name their groups.
         kept = [i for i, x in enumerate(inputs) if not _names_ranks(x)]
-        self.kept = [(i, name) for i in kept for name in parts.get(i, [""])]
-        """For each input of the new graph, its position in Dynamo's and its attribute, if any."""
+        self.keep([(i, name) for i in kept for name in parts.get(i, [""])])
         self._wrapped = [i for i, x in enumerate(inputs) if is_distributed(x)]
         self.is_distributed = bool(self._wrapped) or len(kept) < len(inputs)
         self.unwraps = self.is_distributed or bool(parts)
@@ -153,11 +152,20 @@ class Boundary:
         self._sizes: list[list[int | Callable[[Sequence[Any]], int]]] = []
         self._count = 0
 
-    def inputs(self, given: Sequence[Any]) -> list[Any]:
+    def keep(self, kept: list[tuple[int, str]]) -> None:
+        """Give each input of the new graph its position in Dynamo's and its attribute, if any."""
+        self.kept, parts = kept, [(i, name) for i, name in kept if name]
+        self._owners, self._names = picker([i for i, _ in parts]), [name for _, name in parts]
+        from_the_end = {part: i - len(parts) for i, part in enumerate(parts)}
+        self._in_order = picker([from_the_end.get(each, each[0]) for each in kept])
+
+    def inputs(self, given: Sequence[Any]) -> Sequence[Any]:
         values = list(given)
         for position in self._wrapped:
             values[position] = arrived(values[position])
-        return [getattr(values[i], name) if name else values[i] for i, name in self.kept]
+        # This runs for every weight on every call, so the loops stay out of Python.
+        values.extend(map(getattr, self._owners(values), self._names))
+        return self._in_order(values)
 
     def flatten(self, results: Sequence[Any]) -> Sequence[Any]:
         """What the local graph returns: shards, then any symbolic sizes of their wholes."""

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from rocmfx import _torch, messages
-from rocmfx._torch import breaks, dynamo, inductor, retrace, shards
+from rocmfx._torch import breaks, coded_guards, dynamo, inductor, retrace, shards
 from rocmfx.graph.capture import Captured, capture
 from rocmfx.options import Options, Variables, current_variables, read_options
 from rocmfx.passes import nodes
@@ -138,6 +138,7 @@ class Backend:
         captured = capture(graph, inputs)
         if captured.communicates and (reason := shards.why_ranks_must_agree(settings)):
             raise _torch.Uncapturable(reason)
+        coded_guards.cheapen(graph, inputs)
         measurer = Measurer(options, settings)
         pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
         holds_softmax = _holds(captured, options, SOFTMAXES)  # the original may yet be wanted
