@@ -18,12 +18,11 @@ from rocmfx.options import Options, covers
 from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.registry import PASSES
-from rocmfx.problems import dtype_name, summary
+from rocmfx.problems import summary
 from rocmfx.reporting.decisions import Decision, Report
 from rocmfx.reporting.dumps import Dump
 from rocmfx.selection.budget import Budget
 from rocmfx.selection.chooser import Chooser
-from rocmfx.targets import Target
 
 
 @dataclass
@@ -130,7 +129,7 @@ class Pipeline:
         site = Site(match, self.captured)
         for node in site.region.nodes:
             self._check_not_excluded(node)
-        if reason := _why_unrunnable(match, self.chooser.target_of(site)):
+        if reason := site.why_unrunnable(self.chooser.target_of(site)):
             site.match = replace(match, required=True, note=reason)
         return site
 
@@ -158,14 +157,6 @@ class Pipeline:
                 rewriter.apply(site, choice)
                 self.applied.append(choice)
             rewriter.finish()
-
-
-def _why_unrunnable(match: Match, target: Target) -> str | None:
-    """Why the original nodes would raise on this target. A CPU multiplies every format."""
-    for name in map(dtype_name, match.fp8_needed if target.vendor != "cpu" else ()):
-        if not target.fp8 or name.endswith("fnuz") != target.fp8.endswith("fnuz"):
-            return f"PyTorch has no product of {name} for {target.name}"
-    return None
 
 
 def _is_for_absent_amd(captured: Captured, options: Options, chooser: Chooser) -> bool:

@@ -27,6 +27,12 @@ _LIBRARY.impl("relayout", _copy, "CompositeExplicitAutograd")
 RELAYOUT = torch.ops.rocmfx.relayout.default
 inductor.treat_as_identity(RELAYOUT)
 
+_LIBRARY.define("stored(Tensor tensor) -> Tensor")
+_LIBRARY.impl("stored", lambda x: _copy(x, range(x.dim())), "CompositeExplicitAutograd")
+STORED = torch.ops.rocmfx.stored.default
+"""A contiguous copy, which Inductor makes only of a tensor that it has not stored."""
+inductor.treat_as_storing(STORED)
+
 
 def relayout(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """The same values, dense, with the axes in `order` from the slowest to the fastest."""

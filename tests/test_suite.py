@@ -92,7 +92,10 @@ def test_labels_are_distinct_and_targets_name_rows_that_exist():
         ("decoding, batch 01", partial(attention.decode, 1, 16)),
         ("add, RMSNorm, quantise", partial(mxfp4.add_norm_quantise, (4, 64))),
         ("W4A16 M=1 N=14336 K=4096", partial(mxfp4.w4a16, 1, 32, 64)),
-        ("3 Flux blocks, 4096 + 512 tokens", partial(linear_8bit.flux, SMALL_FLUX, 2, 3)),
+        (
+            "3 Flux blocks, 4096 + 512 tokens, default",
+            partial(linear_8bit.flux, SMALL_FLUX, 2, 3, "default"),
+        ),
     ],
 )
 def test_a_row_gives_what_its_targets_read(label, row, no_gpu_needed):
@@ -133,7 +136,7 @@ def test_block_scaled_rows_reach_the_pass_and_stand_beside_bf16(no_gpu_needed):
     found = linear_8bit.block_scaled(3, 128, 256, "")
     assert "fp32[3, 2]" in found.report.decisions[0].problem
     assert 0 < found.results["rocmfx"].error < 0.01
-    assert all(goal.figure(found) == 1 for goal in linear_8bit.GOALS if "blocks" in goal.name)
+    assert all(goal.figure(found) == 1 for goal in linear_8bit.GOALS if "FP8 blocks" in goal.name)
 
 
 def test_a_convolution_is_timed_beside_a_copy_with_autotuning_on(no_gpu_needed):

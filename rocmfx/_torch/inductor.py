@@ -71,19 +71,25 @@ def with_rocm_layouts(settings: Settings) -> Settings:
     return settings if is_chosen else {"layout_optimization": False, **settings}
 
 
-_IDENTITIES: list[Any] = []
+_LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
 def treat_as_identity(op: Any) -> None:
     """Have Inductor drop an op that changes only the strides of its first argument."""
-    _IDENTITIES.append(op)
+    _LOWERINGS[op] = lambda x, *rest: x
 
 
-def _lower_identities() -> None:
+def treat_as_storing(op: Any) -> None:
+    """Have Inductor give an op's argument contiguous memory, unless it has that already."""
+    _LOWERINGS[op] = lambda x: _inductor.ir.ExternKernel.require_contiguous(x)
+
+
+def _register_lowerings() -> None:
     from torch._inductor.lowering import register_lowering  # slow to import, so not sooner
 
-    while _IDENTITIES:
-        register_lowering(_IDENTITIES.pop(), type_promotion_kind=None)(lambda x, *rest: x)
+    while _LOWERINGS:
+        op, lowering = _LOWERINGS.popitem()
+        register_lowering(op, type_promotion_kind=None)(lowering)
 
 
 def compile_graph(
@@ -92,7 +98,7 @@ def compile_graph(
     """Compile the graph that Dynamo is waiting for. Inductor may change `module`."""
     from torch._inductor.compile_fx import compile_fx
 
-    _lower_identities()
+    _register_lowerings()
     calls_us = any(getattr(node.target, "namespace", "") == "rocmfx" for node in module.graph.nodes)
     # Cache keys hold an op's name and arguments, but not the strides that its fake returns.
     tag = torch.compiler.config.cache_key_tag + (f"rocmfx-{source_digest()}" if calls_us else "")

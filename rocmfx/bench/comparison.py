@@ -168,8 +168,13 @@ def compare(
         times = timing.time_in_turns([functools.partial(f, *args) for f in calls.values()])
     results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(calls, times)}
     queued = {x: functools.partial(f, *args) for x, f in calls.items() if gpu_time and x != "eager"}
-    beside = {f"{x}, GPU time": timing.time_calls([call]).device for x, call in queued.items()}
+    beside = {on_gpu(x): timing.time_calls([call]).device for x, call in queued.items()}
     return Comparison(label, results, report, beside, notes)
+
+
+def on_gpu(contender: str) -> str:
+    """The key in `beside_us` of what `gpu_time` measures."""
+    return f"{contender}, GPU time"
 
 
 def machine() -> str:

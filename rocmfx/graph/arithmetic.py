@@ -20,7 +20,7 @@ _UNCOUNTED = {
     *("rnn_relu_cell", "chain_matmul", "linalg_multi_dot", "matrix_power", "linalg_matrix_power"),
     *("matrix_exp", "linalg_matrix_exp", "cdist", "conv_tbc", "_trilinear", "_sparse_mm"),
     *("_flash_attention_forward", "_efficient_attention_forward", "_cslt_sparse_mm"),
-    *("_scaled_mm", "_scaled_mm_v2", "_int_mm", "_sparse_semi_structured_linear"),
+    "_sparse_semi_structured_linear",
 }
 _WITHOUT_PRODUCTS = ("rocmfx", "prims", "export", "profiler")  # namespaces
 
@@ -133,7 +133,7 @@ _OTHERS: dict[str, Callable[[Node], int]] = {
     **{f"_scaled_dot_product_{kernel}": in_attention for kernel in _SDPA_KERNELS},
     "higher_order.flex_attention": in_attention,
     "_addmm_activation": _along_last_axis(1),
-    "_weight_int8pack_mm": _along_last_axis(0),
+    **dict.fromkeys(("_weight_int8pack_mm", "ao.blockwise_fp8_gemm"), _along_last_axis(0)),
     "bilinear": _in_bilinear,
     "_native_multi_head_attention": _in_fused_layer,
     "_transformer_encoder_layer_fwd": _in_fused_layer,

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rocmfx import _torch
+from rocmfx import _torch, strided
 from rocmfx._torch import retrace
 from rocmfx.graph.capture import Captured, PackInputs, call_key
 from rocmfx.graph.choice import Choice
@@ -133,6 +133,25 @@ def _same_shape(old: Tensor, new: Tensor) -> bool:
     return old.dim() == new.dim() and not any(differ)
 
 
+def _store_shared_views(captured: Captured) -> None:
+    """Inductor would compute a view of elementwise work, such as a mask, anew for each kernel."""
+    graph = captured.module.graph
+    for view in [x for x in graph.nodes if _torch.is_view(x) and len(x.users) > 1]:
+        ours = [x for x in view.users if getattr(x.target, "namespace", "") == "rocmfx"]
+        if len(ours) < 2 or captured.writers_of(view):
+            continue
+        source, tensor = view, view.meta["val"]
+        while _torch.is_view(source):
+            source = source.all_input_nodes[0]
+        is_dense = isinstance(tensor, Tensor) and strided.is_dense(tensor, range(tensor.dim()))
+        if is_dense and source.op == "call_function" and _torch.is_aten(source):
+            with graph.inserting_before(min(ours)):
+                stored = graph.call_function(strided.STORED, (view,))
+            stored.meta = dict(view.meta)
+            for user in ours:
+                user.replace_input_with(view, stored)
+
+
 def link(
     captured: Captured,
     compile_graph: Callable[[GraphModule, list[Any]], Callable[..., Any]],
@@ -144,6 +163,7 @@ def link(
     for source in {source for pack in captured.packs for source in pack.sources}:
         if not source.users:  # Inductor would take its address, which counts as a write
             graph.erase_node(source)
+    _store_shared_views(captured)
     captured.module.recompile()
     kept = [node for node in originals if not _torch.is_erased(node)]
     examples = [captured.inputs[node] for node in kept]
@@ -153,5 +173,5 @@ def link(
         return captured.boundary.around(compiled)
     wanted = [(pack.recipe, [positions[x] for x in pack.sources]) for pack in captured.packs]
     look_up = packs.Lookup(wanted, list(captured.inputs.values()), pack_limit)
-    pick = packs.picker([positions[node] for node in kept])
+    pick = _torch.picker([positions[node] for node in kept])
     return captured.boundary.around(lambda *args: compiled(*pick(args), *look_up(args)))

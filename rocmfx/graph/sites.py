@@ -16,12 +16,13 @@ from rocmfx.graph import regions
 from rocmfx.graph.capture import Captured
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.passes.base import Match, NearMiss
-from rocmfx.problems import Problem
+from rocmfx.problems import Problem, dtype_name
 from rocmfx.runtime.packs import Recipe
 from rocmfx.strided import on_meta
 from rocmfx.targets import Target
 
 _LONGEST_RECIPE = 64  # nodes from the weights to their packs
+_FEWEST_INT8_ROWS = 17
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,19 @@ class Site:
     def sized(self) -> Problem:
         """The problem on meta tensors, with the sizes of the call being compiled."""
         return self.problem.map(on_meta)
+
+    def why_unrunnable(self, target: Target) -> str | None:
+        """Why the original nodes would raise on this target, at the sizes now assumed."""
+        if target.vendor == "cpu":  # which multiplies every format
+            return None
+        for name in map(dtype_name, self.match.fp8_needed):
+            if not target.fp8 or name.endswith("fnuz") != target.fp8.endswith("fnuz"):
+                return f"PyTorch has no product of {name} for {target.name}"
+        if (rows := self.match.int8_rows) is not None and _torch.hint(rows) < _FEWEST_INT8_ROWS:
+            return (
+                f"PyTorch has no INT8 product of under {_FEWEST_INT8_ROWS} rows for {target.name}"
+            )
+        return None
 
     def _spread(self, values: Sequence[Any]) -> list[Any]:
         return [values[self.inputs.index(node)] for node in self.match.inputs]

@@ -19,6 +19,15 @@ REFERENCES: dict[str, Callable[[Tensor], Tensor]] = {
     "hardswish": F.hardswish,
 }
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def times_sigmoid(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    """`x * sigmoid(slope * x)`. The square of a root takes fewer instructions than a division."""
+    root = tl.rsqrt(1 + tl.exp2(x * (slope * -_LOG2_E)))
+    return x * root * root
+
 
 @triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
@@ -29,11 +38,11 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "relu_squared":
         x = tl.where(x < 0, 0.0, x * x)
     elif NAME == "silu":
-        x = x / (1 + tl.exp(-x))
+        x = times_sigmoid(x, 1.0)
     elif NAME == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
+        x = times_sigmoid(x, 1.5957691216057308 + 1.5957691216057308 * 0.044715 * x * x)
     elif NAME == "hardswish":
         x = x * tl.minimum(tl.maximum(x + 3, 0.0), 6.0) * (1 / 6)
     else:

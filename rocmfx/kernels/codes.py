@@ -1,7 +1,7 @@
 """FP8 and INT8 codes: what they stand for, in plain PyTorch and in a kernel's registers.
 
-Kernels get codes as bytes, since Triton refuses pointers to a format that the GPU lacks. Its own
-conversions are used only where they are one instruction: the others lose NaN.
+Kernels may get codes as bytes, since Triton refuses pointers to a format that the GPU lacks. Its
+own conversions are used only where they are one instruction: the others lose NaN.
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rocmfx._triton.interpreter import ASSEMBLY
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.ops import LIBRARY
@@ -18,6 +19,14 @@ from rocmfx.problems.quant_8bit import LEAST_PEAK
 from rocmfx.targets import Target
 
 LIMIT = torch.finfo(torch.float8_e4m3fn).max
+
+# A byte u in the low bits of a bf16 is u * 2**-133. Times 2**127 less 2, that is (u - 128) / 64.
+_INT8_OVER_64 = tl.constexpr(
+    """{ .reg .b32 u, a, b, f, c; mov.b32 f, 0x7F007F00; mov.b32 c, 0xC000C000;
+    xor.b32 u, $2, 0x80808080; prmt.b32 a, u, 0, 0x4140; prmt.b32 b, u, 0, 0x4342;
+    fma.rn.bf16x2 $0, a, f, c; fma.rn.bf16x2 $1, b, f, c; }"""
+)
+ASSEMBLY[_INT8_OVER_64.value] = lambda raw: raw.view("int8") / 64
 
 
 def dequantize(weight: Weight8bit, dtype: torch.dtype) -> Tensor:
@@ -74,13 +83,23 @@ class Decoding(NamedTuple):
     """What a byte stands for, over what those instructions make of it."""
     truncates: bool
     """It has no instruction that rounds to bf16, which holds every code exactly anyway."""
+    as_subnormals: bool = False
 
 
-def decoding(dtype: torch.dtype, target: Target) -> Decoding:
+def decoding(dtype: torch.dtype, target: Target, to: torch.dtype | None = None) -> Decoding:
+    """With `to`, it serves only for decoding to that dtype, and may be quicker at it."""
     name = format_name(dtype)
+    if (dtype, to, target.vendor) == (torch.int8, torch.bfloat16, "nvidia"):
+        return Decoding(name, "none", 64.0, False, as_subnormals=True)
     is_halved = (name, target.fp8) == ("e4m3fn", "e4m3fnuz")
     unit = target.fp8 if target.fp8 and (is_halved or name == target.fp8) else "none"
     return Decoding(name, unit, 2.0 if is_halved else 1.0, not target.native_bf16)
+
+
+def for_kernel(codes: Tensor, target: Target) -> Tensor:
+    """As bytes, unless the target has their format: a cast in a kernel goes through registers."""
+    is_known = codes.dtype == torch.int8 or format_name(codes.dtype) == target.fp8
+    return codes if is_known else codes.view(torch.uint8)
 
 
 @functools.cache
@@ -105,7 +124,9 @@ def as_operand(raw: tl.tensor, D: tl.constexpr) -> tl.tensor:
 @triton.jit
 def decoded(raw: tl.tensor, D: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Bytes in fp16, bf16 or fp32, exactly and with NaN kept. They lack the factor `D.worth`."""
-    if D.format == "int8" or D.unit != "none":
+    if D.as_subnormals:
+        values = tl.inline_asm_elementwise(_INT8_OVER_64, "=r,=r,r", [raw], tl.bfloat16, True, 4)
+    elif D.format == "int8" or D.unit != "none":
         values = as_operand(raw, D)
     elif D.format == "e5m2":  # the high half of an fp16
         values = (raw.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
@@ -118,6 +139,8 @@ def decoded(raw: tl.tensor, D: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == DTYPE and D.truncates:
         high = values.to(tl.float32).to(tl.uint32, bitcast=True) >> 16
         return high.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif tl.bfloat16 == DTYPE and D.format != "int8":  # straight from fp16, NVIDIA's is slow
+        return values.to(tl.float16).to(tl.float32).to(DTYPE)
     else:
         return values.to(DTYPE)
 

@@ -5,8 +5,14 @@ That hides a microsecond or two of launch latency, which is much of a short kern
 
 from typing import Any
 
+import numpy as np
+
+from rocmfx._triton.interpreter import ASSEMBLY
 from rocmfx._triton.triton_language import cuda, tl, triton
 from rocmfx.targets import Target
+
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
+ASSEMBLY[_PREFETCH.value] = np.zeros_like
 
 
 def options(target: Target) -> dict[str, Any]:
@@ -22,6 +28,16 @@ def begin(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Bring the lines at `pointers` to the L2 cache while the kernel before still runs.
+
+    Unlike a load, this is safe before the wait: that cache sees whatever is written meanwhile.
+    """
+    if OVERLAP:
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit

@@ -52,11 +52,13 @@ class Match:
     """In-place writes that fill a tensor of the region. They join it, with all that they read."""
     fp8_needed: tuple[torch.dtype, ...] = ()
     """The formats that the original multiplies. On a GPU that lacks one, it becomes `required`."""
+    int8_rows: int | None = None
+    """Those of the original's INT8 product. With too few for PyTorch, it becomes `required` too."""
 
     @property
     def needs_packs(self) -> bool:
         """Whether no kernel can do without them, so that their budget does not apply."""
-        return self.required and not self.fp8_needed
+        return self.required and not self.fp8_needed and self.int8_rows is None
 
 
 def _itself(anchor: Node) -> tuple[Node]:

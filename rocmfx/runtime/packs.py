@@ -6,7 +6,6 @@ been written to. `watching.py` sees the writes.
 
 import functools
 import math
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -181,7 +180,7 @@ class Lookup:
         """`wanted` gives each recipe its weights' positions. All packs must fit in `limit`."""
         self._wanted, self._limit = wanted, limit
         positions = sorted({position for _, sources in wanted for position in sources})
-        self._weights = picker(positions)
+        self._weights = _torch.picker(positions)
         self._has_wrappers = not all(map(_torch.is_plain, self._weights(example)))
         self._known: dict[tuple[object, ...], _Found] = {}
         self._misses = 0
@@ -219,13 +218,6 @@ class Lookup:
                 "takes the address of them. Results are right but slow: set max_packed_bytes=0.",
             )
         return tensors
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """`operator.itemgetter`, but always giving a sequence."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda items: [items[position] for position in positions]
 
 
 def _parts(weights: Sequence[Tensor]) -> list[Tensor]:

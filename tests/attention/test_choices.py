@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 import rocmfx
 from rocmfx import accuracy
 from rocmfx.kernels.attention.examples import visible
 from rocmfx.kernels.base import why_no_gluon
-from tests.support import applied, normal, refused, skip_if_triton_is_too_old
+from tests.support import applied, compiled, normal, refused, skip_if_triton_is_too_old
 
 sdpa = F.scaled_dot_product_attention
 
@@ -69,3 +70,19 @@ def test_a_compiled_graph_follows_new_masks_and_lengths(mode):
         truth = masked(q.float(), k.float(), v.float(), mask)
         assert accuracy.error(run(q, k, v, mask), truth) < 0.004
     assert len(applied("attention")) == 2  # static, then symbolic
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_layers_share_one_copy_of_their_mask_unless_it_changes(is_written):
+    def layers(q, k, length):
+        mask = (torch.arange(64) < length)[None, None, None]
+        for _ in range(2):
+            q = F.scaled_dot_product_attention(q, k, k, mask)
+            if is_written:
+                mask[..., :8] = False
+        return q
+
+    args = normal(1, 2, 1, 32), normal(1, 2, 64, 32), torch.tensor(20)
+    got, (code,) = run_and_get_code(compiled(layers, with_inductor=True), *args)
+    assert accuracy.error(got, layers(*args)) < 0.02 and len(applied("attention")) == 2
+    assert is_written or code.count("torch.bool)") == 1

@@ -1,5 +1,7 @@
 """Measured choice, as users get it on a GPU, with numbers of rows that change."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -37,15 +39,34 @@ def test_its_samples_are_valid_and_our_kernel_passes_the_check(config, stopwatch
     assert applied("linear_8bit").count("triton.linear_8bit") == 3, refused("linear_8bit")
 
 
+@pytest.mark.parametrize("rows", [(3,), (40, 3)])
+def test_int8_rows_too_few_for_pytorch_go_to_our_kernel(rows, stopwatch):
+    """Whether they come first, or later in a graph that was measured on more."""
+    stopwatch.times = lambda: 1e6 / 2**stopwatch.count + 2
+    weight = nn.Parameter(torch.randint(-128, 128, (32, 64), dtype=torch.int8), requires_grad=False)
+
+    def product(x):
+        return torch._int_mm(x, weight.T).bfloat16()
+
+    run = compiled(product, select="measure", dynamic=len(rows) > 1)
+    for x in (torch.randint(-128, 128, (n, 64), dtype=torch.int8) for n in rows):
+        torch.testing.assert_close(run(x), product(x))
+    (decision,) = rocmfx.report().decisions
+    assert decision.kernel == "triton.linear_8bit"
+    assert ("no INT8 product of under 17 rows" in decision.reason) == (len(rows) == 1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [*CONFIGS, "fp8_by_block", "fp8_w8a8", "fp8_w8a16"])
 def test_default_options_on_a_gpu(config):
-    model, is_ours = Gated(2048).cuda(), "w8a" in config
-    model = model if is_ours else quantised(model, config)
+    """One last bit can change an input's code, so both are compared with the unquantised model."""
+    plain, is_ours = Gated(2048).cuda(), "w8a" in config
+    model = plain if is_ours else quantised(copy.deepcopy(plain), config)
     options = {"strict": True, "mode": "reduce-overhead", "quantize": config if is_ours else None}
     run = torch.compile(model, backend="rocmfx", options=options)
-    for rows in (1, 32, 48, 320, 1):
-        x = normal(rows, 2048, device="cuda")
-        assert accuracy.error(run(x), model(x)) < (0.1 if is_ours else 0.03)
+    for rows in (1, 32, 4, 320, 1):
+        x = normal(320, 2048, device="cuda")  # eager has no INT8 product of few rows
+        allowed = 0.1 if is_ours else 1.2 * accuracy.error(model(x), plain(x))
+        assert accuracy.error(run(x[:rows].clone()), plain(x[:rows])) < allowed
     ours = [x for x in rocmfx.report().decisions if x.kernel and x.kernel.endswith("linear_8bit")]
     assert ours, refused("linear_8bit")

@@ -77,6 +77,15 @@ def test_torchao_beside_a_bf16_layer_and_attention(config, torchao_as_on_a_gpu, 
     assert all(isinstance(x.x, Weight8bit) == ("weights" not in config) for x in taken)
     assert len(applied("attention")) == len(applied("linear")) == 1
     assert not any(x.packed_bytes for x in rocmfx.report().decisions if "body" in x.module)
+    assert all(x.is_counted for x in rocmfx.report().decisions)
+
+
+def test_torchaos_blocks_take_any_rows_in_one_graph(torchao_as_on_a_gpu, taken):
+    layer = quantised_block("fp8_by_block", 256).body.down
+    run = compiled(lambda x: layer(x), dynamic=True)
+    for x in (normal(3, 256), normal(5, 256)):
+        assert accuracy.error(run(x), layer(x)) < 0.02
+    assert len(taken) == 1
 
 
 @pytest.mark.parametrize(

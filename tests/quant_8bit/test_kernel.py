@@ -51,6 +51,22 @@ def test_zeros_infinity_and_nan_give_the_references_bits(dtype, block):
     assert_same_bits(solve(KERNEL, problem, "gfx1100"), OPERATION.reference(problem))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [FN, torch.int8], ids=str)
+def test_quotients_beside_ties_are_rounded_as_a_division_rounds_them(dtype, device):
+    """At every size of divisor, for some of which the quick way would overflow or underflow."""
+    points = around_every_code(dtype)
+    points = points[points.abs() <= 64].to(device)
+    divisors = (torch.rand(96, 1, device=device) + 1) * torch.logspace(-36, 36, 96)[:, None].to(
+        device
+    )
+    scale = (Step("times", 1 / 64),)
+    problem = Quant8bit(points * divisors, torch.float32, dtype, Rule(scale, scale, ()))
+    target = targets.of_device(problem.x.device) if device == "cuda" else "sm_90"
+    tile = 1, 1 << len(points).bit_length(), 4
+    assert_same_bits(solve(KERNEL, problem, target, tile), OPERATION.reference(problem))
+
+
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])
 def test_each_example_is_right_with_each_tile(target):
     for problem in OPERATION.examples(CPU):

@@ -112,7 +112,7 @@ def _wait(program: Program, word: Shared, phase: Any) -> None:
 def _copy(
     program: Program, source: Descriptor, offsets: Sequence[Any], word: Shared, dest: Shared
 ) -> None:
-    dest.store(program.call(tl.load, *source.block(program, offsets), 0))
+    dest.store(program.call(tl.load, *source.block(program, offsets), 0.0))
     barrier = _barrier(program, word)
     barrier.copies.start(dest)
     barrier.note(0, -dest.data.nbytes)

@@ -1,7 +1,6 @@
 """Mixtures of experts from transformers: decoding steps beside the memory's limit, and prompts."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,10 @@ from torch import Tensor, nn
 from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import Goal, gain_over, peak_memory
-from rocmfx.bench.suite.steps import RepeatedStep
+from rocmfx.bench.suite.record import Goal, gain_on_gpu, peak_memory
+from rocmfx.bench.suite.steps import LIMIT, TUNED, RepeatedStep, share_of_limit
 
-LIMIT = "reading the bytes"
 _VOCABULARY = 4096
-_TUNED: dict[str, Any] = {"coordinate_descent_tuning": True, "triton.cudagraphs": True}
 
 QWEN3_30B = {
     **{"model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 2048, "head_dim": 128},
@@ -67,15 +64,18 @@ def step(
         text = torch.randint(_VOCABULARY, (1 if is_skewed else batch, held + 1)).expand(batch, -1)
         model = Step(_model(shape, spelling), text[:, :-1], capacity=2 * held)
         token = text[:, -1:].contiguous()
-    peers = {"inductor, tuned": torch.compile(model, options=_TUNED)}
-    found = bench.compare(label, model, (token,), mode="reduce-overhead", peers=peers)
-    return replace(found, beside_us={LIMIT: gpu.moving_us(model.bytes_read(token))})
+    peers = {"inductor, tuned": torch.compile(model, options=TUNED)}
+    found = bench.compare(
+        label, model, (token,), mode="reduce-overhead", peers=peers, gpu_time=True
+    )
+    found.beside_us[LIMIT] = gpu.moving_us(model.bytes_read(token))
+    return found
 
 
 def prompt(shape: dict[str, Any], length: int, label: str) -> Comparison:
     with gpu.DEVICE:
         model, tokens = _model(shape, "grouped_mm"), torch.randint(_VOCABULARY, (1, length))
-    return bench.compare(label, model, (tokens,), kwargs={"use_cache": False})
+    return bench.compare(label, model, (tokens,), kwargs={"use_cache": False}, gpu_time=True)
 
 
 def _costly(row: Callable[..., Comparison], *args: Any) -> runner.Costly:
@@ -101,13 +101,11 @@ GROUPS: runner.Groups = {
     "Prompts": _QWEN_PROMPT | _OSS_PROMPT,
 }
 GOALS = [
-    Goal("Qwen3-MoE step, batch 1: share of the limit", 0.4, [*_QWEN_STEPS[1]], gain_over(LIMIT)),
-    Goal(
-        "Qwen3-MoE step, batch 32: share of the limit", 0.75, [*_QWEN_STEPS[32]], gain_over(LIMIT)
-    ),
-    Goal("Qwen3-MoE prompt: gain", 1.6, [*_QWEN_PROMPT]),
-    Goal("gpt-oss step: share of the limit", 0.45, [*_OSS_STEP], gain_over(LIMIT)),
-    Goal("gpt-oss prompt: gain", 4, [*_OSS_PROMPT]),
+    Goal("Qwen3-MoE step, batch 1: share of the limit", 0.4, [*_QWEN_STEPS[1]], share_of_limit),
+    Goal("Qwen3-MoE step, batch 32: share of the limit", 0.75, [*_QWEN_STEPS[32]], share_of_limit),
+    Goal("Qwen3-MoE prompt: gain", 1.6, [*_QWEN_PROMPT], gain_on_gpu()),
+    Goal("gpt-oss step: share of the limit", 0.45, [*_OSS_STEP], share_of_limit),
+    Goal("gpt-oss prompt: gain", 4, [*_OSS_PROMPT], gain_on_gpu()),
     Goal("gpt-oss prompt: peak memory over Inductor's", 0.25, [*_OSS_PROMPT], peak_memory, True),
 ]
 

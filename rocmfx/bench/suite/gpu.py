@@ -1,6 +1,7 @@
 """What rows of every kind need: inputs, the time of a copy, and the library's autotuning."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,9 +23,12 @@ def least_us(calls: list[Callable[[], Any]]) -> float:
 
 
 def moving_us(nbytes: int) -> float:
-    """The time of a copy that reads and writes this many bytes in all."""
-    count = timing.cold_copies(nbytes // 2, DEVICE)
-    return least_us([normal(nbytes // 4).clone for _ in range(count)])
+    """The time of a copy that reads and writes this many bytes in all.
+
+    A CUDA graph may give a large one to the copy engine, which is slower than a kernel.
+    """
+    sources = [normal(nbytes // 4) for _ in range(timing.cold_copies(nbytes // 2, DEVICE))]
+    return min(least_us([partial(op, x) for x in sources]) for op in (torch.clone, torch.neg))
 
 
 def autotune(model: Callable[..., Any], images: Tensor, *rest: Tensor) -> None:

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from rocmfx import _torch, bench, targets
 from rocmfx.bench import Comparison
+from rocmfx.bench.comparison import on_gpu
 from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import Goal, gain_over, time_over
-from rocmfx.bench.suite.steps import RepeatedStep
+from rocmfx.bench.suite.record import Goal, gain_on_gpu, gain_over, time_over
+from rocmfx.bench.suite.steps import LIMIT, TUNED, RepeatedStep, share_of_limit
 from rocmfx.checks import timing
 from rocmfx.kernels import codes
 from rocmfx.kernels.linear_8bit.examples import BLOCKS, random_codes
 from rocmfx.problems.linear_8bit import Weight8bit
 
 BF16 = torch.bfloat16
-LIMIT, GPU_TIME, QUANTISED = "reading the bytes", "rocmfx, GPU time", "rocmfx, fp8_w8a8"
+QUANTISED = "rocmfx, fp8_w8a8"
 _UNQUANTISED = "eager in bf16", "Inductor in bf16"
-_TUNED: dict[str, Any] = {"coordinate_descent_tuning": True, "triton.cudagraphs": True}
 
 LLAMA_8B = {
     **{"num_hidden_layers": 8, "hidden_size": 4096, "intermediate_size": 14336},
@@ -70,7 +70,7 @@ def step(shape: dict[str, int], format: str, batch: int, label: str, held: int =
         model,
         (token,),
         mode="reduce-overhead",
-        peers={"inductor, tuned": torch.compile(model, options=_TUNED)},
+        peers={"inductor, tuned": torch.compile(model, options=TUNED)},
         truth=_in_fp32(model)(token),
         gpu_time=True,
     )
@@ -114,7 +114,7 @@ def block_scaled(m: int, n: int, k: int, label: str) -> Comparison:
     return found
 
 
-def flux(settings: dict[str, Any], side: int, words: int, label: str) -> Comparison:
+def flux(settings: dict[str, Any], side: int, words: int, mode: str, label: str) -> Comparison:
     """On `side` x `side` patches. The quantised run is a further one, as its error is by design."""
     from diffusers import FluxTransformer2DModel
 
@@ -131,7 +131,15 @@ def flux(settings: dict[str, Any], side: int, words: int, label: str) -> Compari
         }
     patches, variants = gpu.normal(1, side**2, model.config.in_channels), {"quantize": "fp8_w8a8"}
     model = model.bfloat16().eval()
-    return bench.compare(label, model, (patches,), kwargs=kwargs, variants={QUANTISED: variants})
+    return bench.compare(
+        label,
+        model,
+        (patches,),
+        kwargs=kwargs,
+        mode=mode,
+        variants={QUANTISED: variants},
+        gpu_time=True,
+    )
 
 
 def _step(format: str, batch: int) -> runner.Costly:
@@ -144,22 +152,33 @@ def _layers(m: int) -> dict[str, runner.Row]:
 
 _FP8_STEP = "8 Llama-8B layers, dynamic FP8 by row, batch 1"
 _INT8_STEP = "8 Llama-8B layers, INT8 weights, batch 8"
-_FLUX = "3 Flux blocks, 4096 + 512 tokens"
+_FLUX = {
+    f"3 Flux blocks, 4096 + 512 tokens, {mode}": runner.Costly(
+        partial(flux, FLUX, 64, 512, mode), gib=14, seconds=180
+    )
+    for mode in ("default", "reduce-overhead")
+}
 
 GROUPS: runner.Groups = {
     "Steps": {_FP8_STEP: _step("FP8", 1), _INT8_STEP: _step("INT8", 8)},
     "Block scales": _layers(16) | _layers(4096),
-    "Quantising": {_FLUX: runner.Costly(partial(flux, FLUX, 64, 512), gib=14, seconds=180)},
+    "Quantising": _FLUX,
 }
 GOALS = [
-    Goal("FP8 step: share of the limit", 0.65, [_FP8_STEP], gain_over(LIMIT, of=GPU_TIME)),
-    Goal("FP8 step: wall time over GPU time", 1.2, [_FP8_STEP], time_over(GPU_TIME), at_most=True),
-    Goal("INT8 step: share of the limit", 0.6, [_INT8_STEP], gain_over(LIMIT, of=GPU_TIME)),
+    Goal("FP8 step: share of the limit", 0.65, [_FP8_STEP], share_of_limit),
+    Goal(
+        "FP8 step: wall time over GPU time",
+        1.2,
+        [_FP8_STEP],
+        time_over(on_gpu("rocmfx")),
+        at_most=True,
+    ),
+    Goal("INT8 step: share of the limit", 0.6, [_INT8_STEP], share_of_limit),
     *(
         Goal(f"FP8 blocks M={m}: least gain over bf16", x, [*_layers(m)], gain_over(*_UNQUANTISED))
         for m, x in ((16, 1.6), (4096, 1.25))
     ),
-    Goal("Flux in fp8_w8a8: gain over bf16", 1.25, [_FLUX], gain_over("inductor", of=QUANTISED)),
+    *(Goal(f"{x}: fp8_w8a8's gain over bf16", 1.25, [x], gain_on_gpu(QUANTISED)) for x in _FLUX),
 ]
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Any
 
 from rocmfx import bench, messages
 from rocmfx.bench import Comparison
+from rocmfx.bench.comparison import on_gpu
 
 LEAST_GAIN, MOST_ERROR = 0.98, 2
 """What every row is held to, as multiples of Inductor's speed and error."""
@@ -46,6 +47,11 @@ def gain_over(*names: str, of: str = "rocmfx") -> Figure:
         return min(times[name] for name in names) / times[of]
 
     return figure
+
+
+def gain_on_gpu(of: str = "rocmfx") -> Figure:
+    """Over Inductor, when neither waits for the host."""
+    return gain_over(on_gpu("inductor"), of=on_gpu(of))
 
 
 def time_over(name: str) -> Figure:

@@ -6,6 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rocmfx.bench.comparison import on_gpu
+from rocmfx.bench.suite.record import gain_over
+
+LIMIT = "reading the bytes"
+TUNED: dict[str, Any] = {"coordinate_descent_tuning": True, "triton.cudagraphs": True}
+"""Inductor's options for its best at a step."""
+
+share_of_limit = gain_over(LIMIT, of=on_gpu("rocmfx"))
+
 
 class RepeatedStep(nn.Module):
     """One token, always after the same prompt in a static cache. No layer's cache slides."""

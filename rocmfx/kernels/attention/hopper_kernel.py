@@ -13,7 +13,8 @@ import torch
 
 from rocmfx import _triton
 from rocmfx._triton.gluon_language import TensorDescriptor, gl, gluon, hopper, mbarrier
-from rocmfx.kernels.attention import ring, rules, steps, tiles
+from rocmfx.kernels import ring
+from rocmfx.kernels.attention import rules, steps, tiles
 from rocmfx.kernels.attention.flash import Arguments, Flash, flash_op
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.attention.views import View, on_boundary
@@ -266,21 +267,11 @@ def _attention(
     )
 
 
-_LAYOUTS = {
-    width: gl.NVMMASharedLayout(min(128, 2 * width), 16, rank=4) for width in (16, 32, 64, 128, 256)
-}
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """`refusal` has made these checks once, and they take as long as a launch."""
-
-
 def _described(given: View, rows: int, width: int) -> TensorDescriptor:
     tensor, *strides = on_boundary(given)
     # Only an axis of size 1 can have a stride that is out of line, and there it is never used.
     strides = [step & -8 for step in strides[:3]] + [1]
-    return _Descriptor(tensor, tensor.shape, strides, [1, 1, rows, width], _LAYOUTS[width])
+    return ring.described(tensor, tensor.shape, strides, rows, width)
 
 
 def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> None:

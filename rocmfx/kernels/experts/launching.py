@@ -180,6 +180,7 @@ def _product(
         scatters=scatters,
         zero_fills=zero_fills,
         native_fp4=target.fp4_conversion,
+        ptx=target.vendor == "nvidia",
         block_height=height,
         block_depth=block_depth,
         run=run,

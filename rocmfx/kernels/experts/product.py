@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import codes, overlap
-from rocmfx.kernels.activations import activate
+from rocmfx.kernels.activations import activate, times_sigmoid
 from rocmfx.kernels.experts.slots import expert_of
 from rocmfx.kernels.linear_4bit import decode
 
@@ -40,6 +40,7 @@ class Specialisation(NamedTuple):
     scatters: bool  # and so is the result
     zero_fills: bool  # slots with no expert get zeros, and are not just skipped
     native_fp4: bool
+    ptx: bool
     block_height: int  # with the next, `Bank.block`
     block_depth: int
     run: int  # a stretch of a step with one scale. All of the step, unless a tile has one row
@@ -119,7 +120,11 @@ def _weights(
         packed = _load(_offsets(words, place, start // 8, word, S), n, start + word // 4 * 32, S)
         exponents = _load(_offsets(scales, place, start // 32, block, S), n, start + block * 32, S)
         spread = tl.broadcast_to(exponents.to(tl.int32)[:, :, None], (S.outputs, S.step // 32, 4))
-        tile = decode.mxfp4(packed, tl.reshape(spread, packed.shape), DTYPE, S.native_fp4)
+        spread = tl.reshape(spread, packed.shape)
+        if S.ptx:
+            tile = decode.uncrossed(decode.mxfp4_crossed(packed, spread, DTYPE, False))
+        else:
+            tile = decode.mxfp4(packed, spread, DTYPE, S.native_fp4)
     return tile
 
 
@@ -222,7 +227,7 @@ def _clamp(x: tl.tensor, BOUNDS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _activated(gate: tl.tensor, S: tl.constexpr) -> tl.tensor:
     gate = _clamp(gate, S.before)
-    gate = activate(gate, S.activation) if S.slope == 1 else gate / (1 + tl.exp(gate * -S.slope))
+    gate = activate(gate, S.activation) if S.slope == 1 else times_sigmoid(gate, S.slope)
     return _clamp(gate, S.after)
 
 

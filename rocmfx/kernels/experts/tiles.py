@@ -1,7 +1,7 @@
 """Tile sizes for the routed product, by how many rows an expert gets and how its weight lies.
 
 Those for AMD were chosen by their machine code: 128-bit loads, no spills, and room for two waves
-a SIMD. Those for NVIDIA follow the dense GEMM's, and have not been tuned. None was timed.
+a SIMD. Those for NVIDIA were timed on an H200.
 """
 
 from collections.abc import Sequence
@@ -36,9 +36,9 @@ class Tile(NamedTuple):
 Table = dict[int, list[tuple[int, int, int, int]]]
 
 _HOPPER: Table = {
-    16: [(128, 128, 4, 4), (128, 64, 4, 5)],
-    64: [(128, 64, 4, 4), (256, 64, 8, 4)],
-    128: [(256, 64, 8, 4), (128, 64, 8, 4)],
+    16: [(128, 128, 4, 3), (128, 64, 4, 5)],
+    64: [(128, 64, 4, 3), (256, 64, 8, 4)],
+    128: [(256, 64, 8, 4), (128, 64, 8, 3)],
 }
 _PORTABLE: Table = {16: [(64, 64, 4, 3)], 64: [(128, 64, 4, 2)], 128: [(128, 32, 8, 3)]}
 _CDNA: Table = {16: [(64, 128, 4, 2)], 64: [(128, 64, 4, 2)], 128: [(128, 64, _TALL_WARPS, 2)]}
@@ -49,13 +49,22 @@ _EIGHT_BITS: dict[str, Table] = {  # scales along K take a second set of sums
     "mfma": {16: [(128, 128, 4, 1)], 64: [(128, 128, 4, 1)], 128: [(128, 64, 8, 2)]},
     "wmma": {16: [(128, 64, 4, 1)], 64: [(64, 64, 4, 1)], 128: [(64, 64, 8, 1)]},
 }
-_EIGHT_BITS_NVIDIA: Table = {16: [(128, 128, 4, 3)], 64: [(128, 64, 4, 3)], 128: [(128, 64, 8, 3)]}
+_CODES_NVIDIA: Table = {
+    16: [(64, 128, 2, 3), (128, 128, 4, 3)],
+    64: [(128, 64, 4, 3)],
+    128: [(128, 64, 8, 3), (128, 128, 8, 3)],
+}
 _ONE_ROW: dict[Layout, list[tuple[int, int, int, int]]] = {
     "nk": [(8, 512, 4, 1), (4, 1024, 4, 1)],
     "kn": [(64, 128, 4, 1), (32, 256, 4, 1)],
     "nk_8bit": [(16, 512, 4, 1)],
     "kn_8bit": [(128, 64, 4, 1)],
     "mxfp4": [(8, 512, 1, 1)],
+}
+_ONE_ROW_NVIDIA = _ONE_ROW | {
+    "nk": [(4, 1024, 4, 1), (16, 256, 4, 1)],
+    "nk_8bit": [(16, 256, 2, 3), (8, 512, 2, 3)],
+    "mxfp4": [(8, 512, 2, 3), (16, 256, 2, 3)],
 }
 
 
@@ -76,16 +85,19 @@ def tiles(slots: int, experts: int, layout: Layout, target: Target, has_ids: boo
     found = [Tile(rows, *sizes) for sizes in _table(layout, target)[rows]]
     if not has_ids or slots > _MOST_UNSORTED:
         return found
-    unsorted = [Tile(1, *sizes) for sizes in _ONE_ROW[layout]]
+    table = _ONE_ROW_NVIDIA if target.vendor == "nvidia" else _ONE_ROW
+    unsorted = [Tile(1, *sizes) for sizes in table[layout]]
     # Unsorted, an expert is read once for each of its slots.
     return unsorted + found if each <= 0.5 else found + unsorted[:1]
 
 
 def _table(layout: Layout, target: Target) -> Table:
+    if layout not in ("nk", "kn") and target.vendor == "nvidia":
+        return _CODES_NVIDIA
     if layout == "mxfp4":
         return _FOUR_BITS_WMMA if target.matrix_unit == "wmma" else _FOUR_BITS
     if layout in ("nk_8bit", "kn_8bit"):
-        return _EIGHT_BITS.get(str(target.matrix_unit), _EIGHT_BITS_NVIDIA)
+        return _EIGHT_BITS.get(str(target.matrix_unit), _CODES_NVIDIA)
     if target.matrix_unit in ("wmma", "mfma"):
         return _RDNA if target.matrix_unit == "wmma" else _CDNA
     return _HOPPER if target.warpgroups else _PORTABLE

@@ -74,6 +74,11 @@ def crossed(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def uncrossed(x: tl.tensor) -> tl.tensor:
+    return x.reshape(x.shape[0], x.shape[1] // 8, 4, 2).permute(0, 1, 3, 2).reshape(x.shape)
+
+
+@triton.jit
 def mxfp4_crossed(
     words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, QUICK: tl.constexpr
 ) -> tl.tensor:

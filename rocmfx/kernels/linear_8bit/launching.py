@@ -13,9 +13,9 @@ from rocmfx.kernels import codes, overlap
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
 from rocmfx.kernels.linear.launching import finish
-from rocmfx.kernels.linear.tiles import GemmTile
-from rocmfx.kernels.linear_8bit import operands, product, vendor
-from rocmfx.kernels.linear_8bit.tiles import tiles
+from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile
+from rocmfx.kernels.linear_8bit import hopper, operands, product, vendor
+from rocmfx.kernels.linear_8bit.tiles import prefetched, tiles
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
 from rocmfx.targets import Target
@@ -31,13 +31,20 @@ class _Specialisation(NamedTuple):
     sums_integers: bool
     decoded_dtype: "tl.dtype"
     worth: float
+    is_tall: bool
+    """The sums are `[rows, outputs]`, and not the reverse."""
+    prefetched: int
+    admits_early: bool
+    """The next kernel may start at once, and not only after the loop."""
 
 
 _constants = functools.cache(Constants)
 
 
-def solve(problem: Linear8bit, target: Target, tile: Sequence[int]) -> list[Tensor]:
-    """For a problem whose weights are codes."""
+def solve(
+    problem: Linear8bit, target: Target, tile: Sequence[int], on_hopper: bool = False
+) -> list[Tensor]:
+    """For a problem whose weights are codes. `on_hopper` gives many rows to that kernel."""
     x, weights = problem.x, [x for x in problem.weights if isinstance(x, Weight8bit)]
     return _linear_8bit(
         stored(x),
@@ -51,6 +58,7 @@ def solve(problem: Linear8bit, target: Target, tile: Sequence[int]) -> list[Tens
         activation=problem.activation,
         target=target.key,
         tile=tile,
+        on_hopper=on_hopper,
     )
 
 
@@ -81,6 +89,7 @@ def _linear_8bit(
     activation: str,
     target: str,
     tile: Sequence[int],
+    on_hopper: bool,
 ) -> list[Tensor]:
     """Without a `tile`, one is picked for this call, or many rows go to the vendor's GEMM."""
     gpu = targets.of_key(target)
@@ -95,10 +104,12 @@ def _linear_8bit(
         activation,
         gated,
     )
-    if not tile and vendor.is_faster(problem, gpu):
+    if not (tile or on_hopper) and vendor.is_faster(problem, gpu):
         return vendor.solve(problem, gpu)
     outs = _empty_results(x, x_scales, weights, scales, biases, gated, dtype)
-    if len(x):
+    if on_hopper and (tile or len(x) > FEW_ROWS):
+        hopper.launch(problem, outs, gpu, hopper.Tile(*tile) if tile else hopper.TILE)
+    elif len(x):
         _launch(problem, outs, gpu, GemmTile(*tile) if tile else tiles(problem, gpu)[0])
     return outs
 
@@ -110,12 +121,14 @@ def _launch(problem: Linear8bit, outs: list[Tensor], target: Target, tile: GemmT
     sums = [outs[0].new_empty(*parts, n, dtype=torch.float32) for n in widths if is_split]
     blocks = sum(-(-out.shape[-1] // tile.outputs) for out in sums or outs)
     of_x, of_weight = operands.formats(problem, target)
+    decoding = codes.decoding(of_weight, target, stored(x).dtype if tile.rows > 1 else None)
+    step = min(tile.depth, operands.longest_run(problem) * tile.slices)
     _triton.launch(
         product.rocmfx_linear_8bit,
         (blocks * -(-rows // tile.rows), tile.splits),
-        x.codes.view(torch.uint8) if isinstance(x, Weight8bit) else x,
+        codes.for_kernel(x.codes, target) if isinstance(x, Weight8bit) else x,
         XScales=x.scales if isinstance(x, Weight8bit) else None,
-        Weights=tuple(weight.codes.view(torch.uint8) for weight in weights),
+        Weights=tuple(codes.for_kernel(weight.codes, target) for weight in weights),
         Scales=tuple(weight.scales for weight in weights),
         Biases=(None,) * len(widths) if is_split else problem.biases,
         Outs=tuple(sums or outs),
@@ -126,15 +139,16 @@ def _launch(problem: Linear8bit, outs: list[Tensor], target: Target, tile: GemmT
         n_stride=weights[0].codes.stride(0),
         k_stride=weights[0].codes.stride(1),
         XD=None if of_x is None else codes.constants(of_x, target),
-        WD=codes.constants(of_weight, target),
-        S=_constants(_specialisation(problem, weights[0], target)),
+        WD=_constants(decoding),
+        S=_constants(_specialisation(problem, weights[0], decoding, target, tile)),
         BM=tile.rows,
         BN=tile.outputs,
-        BK=tile.depth,
+        BK=step,
+        UNROLL=tile.depth // step,
         SLICES=tile.slices,
         SPLITS=tile.splits,
         STAGES=tile.stages,
-        EVEN=problem.depth % tile.depth == 0,
+        EVEN=problem.depth % step == 0,
         ACTIVATION="none" if is_split else problem.activation,
         GATED=problem.gated and not is_split,
         num_warps=tile.warps,
@@ -145,9 +159,15 @@ def _launch(problem: Linear8bit, outs: list[Tensor], target: Target, tile: GemmT
         finish(sums, problem.biases, outs, problem.activation, 1.0, target)
 
 
-def _specialisation(problem: Linear8bit, weight: Weight8bit, target: Target) -> _Specialisation:
+def _specialisation(
+    problem: Linear8bit,
+    weight: Weight8bit,
+    decoding: codes.Decoding,
+    target: Target,
+    tile: GemmTile,
+) -> _Specialisation:
     x, is_native = problem.x, operands.is_native(problem, target)
-    worth = codes.decoding(weight.codes.dtype, target).worth
+    worth, ahead = decoding.worth, prefetched(problem, tile, target)
     if isinstance(x, Weight8bit):
         worth *= codes.decoding(x.codes.dtype, target).worth
     return _Specialisation(
@@ -157,4 +177,7 @@ def _specialisation(problem: Linear8bit, weight: Weight8bit, target: Target) -> 
         sums_integers=is_native and weight.codes.dtype == torch.int8,
         decoded_dtype=tl.bfloat16 if stored(x).dtype == torch.bfloat16 else tl.float16,
         worth=worth,
+        is_tall=is_native and tile.rows >= 64 and tile.slices == 1,
+        prefetched=ahead,
+        admits_early=tile.rows > 1 and ahead > 0,
     )

@@ -58,6 +58,11 @@ def block_depths(problem: Linear8bit) -> list[int]:
     return [each.block[1] for each in operands if each.block[1] != WHOLE]
 
 
+def longest_run(problem: Linear8bit) -> int:
+    """The longest power of two along K that lies within one block of every scale."""
+    return min((size & -size for size in block_depths(problem)), default=2**30)
+
+
 def by_row(matrix: Weight8bit) -> Tensor:
     """Its scales as fp32 `[rows, 1]`, for a matrix whose scales do not change along K."""
     scales, count = matrix.scales.float(), matrix.codes.shape[0]

@@ -12,12 +12,23 @@ from rocmfx.kernels.constants import smaller
 from rocmfx.kernels.linear.few_rows import biased, depths, load_once
 
 _BAND = tl.constexpr(8)  # tiles of rows that take their turns together, and so share the L2 cache
-_PRECISE_DEPTH = tl.constexpr(128)  # Hopper sums FP8 in about 14 bits, so only this many at a time
+_LINE = tl.constexpr(128)  # bytes of the L2 cache
+PRECISE_DEPTH = tl.constexpr(128)  # Hopper sums FP8 in about 14 bits, so only this many at a time
 
 
 @triton.jit
-def _factors(
-    Scales: tl.tensor, first: int, along: tl.tensor, count: int, k: tl.tensor, depth: int,
+def locate(job: tl.tensor, jobs: int, rows: int, BM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row, and its block of outputs."""
+    row_blocks = (rows + BM - 1) // BM
+    in_band = _BAND * (jobs // row_blocks)
+    top, turn = job // in_band * _BAND, job % in_band
+    height = tl.minimum(row_blocks - top, _BAND)
+    return (top + turn % height) * BM, turn // height
+
+
+@triton.jit
+def scales_at(
+    Scales: tl.tensor, first: tl.tensor, along: tl.tensor, count: int, k: tl.tensor, depth: int,
     BLOCK: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The scales at depths `k` of the rows `first + along`, of which there are `TILE`."""
@@ -28,7 +39,8 @@ def _factors(
     else:
         at = tl.minimum(first + along, count - 1) // BLOCK[0]
     if BLOCK[1] != 0:
-        at = tl.cast(at, tl.int64) * tl.cdiv(depth, BLOCK[1]) + tl.minimum(k, depth - 1) // BLOCK[1]
+        at = at.to(tl.int64) * ((depth + BLOCK[1] - 1) // BLOCK[1])
+        at += tl.minimum(k, depth - 1) // BLOCK[1]
     return tl.load(Scales + at).to(tl.float32)
 
 
@@ -45,32 +57,34 @@ def _operand(raw: tl.tensor, D: tl.constexpr, S: tl.constexpr, BM: tl.constexpr)
 
 
 @triton.jit
-def _dot(w: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
-    x = tl.trans(x) if len(w.shape) == 2 else tl.permute(x, (0, 2, 1))
+def _dot(w: tl.tensor, x: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    left, right = (x, w) if S.is_tall else (w, x)
+    right = tl.trans(right) if len(w.shape) == 2 else tl.permute(right, (0, 2, 1))
     if w.dtype.is_fp8():
-        RUN: tl.constexpr = smaller(_PRECISE_DEPTH, w.shape[len(w.shape) - 1])
-        return tl.dot(w, x, total, max_num_imprecise_acc=RUN)
+        RUN: tl.constexpr = smaller(PRECISE_DEPTH, w.shape[len(w.shape) - 1])
+        return tl.dot(left, right, total, max_num_imprecise_acc=RUN)
     else:
-        return tl.dot(w, x, total, out_dtype=total.dtype)
+        return tl.dot(left, right, total, out_dtype=total.dtype)
 
 
 @triton.jit
 def _accumulate(
-    total: tl.tensor, w: tl.tensor, x: tl.tensor, factors: tl.tensor, BM: tl.constexpr
-) -> tl.tensor:
+    total: tl.tensor, w: tl.tensor, x: tl.tensor, factors: tl.tensor, S: tl.constexpr,
+    BM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`factors` is None unless a scale changes along K."""
     if BM == 1:
         return total + w * (x if factors is None else x * factors)
     elif factors is None:
-        return _dot(w, x, total)
+        return _dot(w, x, total, S)
     else:
         SUMS: tl.constexpr = tl.int32 if w.dtype == tl.int8 else tl.float32
-        return total + _dot(w, x, tl.zeros(total.shape, SUMS)).to(tl.float32) * factors
+        return total + _dot(w, x, tl.zeros(total.shape, SUMS), S).to(tl.float32) * factors
 
 
 @triton.jit
 def _collect(total: tl.tensor, BM: tl.constexpr) -> tl.tensor:
-    """The sums as `[outputs, rows]`, with the parts that lanes or waves kept added up."""
+    """The sums with the parts that lanes or waves kept added up."""
     if len(total.shape) == 3:
         total = tl.sum(total, 0)
     if BM == 1:
@@ -83,22 +97,19 @@ def rocmfx_linear_8bit(
     X: tl.tensor, XScales: tl.tensor, Weights: tl.tuple, Scales: tl.tuple, Biases: tl.tuple,
     Outs: tl.tuple, widths: tl.tuple, rows: int, depth: int, x_stride: int, n_stride: int,
     k_stride: int, XD: tl.constexpr, WD: tl.constexpr, S: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, SPLITS: tl.constexpr,
-    STAGES: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr, SLICES: tl.constexpr,
+    SPLITS: tl.constexpr, STAGES: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue.
 
-    Each of the SLICES of BK lies within one block of scales. `XD` is None for a 16-bit `X`.
+    Each of the SLICES of BK lies within one block of scales, and a stage of the loop's pipeline
+    is UNROLL such steps. `XD` is None for a 16-bit `X`.
     """
     X_BLOCK: tl.constexpr = (S.x_rows, S.x_depth)
     W_BLOCK: tl.constexpr = (S.weight_rows, S.weight_depth)
     IN_LOOP: tl.constexpr = S.x_depth != 0 or S.weight_depth != 0
-    row_blocks = tl.cdiv(rows, BM)
-    in_band = _BAND * (tl.num_programs(0) // row_blocks)
-    top, turn = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
-    height = tl.minimum(row_blocks - top, _BAND)
-    block, first_row = turn // height, (top + turn % height) * BM
+    first_row, block = locate(tl.program_id(0), tl.num_programs(0), rows, BM)
     W, WScales, width, which = Weights[0], Scales[0], widths[0], 0
     for index in tl.static_range(1, 1 if GATED else len(Weights)):
         is_later = block >= tl.cdiv(width, BN)
@@ -114,53 +125,72 @@ def rocmfx_linear_8bit(
     down, across, k = tl.arange(0, BN)[:, None], tl.arange(0, BM)[None, :], depths(BK, SLICES)
     in_tile = tl.minimum(down, width - first_n - 1) * n_stride + k * k_stride
     m = tl.arange(0, BM)[:, None]
+    if S.prefetched:
+        lines = first + tl.arange(0, S.prefetched // _LINE)[None, :] * _LINE
+        ahead = tl.minimum(first_n + down, width - 1).to(tl.int64) * n_stride
+        ahead += tl.minimum(lines, depth - 1)
+        overlap.prefetch(W + ahead, OVERLAP)
+        if GATED:
+            overlap.prefetch(Weights[1] + ahead, OVERLAP)
+    if S.is_tall:  # a lane then has few rows, and so few of their scales
+        down, across = tl.arange(0, BN)[None, :], m
     X += first_row.to(tl.int64) * x_stride + first
 
     SUMS: tl.constexpr = tl.int32 if S.sums_integers and BM > 1 and not IN_LOOP else tl.float32
-    if SLICES == 1:
+    if S.is_tall:
+        total, slice_starts = tl.zeros((BM, BN), SUMS), 0
+    elif SLICES == 1:
         total, slice_starts = tl.zeros((BN, BK if BM == 1 else BM), SUMS), 0
     else:
         total = tl.zeros((SLICES, BN, BK // SLICES if BM == 1 else BM), SUMS)
         slice_starts = tl.arange(0, SLICES)[:, None, None] * (BK // SLICES)
     up = total
-    overlap.begin(OVERLAP)
-    for start in tl.range(first, last, BK, num_stages=STAGES):
+    if S.admits_early:
+        overlap.begin(OVERLAP)
+    else:
+        overlap.wait(OVERLAP)
+    factor, up_factor = 1.0, 1.0
+    if not IN_LOOP:  # loaded first, so that nothing waits for them at the end
+        factor = scales_at(WScales, first_n, down, width, 0, depth, W_BLOCK, BN)
+        if GATED:
+            up_factor = scales_at(Scales[1], first_n, down, width, 0, depth, W_BLOCK, BN)
+    of_rows = 1.0
+    if not IN_LOOP and XD is not None:
+        of_rows = scales_at(XScales, first_row, across, rows, 0, depth, X_BLOCK, BM)
+    for start in tl.range(first, last, BK, num_stages=STAGES, loop_unroll_factor=UNROLL):
         left, at = last - start, start + slice_starts
         inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
-        x = _operand(tl.load(X + m * x_stride + k, inside, 0), XD, S, BM)
+        x = _operand(tl.load(X + m * x_stride + k, inside, 0.0), XD, S, BM)
         of_x = 1.0
         if IN_LOOP and XD is not None:
-            of_x = _factors(XScales, first_row, across, rows, at, depth, X_BLOCK, BM)
+            of_x = scales_at(XScales, first_row, across, rows, at, depth, X_BLOCK, BM)
         w = _operand(load_once(W + corner + in_tile, k < left, EVEN), WD, S, BM)
         if IN_LOOP:
-            of_w = _factors(WScales, first_n, down, width, at, depth, W_BLOCK, BN)
-            total = _accumulate(total, w, x, of_w * of_x, BM)
+            of_w = scales_at(WScales, first_n, down, width, at, depth, W_BLOCK, BN)
+            total = _accumulate(total, w, x, of_w * of_x, S, BM)
         else:
-            total = _accumulate(total, w, x, None, BM)
+            total = _accumulate(total, w, x, None, S, BM)
         if GATED:
             w = _operand(load_once(Weights[1] + corner + in_tile, k < left, EVEN), WD, S, BM)
             if IN_LOOP:
-                of_w = _factors(Scales[1], first_n, down, width, at, depth, W_BLOCK, BN)
-                up = _accumulate(up, w, x, of_w * of_x, BM)
+                of_w = scales_at(Scales[1], first_n, down, width, at, depth, W_BLOCK, BN)
+                up = _accumulate(up, w, x, of_w * of_x, S, BM)
             else:
-                up = _accumulate(up, w, x, None, BM)
+                up = _accumulate(up, w, x, None, S, BM)
         X += BK
         corner += BK * k_stride
 
-    total, up, factor = _collect(total, BM), _collect(up, BM), S.worth
-    if not IN_LOOP:
-        if XD is not None:
-            factor *= _factors(XScales, first_row, across, rows, 0, depth, X_BLOCK, BM)
-        total *= _factors(WScales, first_n, down, width, 0, depth, W_BLOCK, BN)
-        if GATED:
-            up *= _factors(Scales[1], first_n, down, width, 0, depth, W_BLOCK, BN)
+    if not S.admits_early:
+        overlap.admit_next(OVERLAP)
+    total, up = _collect(total, BM) * factor, _collect(up, BM) * up_factor
+    of_rows *= S.worth
     n, row = first_n + down, first_row + across
     places = (tl.program_id(1) * rows + row).to(tl.int64) * width + n
     for index in tl.static_range(len(Outs)):
         if which == index:
-            y = activate(biased(total, Biases[index], n, n < width, factor), ACTIVATION)
+            y = activate(biased(total, Biases[index], n, n < width, of_rows), ACTIVATION)
             if GATED:
-                y *= biased(up, Biases[1], n, n < width, factor)
+                y *= biased(up, Biases[1], n, n < width, of_rows)
             tl.store(Outs[index] + places, y, (n < width) & (row < rows))
 
 
@@ -178,5 +208,5 @@ def rocmfx_expand_8bit(
     inside = (n < width) & (k < depth)
     raw = tl.load(W + n * n_stride + k.to(tl.int64) * k_stride, inside, 0)
     BLOCK: tl.constexpr = (BLOCK_ROWS, BLOCK_DEPTH)
-    scales = _factors(Scales, first_n, down, width, first, depth, BLOCK, BN)
+    scales = scales_at(Scales, first_n, down, width, first, depth, BLOCK, BN)
     tl.store(Out + n * depth + k, codes.decoded(raw, D, tl.float32) * (scales * D.worth), inside)

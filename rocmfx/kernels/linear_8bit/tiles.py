@@ -1,12 +1,14 @@
-"""Tile sizes for the 8-bit GEMM. None has been timed.
+"""Tile sizes for the 8-bit GEMM.
 
-For few rows they are the 16-bit GEMM's, twice as deep, and so with as many bytes in flight. AMD's
-were then fitted to their machine code: 128-bit loads, no spills, and room for two waves a SIMD.
+NVIDIA's were timed on an H200. AMD's were chosen by their machine code: 128-bit loads, no spills,
+and room for two waves a SIMD.
 """
+
+import torch
 
 from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile
 from rocmfx.kernels.linear_8bit import operands
-from rocmfx.problems.linear_8bit import Linear8bit
+from rocmfx.problems.linear_8bit import Linear8bit, stored
 from rocmfx.targets import Target
 
 LEAST_DEPTH = 32
@@ -14,19 +16,25 @@ LEAST_DEPTH = 32
 
 # Columns as in GemmTile, after `rows`. The keys go by the outputs for each compute unit.
 _ONE_ROW = {
-    "narrow": [(4, 4096, 1, 1, 8, 1), (4, 2048, 1, 1, 4, 1)],
-    "middling": [(4, 2048, 1, 1, 4, 1), (8, 1024, 1, 1, 4, 3)],
-    "wide": [(4, 2048, 1, 1, 4, 3), (8, 512, 1, 1, 4, 1)],
+    "narrow": [(4, 2048, 1, 1, 4, 1), (4, 1024, 1, 1, 2, 3)],
+    "middling": [(8, 512, 1, 1, 2, 4), (8, 1024, 1, 1, 4, 3)],
+    "wide": [(8, 256, 1, 1, 1, 4), (16, 256, 1, 1, 2, 4), (8, 512, 1, 1, 2, 4)],
 }
 _ONE_ROW_AMD = {
     "narrow": [(2, 4096, 1, 1, 4, 1), (4, 2048, 1, 1, 2, 1)],
     "middling": [(4, 2048, 1, 1, 2, 1), (4, 1024, 1, 1, 1, 1)],
     "wide": [(4, 1024, 1, 1, 1, 1)],
 }
+# Decoding takes many warps, each with its slice of K. Once x is as large as that, it is shared.
+_FEW_ROWS_SLICED = {
+    "narrow": [(16, 512, 4, 1, 4, 6), (16, 512, 4, 2, 4, 6)],
+    "middling": [(16, 512, 4, 1, 4, 5), (16, 512, 4, 1, 4, 6), (32, 512, 4, 1, 4, 7)],
+    "wide": [(16, 512, 4, 1, 4, 3), (16, 128, 1, 1, 1, 4), (32, 128, 1, 1, 1, 4)],
+}
 _FEW_ROWS = {
-    "narrow": [(64, 256, 1, 4, 4, 4), (16, 1024, 4, 1, 4, 5)],
-    "middling": [(64, 256, 1, 1, 4, 5), (32, 512, 4, 1, 4, 5), (64, 256, 1, 2, 4, 4)],
-    "wide": [(64, 256, 1, 1, 4, 4), (128, 128, 1, 1, 4, 5), (32, 512, 4, 1, 4, 3)],
+    "narrow": [(64, 256, 1, 4, 4, 4), (16, 512, 4, 1, 4, 5)],
+    "middling": [(64, 128, 1, 2, 4, 8), (64, 256, 1, 1, 4, 8), (64, 256, 1, 4, 4, 4)],
+    "wide": [(128, 128, 1, 1, 8, 4), (128, 128, 1, 1, 4, 4), (64, 256, 1, 1, 4, 4)],
 }
 _FEW_ROWS_AMD = {
     "narrow": [(16, 512, 4, 4, 4, 2), (16, 512, 4, 1, 4, 2)],
@@ -35,8 +43,8 @@ _FEW_ROWS_AMD = {
 }
 # By whether the codes go to the matrix unit as they are. Decoding is shared by a tile's rows.
 _MANY_ROWS = {
-    True: [GemmTile(128, 128, 128, 1, 1, 8, 4), GemmTile(128, 64, 128, 1, 1, 4, 4)],
-    False: [GemmTile(128, 128, 64, 1, 1, 8, 4), GemmTile(128, 64, 64, 1, 1, 4, 4)],
+    True: [GemmTile(128, 128, 64, 1, 1, 8, 4), GemmTile(64, 128, 128, 1, 1, 4, 4)],
+    False: [GemmTile(128, 64, 128, 1, 1, 4, 4), GemmTile(128, 128, 64, 1, 1, 8, 4)],
 }
 _MANY_ROWS_AMD = {
     True: [GemmTile(128, 128, 128, 1, 1, 8, 2), GemmTile(64, 64, 128, 1, 1, 4, 2)],
@@ -54,15 +62,42 @@ def tiles(problem: Linear8bit, target: Target) -> list[GemmTile]:
         found = _MANY_ROWS_RDNA if target.is_rdna else table[operands.is_native(problem, target)]
         if problem.gated:  # which keeps two sets of sums
             found = [tile._replace(rows=32 if target.is_rdna else 64) for tile in found]
-    else:
+    elif is_amd:
         is_cramped = target.is_rdna and problem.gated and operands.block_depths(problem)
         block = 16 if rows <= 16 else 32 if rows <= 32 or is_cramped else 64
-        found = [GemmTile(block, *x) for x in (_FEW_ROWS_AMD if is_amd else _FEW_ROWS)[kind]]
+        found = [GemmTile(block, *x) for x in _FEW_ROWS_AMD[kind]]
         if rows == 1:  # the matrix unit comes second, and wins if converting to fp32 is the limit
-            found[:0] = [GemmTile(1, *x) for x in (_ONE_ROW_AMD if is_amd else _ONE_ROW)[kind]]
+            found[:0] = [GemmTile(1, *x) for x in _ONE_ROW_AMD[kind]]
+    else:
+        found = _for_few_rows_on_nvidia(problem, target, kind)
     if len(problem.widths) > 1:  # each result of a split needs a launch of its own to finish it
         found = [tile for tile in found if tile.splits == 1]
     return list(dict.fromkeys(_fitted(tile, problem, target) for tile in found))
+
+
+def _for_few_rows_on_nvidia(problem: Linear8bit, target: Target, kind: str) -> list[GemmTile]:
+    block = max(1 << (problem.rows - 1).bit_length(), 8)
+    sliced = [GemmTile(block, *x) for x in _FEW_ROWS_SLICED[kind]]
+    whole = [GemmTile(block, *x) for x in _FEW_ROWS[kind]]
+    if problem.rows == 1:
+        vector, matrix = [GemmTile(1, *x) for x in _ONE_ROW[kind]], sliced[0]._replace(rows=2)
+        is_slow_in_fp32 = operands.formats(problem, target)[1] == torch.int8
+        return [matrix, vector[0]] if is_slow_in_fp32 else [*vector, matrix]
+    if operands.is_native(problem, target) or block > 16:
+        return whole
+    return sliced if block == 8 else [sliced[0]._replace(outputs=32, stages=3), *whole[:2]]
+
+
+def prefetched(problem: Linear8bit, tile: GemmTile, target: Target) -> int:
+    """The bytes of each of a tile's weights to ask for while the kernel before still runs.
+
+    It pays where all workgroups start at once, and for about as much as they then have in flight.
+    """
+    per_unit = sum(problem.widths) * tile.splits / target.compute_units
+    is_along_k = stored(problem.weights[0]).stride(1) == 1
+    if not (target.overlaps_launches and is_along_k and problem.rows <= FEW_ROWS):
+        return 0
+    return 1024 if per_unit <= 32 else 512 if per_unit <= 64 else 0
 
 
 def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
@@ -87,12 +122,10 @@ def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
         stages = 1
     while step > LEAST_DEPTH * slices and (step >= 2 * problem.depth or not fits(step)):
         step //= 2
-    if blocks := operands.block_depths(problem):
-        longest = min(size & -size for size in blocks)  # the power of two that divides them
-        if tile.rows == 1:
-            slices = max(step // longest, 1)
-        else:
-            step = min(step, longest * slices)
+    if tile.rows == 1:
+        slices = max(step // operands.longest_run(problem), 1)
+    else:  # on NVIDIA a step may take two blocks, one after the other
+        step = min(step, operands.longest_run(problem) * slices * (1 if is_amd else 2))
     if tile.rows == 1 and is_amd:
         warps = min(tile.warps * 64 // target.lanes, max(step // (16 * target.lanes), 1))
         tile = tile._replace(outputs=tile.outputs // (1 + problem.gated), warps=warps)

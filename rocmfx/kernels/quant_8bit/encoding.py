@@ -34,7 +34,8 @@ def plan(dtype: torch.dtype, to_code: Steps, target: Target) -> tuple[Steps, Enc
     # Beyond the format's range, instructions differ from casts, and casts between torch's versions.
     is_clamped = to_code[-2:] == (Step("at_least", -limits.max), Step("at_most", limits.max))
     if is_clamped and name == target.fp8 and _converts(target):
-        return to_code, Encoding(name, native=True)
+        # NVIDIA's instruction clamps by itself.
+        return to_code[:-2] if target.vendor == "nvidia" else to_code, Encoding(name, native=True)
     with _torch.unset_fake_temporarily():
         too_large = torch.tensor(limits.max if is_clamped else 1e9, device="cpu")
         overflow = int(too_large.to(dtype).view(torch.uint8))

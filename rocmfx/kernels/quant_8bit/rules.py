@@ -4,6 +4,8 @@ from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import producing
 from rocmfx.problems.quant_8bit import Steps
 
+_TAME, _LEAST_NORMAL = tl.constexpr(2.0**40), tl.constexpr(2.0**-126)
+
 
 def as_text(steps: Steps) -> str:
     """As the argument `STEPS` below: Triton takes no nested tuple as a constant."""
@@ -30,6 +32,26 @@ def after(x: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
     for index in tl.static_range(_count(STEPS)):
         x = _after_step(x, _name(STEPS, index), _number(STEPS, index))
     return x
+
+
+@triton.jit
+def quotients(blocks: tl.tensor, divisors: tl.tensor, peaks: tl.tensor) -> tl.tensor:
+    """Each block over its divisor, correctly rounded wherever that is near any code but zero.
+
+    With a correctly rounded reciprocal, one step of correction gives the rounded quotient, unless
+    something overflows or underflows (Brisebarre, Muller and Raina, 2004).
+    """
+    least = tl.where(peaks == 0, _LEAST_NORMAL, 1 / _TAME)
+    is_tame = (divisors >= least) & (divisors < _TAME) & (peaks < _TAME)
+    divisors = divisors[:, :, None]
+    if tl.min(is_tame.to(tl.int32)) == 1:
+        reciprocals = _after_step(divisors, "reciprocal", 0.0)
+        rough = blocks * reciprocals
+        # With the signs this way round, -0 stays -0.
+        found = tl.fma(tl.fma(rough, divisors, blocks * -1.0), reciprocals * -1.0, rough)
+    else:
+        found = tl.div_rn(blocks, divisors.broadcast_to(blocks.shape))
+    return found
 
 
 @triton.jit

@@ -3,8 +3,6 @@
 Inputs are fp16, bf16 or fp32 with any strides, and arithmetic is fp32. For the same value the
 codes and scales are exactly the reference's, but for the sign of a NaN. A norm sums in another
 order and an activation uses the GPU's exponential, so a rare value is rounded the other way.
-
-Its tiles are those of the MXFP4 quantiser, and have not been timed for this kernel.
 """
 
 import functools
@@ -18,7 +16,7 @@ from torch import Tensor
 
 from rocmfx import _triton, targets
 from rocmfx._triton.triton_language import tl, triton
-from rocmfx.kernels import producing
+from rocmfx.kernels import overlap, producing
 from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.ops import launcher
@@ -30,6 +28,9 @@ from rocmfx.targets import Target
 
 _INDUCTORS_LONGEST_ROW = 1024
 """Inductor keeps a row this long in registers. It goes over a longer one once for each step."""
+
+_ELEMENTS_OF_LONG_ROWS = 64
+"""For each lane, on NVIDIA. With fewer warps, two rows fit a multiprocessor, and take turns."""
 
 
 class Specialisation(NamedTuple):
@@ -73,6 +74,7 @@ def quant_8bit_kernel(
     E: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Where a whole row shares a scale, `BLOCK` is `COLUMNS`."""
     ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
@@ -84,6 +86,10 @@ def quant_8bit_kernel(
     inside = live & (columns < K)[None, :]
     dense = rows[:, None] * K + columns[None, :]
 
+    if factor is not None and S.norm:  # a weight, which has long since left the cache
+        lines = tl.minimum(tl.arange(0, (COLUMNS + 31) // 32) * 32, K - 1)
+        overlap.prefetch(factor + lines.to(tl.int64) * factor_strides[0], OVERLAP)
+    overlap.begin(OVERLAP)
     # These loads go first, so that none waits behind the norm's barrier.
     total = producing.load(x, x_strides, sizes, rows, columns, inside)
     if residual is not None:
@@ -111,12 +117,13 @@ def quant_8bit_kernel(
     peak = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
     block = start // BLOCK + tl.arange(0, COLUMNS // BLOCK)[None, :]
     scales = rules.after(peak, S.to_scale)
-    tl.store(scales_out + rows[:, None] * SCALES + block, scales, live & (block < SCALES))
+    is_real = live & (block < SCALES)
+    tl.store(scales_out + rows[:, None] * SCALES + block, scales, is_real)
 
-    divisor = rules.after(peak, S.to_divisor)[:, :, None].broadcast_to(
-        ROWS, COLUMNS // BLOCK, BLOCK
+    divisor = tl.where(is_real, rules.after(peak, S.to_divisor), 1.0)
+    scaled = (
+        blocks * divisor[:, :, None] if S.multiplies else rules.quotients(blocks, divisor, peak)
     )
-    scaled = blocks * divisor if S.multiplies else tl.div_rn(blocks, divisor)
     codes = encoding.encoded(rules.after(scaled, S.to_code), E)
     tl.store(codes_out + dense, codes.reshape(ROWS, COLUMNS), inside)
 
@@ -143,7 +150,12 @@ _constants = functools.cache(Constants)
 
 def _tiles(problem: Quant8bit, target: Target) -> list[QuantTile]:
     whole_rows = problem.eps is not None or problem.block == WHOLE
-    return producing.tiles(problem.x.shape[-1], whole_rows, target.lanes)
+    found = producing.tiles(k := problem.x.shape[-1], whole_rows, target.lanes)
+    warps = found[0].columns // (_ELEMENTS_OF_LONG_ROWS * target.lanes)
+    is_many = problem.x.numel() > k * target.compute_units
+    if target.vendor == "nvidia" and whole_rows and warps and is_many:
+        return [QuantTile(1, found[0].columns, warps), *found]
+    return found
 
 
 def _launch(problem: Quant8bit, target: Target, tile: list[int]) -> list[Tensor]:
@@ -180,6 +192,7 @@ def _launch(problem: Quant8bit, target: Target, tile: list[int]) -> list[Tensor]
         COLUMNS=columns,
         num_warps=warps,
         enable_fp_fusion=False,  # a fused multiply-add would skip one of the rule's roundings
+        **overlap.options(target),
     )
     return [output for output in outputs if output is not None]
 

@@ -120,6 +120,7 @@ def _match(
         anchors=tuple(each.node for each in spellings),
         required=first.scheme is not None,
         fp8_needed=first.fp8_needed,
+        int8_rows=first.int8_rows,
     )
 
 

@@ -1,5 +1,6 @@
 """The ops that multiply by 8-bit codes, each read into one description: a layer."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -44,6 +45,7 @@ class Layer:
     scheme: str | None = None
     """The value of `quantize`, if that is why the layer is in 8 bits."""
     fp8_needed: tuple[torch.dtype, ...] = ()
+    int8_rows: int | None = None
 
 
 def anchors() -> Collection[Any]:
@@ -118,7 +120,7 @@ def _integers(node: Node, x: Node, weight: Node) -> Layer:
     source = codes.codes if isinstance(codes, Dequantised) else weight
     if not codes or is_scaled or {value(x).dtype for x in (given.source, source)} != {torch.int8}:
         raise NearMiss("its operands are not both int8")
-    return Layer(spelling, given, codes, None, None, end)
+    return Layer(spelling, given, codes, None, None, end, int8_rows=value(node).shape[0])
 
 
 def _undone_shift(node: Node) -> tuple[Node, Node] | None:
@@ -193,7 +195,7 @@ def _by_torchao_blocks(node: Node) -> Layer:
     for codes in (x, weight):
         check_format(codes)
     groups = blocks_in(value(x).shape[-1], size)
-    rows = value(x).shape[:-1].numel(), blocks_in(value(weight).shape[0], size)
+    rows = math.prod(value(x).shape[:-1]), blocks_in(value(weight).shape[0], size)
     counts = [value(given[name]).numel() for name in ("a_s", "b_s")]
     if not reading.same(counts, [each * groups for each in rows]):
         raise NearMiss(f"its scales are not one for each block of {size}")
