@@ -65,13 +65,14 @@ class Site:
         return self.problem.map(on_meta)
 
     def why_unrunnable(self, target: Target) -> str | None:
-        """Why the original nodes would raise on this target, at the sizes now assumed."""
+        """Why the original nodes would raise on this target, in all calls of this graph."""
         if target.vendor == "cpu":  # which multiplies every format
             return None
         for name in map(dtype_name, self.match.fp8_needed):
             if not target.fp8 or name.endswith("fnuz") != target.fp8.endswith("fnuz"):
                 return f"PyTorch has no product of {name} for {target.name}"
-        if (rows := self.match.int8_rows) is not None and _torch.hint(rows) < _FEWEST_INT8_ROWS:
+        rows = self.match.int8_rows
+        if rows is not None and _torch.guarded(rows < _FEWEST_INT8_ROWS):
             return (
                 f"PyTorch has no INT8 product of under {_FEWEST_INT8_ROWS} rows for {target.name}"
             )

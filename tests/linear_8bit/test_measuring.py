@@ -39,21 +39,21 @@ def test_its_samples_are_valid_and_our_kernel_passes_the_check(config, stopwatch
     assert applied("linear_8bit").count("triton.linear_8bit") == 3, refused("linear_8bit")
 
 
-@pytest.mark.parametrize("rows", [(3,), (40, 3)])
-def test_int8_rows_too_few_for_pytorch_go_to_our_kernel(rows, stopwatch):
-    """Whether they come first, or later in a graph that was measured on more."""
-    stopwatch.times = lambda: 1e6 / 2**stopwatch.count + 2
+@pytest.mark.parametrize("rows", [(3, 16, 40, 17), (40, 17, 3, 16)])
+def test_int8_rows_too_few_for_pytorch_go_to_our_kernel_even_if_it_is_slower(rows, stopwatch):
+    """They have a graph of their own, so that PyTorch keeps the rest."""
+    stopwatch.times = lambda: 10.0 * stopwatch.count
     weight = nn.Parameter(torch.randint(-128, 128, (32, 64), dtype=torch.int8), requires_grad=False)
 
     def product(x):
         return torch._int_mm(x, weight.T).bfloat16()
 
-    run = compiled(product, select="measure", dynamic=len(rows) > 1)
+    run = compiled(product, select="measure", dynamic=True)
     for x in (torch.randint(-128, 128, (n, 64), dtype=torch.int8) for n in rows):
         torch.testing.assert_close(run(x), product(x))
-    (decision,) = rocmfx.report().decisions
-    assert decision.kernel == "triton.linear_8bit"
-    assert ("no INT8 product of under 17 rows" in decision.reason) == (len(rows) == 1)
+    few, many = sorted(rocmfx.report().decisions, key=lambda x: not x.applied)
+    assert few.kernel == "triton.linear_8bit" and "no INT8 product of under 17 rows" in few.reason
+    assert not many.applied and "against Inductor's" in many.reason
 
 
 @pytest.mark.gpu
