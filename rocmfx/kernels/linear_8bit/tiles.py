@@ -17,6 +17,7 @@ LEAST_DEPTH = 32
 # Columns as in GemmTile, after `rows`. The keys go by the outputs for each compute unit.
 _ONE_ROW = {
     "narrow": [(4, 2048, 1, 1, 4, 1), (4, 1024, 1, 1, 2, 3)],
+    "slim": [(4, 1024, 1, 1, 2, 3), (4, 1024, 1, 1, 2, 4)],
     "middling": [(8, 512, 1, 1, 2, 4), (8, 1024, 1, 1, 4, 3)],
     "wide": [(8, 256, 1, 1, 1, 4), (16, 256, 1, 1, 2, 4), (8, 512, 1, 1, 2, 4)],
 }
@@ -80,7 +81,10 @@ def _for_few_rows_on_nvidia(problem: Linear8bit, target: Target, kind: str) -> l
     sliced = [GemmTile(block, *x) for x in _FEW_ROWS_SLICED[kind]]
     whole = [GemmTile(block, *x) for x in _FEW_ROWS[kind]]
     if problem.rows == 1:
-        vector, matrix = [GemmTile(1, *x) for x in _ONE_ROW[kind]], sliced[0]._replace(rows=2)
+        # Tiles of 8 outputs would leave a compute unit no more than four workgroups.
+        is_slim = kind == "middling" and sum(problem.widths) <= 32 * target.compute_units
+        vector = [GemmTile(1, *x) for x in _ONE_ROW["slim" if is_slim else kind]]
+        matrix = sliced[0]._replace(rows=2)
         is_slow_in_fp32 = operands.formats(problem, target)[1] == torch.int8
         return [matrix, vector[0]] if is_slow_in_fp32 else [*vector, matrix]
     if operands.is_native(problem, target) or block > 16:
@@ -97,6 +101,8 @@ def prefetched(problem: Linear8bit, tile: GemmTile, target: Target) -> int:
     is_along_k = stored(problem.weights[0]).stride(1) == 1
     if not (target.overlaps_launches and is_along_k and problem.rows <= FEW_ROWS):
         return 0
+    if tile.rows == 1:  # whose workgroups are smaller, so that more start at once
+        return 1024 if per_unit < 24 else 512 if per_unit <= 32 else 256 if per_unit <= 256 else 0
     return 1024 if per_unit <= 32 else 512 if per_unit <= 64 else 0
 
 
