@@ -8,7 +8,6 @@ from torch.fx import Node
 
 from rocmfx import _torch, messages
 from rocmfx._torch.inductor import with_rocm_layouts
-from rocmfx.graph import counters
 from rocmfx.graph.capture import Captured, source_line
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.ledger import Ledger
@@ -75,8 +74,6 @@ class Pipeline:
             for decision, worked_on in entries:
                 ledger.enter(decision, worked_on)
         ledger.close(report)
-        if self.applied and self.options.fusions:
-            counters.advance_together(self.captured)
         if self.chooser.unusable:
             report.note(f"not using {listing(self.chooser.unusable, named=True)}.")
         return report
