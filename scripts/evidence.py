@@ -22,11 +22,7 @@ EMULATED = {
     "triton.linear_4bit": ("gfx942", "gfx950"),
     "triton.mxfp4_quant": ("gfx942", "gfx950"),
 }
-NEVER_ON_A_GPU = {
-    *("triton.experts", "triton.routed_linear", "triton.router", "triton.quant_8bit"),
-    *("triton.latent_attention", "aten.latent_attention"),
-    *("triton.linear_8bit", "aten.linear_8bit"),
-}
+NEVER_ON_A_GPU = {"aten.latent_attention", "aten.linear_8bit"}
 
 
 def evidence(kernel, target):

@@ -1,4 +1,4 @@
-"""Tile sizes for latent attention. None has been timed.
+"""Tile sizes for latent attention. NVIDIA's ran on an H200, but were compared with no others.
 
 A row's sums are as wide as a latent, which is several times a head, so tiles have few rows. Those
 for AMD compile without spills and leave two waves on each SIMD.
