@@ -14,7 +14,7 @@ from rocmfx.kernels.base import DynamicSizes, Kernel
 from rocmfx.messages import listing
 from rocmfx.problems import summary
 from rocmfx.selection import buckets
-from rocmfx.selection.time_site import BASELINE, NO_BASELINE, NO_MEMORY, Measurer, Trial, Unsampled
+from rocmfx.selection.time_site import BASELINE, DOES_NOT_FIT, NO_MEMORY, Measurer, Trial, Unsampled
 from rocmfx.targets import Target
 
 # A candidate has to win by this share of the original's time, however steady the timings are.
@@ -32,11 +32,10 @@ class _Round:
 
     timed: dict[Trial, Timing]
     original: Timing | None
-    """Inductor's time for the original nodes. None if they may not be kept, or cannot run."""
+    """Inductor's time for the original nodes. None if they may not be kept, or do not fit."""
     trouble: str = ""
     """Why nothing was timed."""
     failures: Mapping[Kernel, str] = field(default_factory=dict)
-    why_no_original: str = ""
 
     def without(self, failures: Mapping[Kernel, str]) -> "_Round":
         timed = {x: took for x, took in self.timed.items() if x.kernel not in failures}
@@ -84,15 +83,13 @@ class Contest:
 
     def _round_of(self, trials: Sequence[Trial], hard_case: str | None = None) -> _Round:
         outcomes = self.measurer.measure(self.site, self.target, trials, hard_case)
-        original, why_none = outcomes.get(BASELINE), ""
-        if original in NO_BASELINE:
-            original, why_none = None, str(original)
+        original = None if outcomes.get(BASELINE) is DOES_NOT_FIT else outcomes.get(BASELINE)
         if isinstance(original, str):
             return _Round({}, None, original)
         timed = {x: took for x in trials if isinstance(took := outcomes[x.label], Timing)}
         failures = {x.kernel: str(outcomes[x.label]) for x in trials if x not in timed}
         trouble = "" if timed else listing({x.name: why for x, why in failures.items()})
-        return _Round(timed, original, trouble, failures, why_none)
+        return _Round(timed, original, trouble, failures)
 
     def _best(self, case: _Round) -> Trial:
         # Launch time matters only beyond the original's cost, which the model already pays.
@@ -122,7 +119,7 @@ class Contest:
             times_us=times,
         )
         if theirs is None:
-            return replace(kept, reason=case.why_no_original or kept.reason)
+            return kept if self.site.match.required else replace(kept, reason=str(DOES_NOT_FIT))
         times[BASELINE], reason = round(theirs.device, 2), self._comparison(ours, theirs)
         if not self._wins(ours, theirs):
             return Choice(self.target, f"{best.kernel.name} {reason}", times_us=times)

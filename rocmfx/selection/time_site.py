@@ -39,9 +39,6 @@ class Unsampled(_Transient):
 
 NO_MEMORY = _Transient("there was not enough free memory to measure it")
 DOES_NOT_FIT = _Transient("Inductor's code for it needs more memory than there is to spare")
-CANNOT_RUN = _Transient("PyTorch cannot run the original at some of the sizes")
-NO_BASELINE = DOES_NOT_FIT, CANNOT_RUN
-"""With these for the original's outcome, any kernel that passes its check is better."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,8 +177,6 @@ class _Bench:
         return [values, *(_torch.tree_map_only(Tensor, strided.copy_of, values) for _ in spares)]
 
     def time_original(self) -> Outcome:
-        if self.site.why_unrunnable(self.target):
-            return CANNOT_RUN
         if self._stores_too_much():
             return DOES_NOT_FIT
         copies, settings = self.copies, inductor.without_attention_fusion(self.settings)
@@ -236,4 +231,4 @@ class _Bench:
 
     @functools.cached_property
     def truth(self) -> Truth:
-        return Truth(self.site, self.copies[0], not self.site.why_unrunnable(self.target))
+        return Truth(self.site, self.copies[0])

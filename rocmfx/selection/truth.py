@@ -25,13 +25,12 @@ _MOST_SHRINKS = 4  # each to an eighth, after running out of memory
 
 
 class Truth:
-    def __init__(self, site: Site, values: Sequence[Any], nodes_run: bool = True) -> None:
+    def __init__(self, site: Site, values: Sequence[Any]) -> None:
         self.site, self.values = site, values
         self.operation = operation_of(site.problem)
         parts = math.ceil(self._bytes_needed() / max(memory.scratch_bytes(site.device), 1))
         self._whole: list[Expected] | None = None
-        # Where a kernel is required, the nodes compute something else.
-        if parts <= 1 and nodes_run and not site.match.required:
+        if parts <= 1 and not site.match.required:  # else the nodes compute something else
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._whole = self._from_nodes()
         self._corners = {} if self._whole else self._from_corners(max(parts, 1))
