@@ -161,6 +161,10 @@ def is_aten(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "aten"
 
 
+def is_ours(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "rocmfx"
+
+
 def is_view(node: Node) -> bool:
     op = op_of(node)
     return op is not None and op.is_view

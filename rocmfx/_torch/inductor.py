@@ -18,6 +18,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 import rocmfx
+from rocmfx._torch import is_ours
 
 aten = torch.ops.aten
 
@@ -99,7 +100,7 @@ def compile_graph(
     from torch._inductor.compile_fx import compile_fx
 
     _register_lowerings()
-    calls_us = any(getattr(node.target, "namespace", "") == "rocmfx" for node in module.graph.nodes)
+    calls_us = any(map(is_ours, module.graph.nodes))
     # Cache keys hold an op's name and arguments, but not the strides that its fake returns.
     tag = torch.compiler.config.cache_key_tag + (f"rocmfx-{source_digest()}" if calls_us else "")
     with torch.compiler.config.patch(cache_key_tag=tag):

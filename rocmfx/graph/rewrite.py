@@ -137,14 +137,14 @@ def _store_shared_views(captured: Captured) -> None:
     """Inductor would compute a view of elementwise work, such as a mask, anew for each kernel."""
     graph = captured.module.graph
     for view in [x for x in graph.nodes if _torch.is_view(x) and len(x.users) > 1]:
-        ours = [x for x in view.users if getattr(x.target, "namespace", "") == "rocmfx"]
+        ours = [x for x in view.users if _torch.is_ours(x)]
         if len(ours) < 2 or captured.writers_of(view):
             continue
         source, tensor = view, view.meta["val"]
         while _torch.is_view(source):
             source = source.all_input_nodes[0]
         is_dense = isinstance(tensor, Tensor) and strided.is_dense(tensor, range(tensor.dim()))
-        if is_dense and source.op == "call_function" and _torch.is_aten(source):
+        if is_dense and _torch.is_aten(source):
             with graph.inserting_before(min(ours)):
                 stored = graph.call_function(strided.STORED, (view,))
             stored.meta = dict(view.meta)

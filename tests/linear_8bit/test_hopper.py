@@ -19,8 +19,8 @@ from rocmfx.kernels.linear_8bit.examples import (
 from rocmfx.kernels.linear_8bit.hopper_kernel import HopperLinear8bit
 from rocmfx.kernels.linear_8bit.reference import reference
 from rocmfx.problems.linear_8bit import WHOLE
-from tests.linear_8bit.test_kernels import CPU, place
-from tests.support import assert_as_accurate, in_float64, skip_if_triton_is_too_old, solve
+from tests.linear_8bit.test_kernels import CPU, assert_solved, place
+from tests.support import skip_if_triton_is_too_old, solve
 
 KERNEL, HOPPER = HopperLinear8bit(), targets.named("sm_90")
 PLACES = ["sm_90", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -36,12 +36,6 @@ def on_hopper(where):
 
 def fp8(device, rows, widths, depth, **settings):
     return random_linear_8bit(device, rows, widths, depth, x_format=E4M3, **settings)
-
-
-def verify(problem, results):
-    truths = reference(problem.map(in_float64))
-    for triple in zip(results, reference(problem), truths, strict=True):
-        assert_as_accurate(*triple)
 
 
 @pytest.mark.parametrize("where", PLACES)
@@ -64,7 +58,7 @@ def test_random_problems(where):
         )
         x = random_codes(device, (rows, depth), E4M3, rng.choice([ROWS, TENSOR, (1, 128)]))
         problem = replace(problem, x=x)
-        verify(problem, solve(KERNEL, problem, replace(target, compute_units=2)))
+        assert_solved(problem, solve(KERNEL, problem, replace(target, compute_units=2)))
 
 
 @pytest.mark.parametrize("where", PLACES)
@@ -81,7 +75,7 @@ def test_an_input_off_the_copy_engines_boundaries(where):
     device, target = on_hopper(where)
     problem, wide = fp8(device, 70, [32], 64), random_codes(device, (70, 72), E4M3, ROWS)
     problem = replace(problem, x=replace(wide, codes=wide.codes[:, 3:67]))
-    verify(problem, solve(KERNEL, problem, target))
+    assert_solved(problem, solve(KERNEL, problem, target))
 
 
 @pytest.mark.parametrize("where", PLACES)
@@ -89,7 +83,7 @@ def test_an_input_off_the_copy_engines_boundaries(where):
 def test_a_graph_for_any_size_takes_few_rows_too(rows, where):
     device, target = on_hopper(where)
     problem = fp8(device, rows, [48], 256, block=BLOCKS)
-    verify(problem, KERNEL.apply(problem, (), target, ()))
+    assert_solved(problem, KERNEL.apply(problem, (), target, ()))
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,10 @@ def place(name):
 
 
 def verify(problem, target, tile=None):
-    results = solve(KERNEL, problem, target, tile)
+    assert_solved(problem, solve(KERNEL, problem, target, tile))
+
+
+def assert_solved(problem, results):
     truths = reference(problem.map(in_float64))
     for triple in zip(results, reference(problem), truths, strict=True):
         assert_as_accurate(*triple)
