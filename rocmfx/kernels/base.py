@@ -4,7 +4,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic
+from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor
@@ -60,6 +60,9 @@ class Kernel(ABC, Generic[P]):
 
     So it is also taken where there is no memory to measure, or where it loses only at small sizes.
     """
+
+    is_differentiable: ClassVar[bool] = False
+    """`apply` is plain PyTorch, so autograd gives its gradients without a backward kernel."""
 
     @property
     def provider(self) -> str:
@@ -122,6 +125,16 @@ class Kernel(ABC, Generic[P]):
         is `()` when sizes are symbolic.
         """
 
+    def why_not_trained(self, problem: P, target: Target) -> str | None:
+        """Why it cannot be the forward kernel of a site that needs gradients; None if it can."""
+        return None if self.is_differentiable else "it has no backward"
+
+    def apply_keeping(
+        self, problem: P, wanted: tuple[bool, ...], packs: Tensors, target: Target, tile: Tile
+    ) -> tuple[Tensors, Tensors]:
+        """`apply`, and the `kept` of its operation's `Gradients`, which also has `wanted`."""
+        return self.apply(problem, packs, target, tile), ()
+
 
 @dataclass(frozen=True)
 class Operation(Generic[P]):
@@ -137,6 +150,8 @@ class Operation(Generic[P]):
     gate: GateRules[P] = field(default_factory=GateRules)
     comparisons: Sequence[accuracy.Comparison] = ()
     """How the first results are compared with the truth. The rest are compared by their dtypes."""
+    backward: "Operation[Any] | None" = None
+    """The operation of its `Gradients`, if it trains."""
 
     def expected(self, problem: P) -> list[accuracy.Expected]:
         """What each result of a kernel has to be near, going by the reference."""

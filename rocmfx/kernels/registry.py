@@ -17,7 +17,7 @@ from rocmfx.kernels import (
 from rocmfx.kernels.base import Operation
 from rocmfx.problems import Problem
 
-OPERATIONS: list[Operation[Any]] = [
+_FORWARD: list[Operation[Any]] = [
     attention.OPERATION,
     experts.OPERATION,
     experts.ROUTED_LINEAR,
@@ -30,6 +30,7 @@ OPERATIONS: list[Operation[Any]] = [
     quant_8bit.OPERATION,
     router.OPERATION,
 ]
+OPERATIONS = [*_FORWARD, *(each.backward for each in _FORWARD if each.backward)]
 
 
 def operation_of(problem: Problem) -> Operation[Any]:
