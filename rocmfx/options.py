@@ -175,6 +175,7 @@ class Options:
     experts: bool = _option(True, _flag)
     linear_8bit: bool = _option(True, _flag)
     fusions: bool = _option(True, _flag)
+    training: bool = _option(True, _flag)
 
 
 def covers(glob: str, module: str) -> bool:

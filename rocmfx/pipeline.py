@@ -13,6 +13,7 @@ from rocmfx.graph.choice import Choice
 from rocmfx.graph.ledger import Ledger
 from rocmfx.graph.rewrite import INSERTED, Rewriter
 from rocmfx.graph.sites import Site
+from rocmfx.kernels.trained import backward_name
 from rocmfx.messages import listing
 from rocmfx.options import Options, covers
 from rocmfx.passes import nodes
@@ -192,17 +193,19 @@ def _decisions(pass_name: str, finding: _Finding) -> list[Decision]:
             node=anchor.name,
         )
         if site and isinstance(choice, Choice):
-            note = site.match.note if choice.kernel else ""
+            kernel = choice.kernel
+            note = site.match.note if kernel else ""
             decision = replace(
                 decision,
-                applied=choice.kernel is not None,
+                applied=kernel is not None,
                 reason=f"{choice.reason}; {note}" if note else choice.reason,
-                kernel=choice.kernel.name if choice.kernel else None,
+                kernel=kernel.name if kernel else None,
                 problem=summary(site.problem),
                 target=choice.target.name,
                 tile=repr(choice.tile) if choice.tile else "",
                 packed_bytes=choice.packing.nbytes if choice.packing and not decisions else 0,
                 times_us=dict(choice.times_us),
+                backward_kernel=backward_name(kernel) if kernel and site.trains else None,
             )
         decisions.append(decision)
     return decisions

@@ -33,6 +33,9 @@ STORED = torch.ops.rocmfx.stored.default
 """A contiguous copy, which Inductor makes only of a tensor that it has not stored."""
 inductor.treat_as_storing(STORED)
 
+torch.library.register_autograd(RELAYOUT, lambda _, gradient: (gradient, None), lib=_LIBRARY)
+torch.library.register_autograd(STORED, lambda _, gradient: gradient, lib=_LIBRARY)
+
 
 def relayout(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """The same values, dense, with the axes in `order` from the slowest to the fastest."""

@@ -108,6 +108,44 @@ def normal(*shape, dtype=torch.bfloat16, device="cpu"):
     return torch.randn(shape, device=device).to(dtype)
 
 
+def with_gradients(run, inputs, trained=()):
+    """The results of `run(*inputs)`, then the gradient of each input and weight that needs one."""
+    with torch.enable_grad():
+        results = tree_leaves(run(*inputs))
+        ends, generator = [x for x in results if x.requires_grad], torch.Generator().manual_seed(0)
+        upstream = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in ends]
+        leaves = [x for x in (*tree_leaves(inputs), *trained) if getattr(x, "requires_grad", False)]
+        gradients = torch.autograd.grad(ends, leaves, upstream, materialize_grads=True)
+    return [x.detach() for x in results], gradients
+
+
+def check_gradients(model, *args, run=None, **options):
+    """`check`, for the results and for the gradient of each input and weight that needs one."""
+
+    def outcome(function, module, widen):
+        inputs = tree_map_only(
+            torch.Tensor, lambda x: widen(strided.copy_of(x)).requires_grad_(x.requires_grad), args
+        )
+        weights = module.parameters() if isinstance(module, torch.nn.Module) else ()
+        return with_gradients(function, inputs, list(weights))
+
+    wide = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    truths, eagers = outcome(wide, wide, in_float64), outcome(model, model, lambda x: x)
+    run = compiled(model, **options) if run is None else run
+    results, gradients = outcome(run, model, lambda x: x)
+    for triple in zip(results, eagers[0], truths[0], strict=True):
+        assert_as_accurate(*triple)
+    for got, eager, truth in zip(gradients, eagers[1], truths[1], strict=True):
+        assert_as_accurate(got.contiguous(), eager.contiguous(), truth)
+    return gradients
+
+
+def trained(pass_name, report=None):
+    """The backward kernel of each rewrite by this pass."""
+    decisions = (report or rocmfx.report()).decisions
+    return [d.backward_kernel for d in decisions if d.pass_name == pass_name and d.applied]
+
+
 def check(model, *args, run=None, **options):
     """Compile `model`, unless `run` is that already, and compare it with eager and with float64."""
 

@@ -1,7 +1,6 @@
 """Each way in which a plain retrace of Dynamo's graph goes wrong."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -29,49 +28,6 @@ class Around(nn.Module):
 
     def forward(self, *inputs):
         return self.function(self.layer, *inputs)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
-
-
-def hooked(layer, x):
-    x.register_hook(lambda gradient: 3 * gradient)
-    return layer(x)
-
-
-@pytest.mark.parametrize("function", [lambda layer, x: layer(Reversed.apply(x)), hooked])
-def test_training_goes_to_inductor_whole_with_right_gradients(layer, function):
-    def gradients(model, run):
-        x = torch.ones(3, 32, dtype=torch.bfloat16, requires_grad=True)
-        with torch.enable_grad():
-            run(x).float().sum().backward()
-        return x.grad, model.layer.weight.grad
-
-    ours, theirs = Around(function, layer), Around(function, copy.deepcopy(layer))
-    got = gradients(ours, compiled(ours, with_inductor=True))
-    torch.testing.assert_close(got, gradients(theirs, theirs))
-    assert not applied("linear") and "needs gradients" in refused("graph")[0]
-
-
-def test_eval_without_no_grad_warns_once(layer):
-    run = compiled(layer.eval())
-    with torch.enable_grad(), pytest.warns(UserWarning, match="torch.no_grad") as caught:
-        assert run(normal(3, 32)).requires_grad and run(normal(2, 3, 32)).requires_grad
-    assert len(caught) == 1
-
-
-def test_training_mode_does_not_warn(layer):
-    with torch.enable_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "rocmfx")
-        compiled(layer)(normal(3, 32))
-    assert len(refused("graph")) == 1
 
 
 def test_no_grad_inside_the_function_is_enough(layer):
@@ -168,7 +124,7 @@ def test_a_gradient_that_is_stopped_inside_vmap_stays_stopped(layer, stop):
     )
     with torch.enable_grad():
         assert not check(model, normal(3, 32)).requires_grad
-        assert "vmap or DTensor while gradients are on" in refused("graph")[0]
+        assert "vmap or DTensor on tensors that need gradients" in refused("graph")[0]
         check(Around(torch.no_grad()(model.function), layer), normal(3, 32))
     assert applied("linear")
 

@@ -97,14 +97,20 @@ def compile_graph(
     module: GraphModule, inputs: Sequence[Any], settings: Settings
 ) -> Callable[..., Any]:
     """Compile the graph that Dynamo is waiting for. Inductor may change `module`."""
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     _register_lowerings()
-    calls_us = any(map(is_ours, module.graph.nodes))
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    calls_us = any(is_ours(node) for graph in graphs for node in graph.nodes)
     # Cache keys hold an op's name and arguments, but not the strides that its fake returns.
     tag = torch.compiler.config.cache_key_tag + (f"rocmfx-{source_digest()}" if calls_us else "")
-    with torch.compiler.config.patch(cache_key_tag=tag):
-        compiled: Any = compile_fx(module, inputs, config_patches=dict(settings))
+
+    def tagged(compile_with: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.config.patch(cache_key_tag=tag):
+            return compile_with(*args, **kwargs)
+
+    inner = functools.partial(tagged, compile_fx_inner)  # a backward graph is compiled much later
+    compiled = tagged(compile_fx, module, inputs, inner, config_patches=dict(settings))
     # torch 2.10 and 2.11 wrap a result for saving only if the backend is Inductor itself.
     saving = sys.modules.get("torch._dynamo.aot_compile_types") if saves_graphs() else None
     return saving.BundledAOTAutogradSerializableCallable(compiled) if saving else compiled

@@ -8,6 +8,7 @@ they have become plain ones.
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,19 +19,29 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental import proxy_tensor
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
-from rocmfx._torch import Uncapturable, coded, name_literals, shards, subclasses, surely
+from rocmfx._torch import (
+    Uncapturable,
+    autograd,
+    checkpoints,
+    coded,
+    is_plain,
+    name_literals,
+    shards,
+    subclasses,
+    surely,
+)
 
 aten = torch.ops.aten
 
 # Higher-order ops that only mark a region, with the position of their first operand.
 _INLINED = {"tag_activation_checkpoint": 1, "invoke_subgraph": 2}
-_KEPT = {"cond", "flex_attention", "triton_kernel_wrapper_mutation"}
+_KEPT = {"cond", "flex_attention", "triton_kernel_wrapper_mutation", "autograd_function_apply"}
 _SURVIVE_TRACING = {
     *("_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode"),
     *("_set_grad_enabled", "_log_api_usage_once", "_assert_async", "_check", "_assert", "setitem"),
@@ -45,43 +56,44 @@ _WORTH_KEEPING_WHOLE = {
 }
 _STATIC = "_dynamo_static_input_type"
 
-NEEDS_GRADIENTS = (
-    "it needs gradients, and only inference is rewritten: "
-    "for inference, run under torch.no_grad() or torch.inference_mode()"
-)
-
 
 def retrace(
-    captured: GraphModule, inputs: Sequence[Any]
+    captured: GraphModule, inputs: Sequence[Any], trains: bool
 ) -> tuple[GraphModule, FakeTensorMode, shards.Boundary]:
     """A new graph, the mode that its fake values belong to, and the way in and out of it."""
-    _check(captured)
+    _check(captured, trains)
     mode, contexts = TracingContext.get().fake_mode, TracingContext.get().tensor_to_context
 
     assert mode is not None
 
     def fake(tensor: Tensor) -> Tensor:
-        context = contexts.get(tensor)  # carries the sizes that Dynamo made symbolic
-        source = context and context.tensor_source
-        return mode.from_tensor(tensor, symbolic_context=context, source=source)
+        if not (isinstance(tensor, FakeTensor) and tensor.fake_mode is mode):
+            context = contexts.get(tensor)  # carries the sizes that Dynamo made symbolic
+            source = context and context.tensor_source
+            tensor = mode.from_tensor(tensor, symbolic_context=context, source=source)
+        # AOTAutograd is given the same fakes, and a write could make one need gradients.
+        may_change = trains and is_plain(tensor) and not tensor.requires_grad
+        return tensor.detach() if may_change else tensor
 
     fakes = [shards.stand_in(x, fake) for x in inputs]
-    is_trainable = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    is_trainable = autograd.any_needs_gradient(inputs)
     parts = {} if is_trainable and torch.is_grad_enabled() else coded.parts_of(captured, inputs)
-    with mode, enable_python_dispatcher(), preserve_node_meta():
-        module, notes, boundary = _traced(captured, fakes, inputs, parts)
-    if notes.lowered and notes.records_gradients and is_trainable:
+    with mode, enable_python_dispatcher(), preserve_node_meta(), autograd.without_saving_hooks():
+        module, notes, boundary = _traced(captured, fakes, inputs, parts, trains)
+    if notes.records_gradients and notes.lowers_gradients:
         raise Uncapturable(  # below the dispatcher, `detach` and `no_grad` leave no trace
-            "it uses vmap or DTensor while gradients are on: "
+            "it uses vmap or DTensor on tensors that need gradients: "
             "for inference, run under torch.no_grad() or torch.inference_mode()"
         )
+    if trains:
+        autograd.mark(module, torch.is_grad_enabled())
     _pair_up_products(module)
     coded.raise_casts(notes.lowered)
     _drop_idle_views(module, notes.lowered)
     _drop_unread_parts(module, boundary)
     name_literals(module)
     module.meta.update(captured.meta)
-    module._param_name_to_source = captured._param_name_to_source
+    module._param_name_to_source = getattr(captured, "_param_name_to_source", {})
     olds, news = (each.graph.find_nodes(op="placeholder") for each in (captured, module))
     for (position, part), new in zip(boundary.kept, news, strict=True):
         old, given = olds[position], inputs[position]
@@ -93,7 +105,11 @@ def retrace(
 
 
 def _traced(
-    captured: GraphModule, fakes: Sequence[Any], inputs: Sequence[Any], parts: dict[int, list[str]]
+    captured: GraphModule,
+    fakes: Sequence[Any],
+    inputs: Sequence[Any],
+    parts: dict[int, list[str]],
+    trains: bool,
 ) -> tuple[GraphModule, "_Notes", shards.Boundary]:
     """It starts again for each subclass that turns out to need its calls kept whole."""
     values = {node: node.meta.get("example_value") for node in captured.graph.nodes}
@@ -109,7 +125,7 @@ def _traced(
 
     while True:
         parts = {i: names for i, names in parts.items() if type(fakes[i]) not in kept_whole}
-        notes = _Notes(kept_whole, taken_apart={type(fakes[i]) for i in parts})
+        notes = _Notes(kept_whole, {type(fakes[i]) for i in parts}, trains)
         boundary = shards.Boundary(inputs, parts)
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled()):  # the graph may change it
@@ -117,6 +133,14 @@ def _traced(
             return module, notes, boundary
         except subclasses.Untraceable as found:
             kept_whole = kept_whole | found.types
+
+
+def is_a_piece() -> bool:
+    """Whether Dynamo has cut this graph from a larger one, for DDP's buckets of gradients.
+
+    Its inputs are then fake, and so are those of its first call.
+    """
+    return TracingContext.get().ddp_optimizer_ctx is not None
 
 
 def is_static(placeholder: Node) -> bool:
@@ -140,21 +164,16 @@ def mark_static(placeholder: Node) -> None:
     placeholder.meta["tensor_dict"] = {_STATIC: "unguarded"}
 
 
-def _check(captured: GraphModule) -> None:
+def _check(captured: GraphModule, trains: bool) -> None:
     graphs = [each.graph for each in captured.modules() if isinstance(each, GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
     results = [tree_leaves(node.meta.get("example_value")) for node in calls]
-    if any(isinstance(x, Tensor) and x.grad_fn is not None for each in results for x in each):
-        raise Uncapturable(NEEDS_GRADIENTS)
-    if TracingContext.get().ddp_optimizer_ctx is not None:  # its inputs are fake, even when called
-        raise Uncapturable(
-            "it was cut up for DistributedDataParallel's gradients: for inference, "
-            "compile the module inside, or set torch._dynamo.config.optimize_ddp = False"
-        )
     for node, values in zip(calls, results):
         name = _name(node.target)
         if isinstance(node.target, HigherOrderOperator) and name not in {*_INLINED, *_KEPT}:
             raise Uncapturable(f"it holds the higher-order op {name}: compile the code around it")
+        if trains and name == "_enter_inference_mode":
+            raise Uncapturable("it both trains and enters inference mode: use torch.no_grad()")
         only_acts = not node.users and all(value is None for value in values)
         is_op = isinstance(node.target, OpOverload | OpOverloadPacket)
         if only_acts and not is_op and name not in _SURVIVE_TRACING:
@@ -212,10 +231,13 @@ class _Notes:
     """The subclasses whose calls are not traced into."""
     taken_apart: set[type]
     """Those of which the graph takes the parts."""
+    trains: bool
     lowered: set[Node] = field(default_factory=set)
     """The nodes that were traced below the dispatcher."""
     records_gradients: bool = False
     """Whether any tensor was computed with gradients on."""
+    lowers_gradients: bool = False
+    """Whether a tensor that needs them went below the dispatcher."""
 
 
 class _Retracer(Interpreter):
@@ -240,7 +262,10 @@ class _Retracer(Interpreter):
         if target is torch._C._autograd._get_data_attr:  # the tracer cannot see through `.data`
             target = Tensor.detach
         if isinstance(target, HigherOrderOperator) and (first := _INLINED.get(target.name())):
-            return _Retracer(args[0], self.notes).run(*args[first:])
+            inline = functools.partial(_Retracer(args[0], self.notes).run, *args[first:])
+            if self.notes.trains and target is checkpoints.CHECKPOINT:
+                return checkpoints.marked(args[0], kwargs, inline)
+            return inline()
         if _name(target) == "_vmap_increment_nesting":
             self.vmaps.append(region := self._open(self._lowering()))
             level = target(*args, **kwargs)
@@ -261,21 +286,33 @@ class _Retracer(Interpreter):
         return super().run_node(node)
 
     def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self.notes.trains:
+            return self._trace(name, function, args, kwargs)
+        if autograd.has_own_backward(self.node.target, (args, kwargs)):
+            return subclasses.kept_whole(self.node, "", function, args, kwargs)
+        call = functools.partial(self._trace, name, function, args, kwargs)
+        return autograd.faithfully(name, self.node.target, call, (args, kwargs))
+
+    def _trace(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         types = subclasses.types_in((args, kwargs, self.node.meta.get("example_value")))
         if types & self.notes.taken_apart:
             if not types <= self.notes.taken_apart:  # the other would need it whole
                 raise subclasses.Untraceable(types & self.notes.taken_apart)
             return subclasses.traced(types, lambda: self._lowered(function, args, kwargs))
         if kind := min(types & self.notes.kept_whole, key=str, default=None):
-            return subclasses.kept_whole(self.node, kind, function, args, kwargs)
+            return subclasses.kept_whole(self.node, kind.__name__, function, args, kwargs)
         if types:
             return subclasses.traced(types, lambda: function(*args, **kwargs))
-        if not (self.makes_dtensor or any(map(shards.is_sharded, tree_leaves((args, kwargs))))):
+        is_sharded = self.makes_dtensor or any(map(shards.is_sharded, tree_leaves((args, kwargs))))
+        if is_sharded or not proxy_tensor.get_proxy_mode().pre_dispatch:  # type: ignore[union-attr]
+            self.notes.lowers_gradients |= autograd.any_needs_gradient((args, kwargs))
+        if not is_sharded:
             return function(*args, **kwargs)
         whole = shards.on_shards(function, args, kwargs) if name in _WORTH_KEEPING_WHOLE else None
         return self._lowered(function, args, kwargs) if whole is None else whole
 
     def _lowered(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.notes.lowers_gradients |= autograd.any_needs_gradient((args, kwargs))
         with self._lowering():
             return function(*args, **kwargs)
 

@@ -109,7 +109,7 @@ def stand_in(real: Any, fake: Callable[[Tensor], Tensor]) -> Any:
 
 def source_of(placeholder: Node, real: Any, part: str) -> Any:
     """Where Dynamo's guards find `arrived(real)`, or the attribute `part` of `real`."""
-    source = placeholder._dynamo_source  # type: ignore[attr-defined]
+    source = getattr(placeholder, "_dynamo_source", None)
     if _is_in_flight(local(real)):
         return None
     name = "_local_tensor" if is_sharded(real) else part

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -47,10 +47,15 @@ def traced(types: set[type], call: Callable[[], Any]) -> Any:
     return result
 
 
-def kept_whole(node: Node, kind: type, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`function(*args, **kwargs)`, which goes into the graph as a copy of Dynamo's `node`."""
+def kept_whole(node: Node, kind: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`, which goes into the graph as a copy of Dynamo's `node`.
+
+    `kind` names the subclass that it is kept for, if there is one.
+    """
     tracer, mode = _tracer(), TracingContext.get().fake_mode
     assert mode is not None and mode.shape_env is not None
+    for held in (each for each in args if isinstance(each, GraphModule)):
+        tracer.root.register_module(tracer.get_fresh_qualname("kept_"), held)
     proxies: Any = map_aggregate((args, kwargs), tracer.unwrap_proxy)
     with (
         proxy_tensor.disable_proxy_modes_tracing(),
@@ -60,7 +65,7 @@ def kept_whole(node: Node, kind: type, function: Callable[..., Any], args: Any, 
         with _Writes() as writes:
             result = function(*args, **kwargs)
         proxy = tracer.create_proxy(node.op, node.target, *proxies)
-        proxy.node.meta[KEPT_WHOLE] = kind.__name__
+        proxy.node.meta[KEPT_WHOLE] = kind
         proxy.node.meta[MAY_WRITE] = bool(writes.seen & storages((args, kwargs)))
         proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=tracer)
     return result

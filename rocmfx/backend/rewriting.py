@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from rocmfx import _torch, messages
-from rocmfx._torch import breaks, coded_guards, dynamo, inductor, retrace, shards
+from rocmfx._torch import autograd, breaks, coded_guards, dynamo, inductor, shards
 from rocmfx.graph.capture import Captured, capture
 from rocmfx.options import Options, Variables, current_variables, read_options
 from rocmfx.passes import nodes
@@ -135,13 +135,15 @@ class Backend:
                 "it is compiled ahead of time, and only Inductor's own graphs can be saved: "
                 "call the compiled model instead"
             )
+        if autograd.trains(graph):
+            _check_training(options)
         captured = capture(graph, inputs)
         if captured.communicates and (reason := shards.why_ranks_must_agree(settings)):
             raise _torch.Uncapturable(reason)
         coded_guards.cheapen(graph, inputs)
         measurer = Measurer(options, settings)
         pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
-        holds_softmax = _holds(captured, options, SOFTMAXES)  # the original may yet be wanted
+        holds_softmax = _holds_softmax(captured, options)  # the original may yet be wanted
         report = pipeline.run()
         if all(each.pass_name == UNTOUCHED for each in report.decisions):
             report.decisions.insert(0, handed_on("it holds nothing that an enabled pass looks for"))
@@ -200,15 +202,33 @@ def _without_kernels(graph: GraphModule, options: Options, holds_softmax: bool) 
     return torch.compile(graph.forward, backend=quiet, options=given)
 
 
-def _holds(captured: Captured, options: Options, ops: Sequence[Any]) -> bool:
-    """Whether one of these ops is called outside the modules that are excluded."""
-    calls = (captured.module.graph.find_nodes(op="call_function", target=op) for op in ops)
-    return any(nodes.excluding(node, options) is None for found in calls for node in found)
+def _holds_softmax(captured: Captured, options: Options) -> bool:
+    """Whether the graph has one that our attention pass answers for, and not Inductor's.
+
+    Only Inductor can fuse attention with dropout, so in training its fusion stays on for that.
+    """
+    calls = (captured.module.graph.find_nodes(op="call_function", target=op) for op in SOFTMAXES)
+    found = [node for each in calls for node in each if nodes.excluding(node, options) is None]
+    return bool(found) and not (captured.trains and any(map(_feeds_dropout, found)))
+
+
+def _feeds_dropout(node: Node) -> bool:
+    return any(
+        _feeds_dropout(user)
+        if _torch.is_view(user) or nodes.is_cast(user)
+        else nodes.is_call(user, *nodes.DROPOUTS) and not nodes.is_inactive_dropout(user)
+        for user in node.users
+    )
+
+
+def _check_training(options: Options) -> None:
+    mend = "for inference, run under torch.no_grad() or torch.inference_mode()"
+    if dynamo.is_evaluating():
+        messages.warn_once("gradients", f"a model in eval mode is compiled for training: {mend}.")
+    if not options.training:
+        raise _torch.Uncapturable(f"it needs gradients, and the training option is off: {mend}")
 
 
 def _reason_for(error: Exception, options: Options) -> str:
-    if not isinstance(error, _torch.Uncapturable):
-        return messages.failed(error, options.strict)
-    if str(error) == retrace.NEEDS_GRADIENTS and dynamo.is_evaluating():
-        messages.warn_once("gradients", f"a model in eval mode is left to Inductor: {error}.")
-    return str(error)
+    is_a_limit = isinstance(error, _torch.Uncapturable)
+    return str(error) if is_a_limit else messages.failed(error, options.strict)

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rocmfx import _torch, messages
-from rocmfx._torch import dynamo, retrace, shards
+from rocmfx._torch import autograd, dynamo, retrace, shards
 from rocmfx.graph import quantisers
 from rocmfx.problems import HALVES
 from rocmfx.runtime import packs
@@ -47,6 +46,10 @@ class Captured:
     """For each storage, the nodes that write to it in place."""
     names: dynamo.ModuleNames
     boundary: shards.Boundary
+    trains: bool = False
+    """Whether a backward pass can go through it."""
+    is_a_piece: bool = False
+    """Dynamo has cut it from a larger graph, for DDP. Then `inputs` are fake."""
     packs: list[PackInputs] = field(default_factory=list)
 
     @property
@@ -70,6 +73,11 @@ class Captured:
             and not (_torch.is_plain(real) or isinstance(real, torch.nn.Parameter))
         ]
 
+    def needs_gradient(self, node: Node) -> bool:
+        """Whether its tensor needs one, from the start or once it has been written to."""
+        makers = (node, *self.writers_of(node)) if self.trains else ()
+        return any(each.meta.get(autograd.NEEDS_GRADIENT) for each in makers)
+
     def writers_of(self, node: Node) -> list[Node]:
         storages = _torch.storages(node.meta.get("val")) if self.writers else ()
         found = (writer for storage in storages for writer in self.writers.get(storage, ()))
@@ -78,37 +86,40 @@ class Captured:
 
 def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
     """Retrace Dynamo's graph, leaving it as it is. Raises `Uncapturable`."""
+    trains = autograd.trains(graph)
     try:
-        module, fake_mode, boundary = retrace.retrace(graph, inputs)
+        module, fake_mode, boundary = retrace.retrace(graph, inputs, trains)
     except (_torch.Uncapturable, *dynamo.CONTROL_FLOW):
         raise
     except Exception as error:  # a limit of torch's tracer, which is no fault of ours
         messages.log.debug("the retrace failed", exc_info=error)
         raise _torch.Uncapturable(f"it cannot be traced ({messages.one_line(error)})") from error
-    names, writers = dynamo.ModuleNames(), defaultdict[object, list[Node]](list)
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), boundary.inputs(inputs)))
+    names = dynamo.ModuleNames()
+    captured = Captured(module, fake_mode, given, {}, names, boundary, trains, retrace.is_a_piece())
     quantising = quantisers.steps(module.graph)
     for node in list(module.graph.nodes):
         node.meta["module"] = names.of(node)
         if node in quantising:
             quantisers.write_elsewhere(node, fake_mode)
-        _spell_out_autocast(node, fake_mode)
+        _spell_out_autocast(node, captured)
         for written in _torch.operands_written(node):
             for storage in _torch.storages(written.meta.get("val")):
-                writers[storage].append(node)
-    given = dict(zip(module.graph.find_nodes(op="placeholder"), boundary.inputs(inputs)))
+                captured.writers.setdefault(storage, []).append(node)
+    is_in_training = trains and not dynamo.is_evaluating()
     for placeholder, value in given.items():
         if isinstance(value, Tensor) and retrace.is_gathered(placeholder):
             packs.rule_out(value, "FSDP frees its weight between calls, so it is not packed")
-    captured = Captured(
-        module, fake_mode, inputs=given, writers=dict(writers), names=names, boundary=boundary
-    )
+        if is_in_training and retrace.is_parameter(placeholder) and value.requires_grad:
+            packs.note_training(value)
     _share_repeats(captured, quantising)
     return captured
 
 
 def call_key(node: Node) -> object:
     """A key that is equal for nodes that apply one op to the same arguments."""
-    return node.target, repr(node.args), repr(node.kwargs)  # a node's repr is its unique name
+    arguments = repr(node.args), repr(node.kwargs)  # a node's repr is its unique name
+    return node.target, arguments, autograd.is_recorded(node)
 
 
 def source_line(node: Node) -> str:
@@ -145,7 +156,7 @@ def _is_written_apart(earlier: Node, node: Node, captured: Captured) -> bool:
     return any(earlier < x < node for x in to_operands) or any(not x < earlier for x in to_results)
 
 
-def _spell_out_autocast(node: Node, fake_mode: _torch.FakeTensorMode) -> None:
+def _spell_out_autocast(node: Node, captured: Captured) -> None:
     """Insert the casts that autocast makes below this level, where passes could not see them."""
     result = node.meta.get("val")
     if getattr(node.target, "overloadpacket", None) not in _AUTOCAST_DOWN:
@@ -159,7 +170,9 @@ def _spell_out_autocast(node: Node, fake_mode: _torch.FakeTensorMode) -> None:
         if not (isinstance(value, Tensor) and _torch.is_plain(value) and value.is_floating_point()):
             continue
         if value.dtype != result.dtype:
-            with node.graph.inserting_before(node), _torch.faking(fake_mode):
+            with node.graph.inserting_before(node), _torch.faking(captured.fake_mode):
                 cast = node.graph.call_function(aten.to.dtype, (operand, result.dtype))
                 cast.meta = node.meta | {"val": value.to(result.dtype)}
+            if not captured.needs_gradient(operand):
+                cast.meta.pop(autograd.NEEDS_GRADIENT, None)
             node.replace_input_with(operand, cast)

@@ -1,5 +1,6 @@
 """Rewriting: putting chosen kernels in the graph. Nothing here can refuse."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rocmfx import _torch, strided
-from rocmfx._torch import retrace
+from rocmfx._torch import autograd, checkpoints, retrace
 from rocmfx.graph.capture import Captured, PackInputs, call_key
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Packing, Site
@@ -17,7 +18,7 @@ from rocmfx.runtime import packs
 INSERTED = "rocmfx_inserted"
 """The key in `Node.meta` that marks what a rewrite put in."""
 
-_INHERITED = ("module", "nn_module_stack", "stack_trace")
+_INHERITED = ("module", "nn_module_stack", "stack_trace", autograd.IS_RECORDED)
 
 
 class Rewriter:
@@ -35,7 +36,9 @@ class Rewriter:
 
         def replacement(*values: Any) -> tuple[Tensor, ...]:
             given = values[count:] if choice.packing else None
-            return site.replacement(kernel, choice.target, choice.tile, values[:count], given)
+            inputs = list(map(functools.partial(self._for_autograd, site), site.inputs, values))
+            results = site.replacement(kernel, choice.target, choice.tile, inputs, given)
+            return tuple(map(functools.partial(self._unshared, site), site.match.outputs, results))
 
         operands = [self._replaced.get(node, node) for node in site.inputs]
         operands += self._placeholders(choice.packing) if choice.packing else ()
@@ -45,13 +48,25 @@ class Rewriter:
         for node in site.region.late:
             if spot < node:
                 spot.prepend(node)
-        for old, new in zip(site.match.outputs, self._inline(traced, operands, spot), strict=True):
+        results = self._inline(traced, operands, spot, site.trains)
+        for old, new in zip(site.match.outputs, results, strict=True):
             if not _same_shape(old.meta["val"], new.meta["val"]):
                 raise RuntimeError(f"{kernel.name} gave {new.meta['val']} for {old.meta['val']}")
             new.meta["val"] = old.meta["val"]  # its later views and writers know this storage
             old.replace_all_uses_with(new)
             self._replaced[old] = new
         self._covered.update(site.region.nodes)
+
+    def _for_autograd(self, site: Site, node: Node, value: Any) -> Any:
+        if self.captured.needs_gradient(node) and not site.trains:
+            return value.detach()
+        return self._unshared(site, node, value)
+
+    def _unshared(self, site: Site, node: Node, value: Any) -> Any:
+        """A copy, if the model will write to what the backward may read. Inductor drops it."""
+        spot = min(site.match.outputs)
+        is_at_risk = site.trains and any(spot < x for x in self.captured.writers_of(node))
+        return value.clone() if is_at_risk else value
 
     def finish(self) -> None:
         """Remove what only the replaced nodes needed."""
@@ -80,7 +95,9 @@ class Rewriter:
         packs_so_far.append(PackInputs(packing.recipe, packing.sources, tuple(placeholders)))
         return tuple(placeholders)
 
-    def _inline(self, traced: GraphModule, operands: Sequence[Node], spot: Node) -> list[Node]:
+    def _inline(
+        self, traced: GraphModule, operands: Sequence[Node], spot: Node, trains: bool
+    ) -> list[Node]:
         copies = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))
         results = _torch.tree_leaves(traced.graph.output_node().args)
         returned = _torch.storages([node.meta["val"] for node in results])
@@ -93,6 +110,8 @@ class Rewriter:
                 copy = self.graph.node_copy(node, copies.__getitem__)
             copy.meta |= {key: spot.meta[key] for key in _INHERITED if key in spot.meta}
             copy.meta[INSERTED] = True
+            sources = _torch.operands_read(copy) if trains else ()
+            copy.meta[autograd.NEEDS_GRADIENT] = any(map(self.captured.needs_gradient, sources))
             # Results are never shared: the model may write to one, or return both.
             is_private = not returned & _torch.storages(node.meta.get("val"))
             copies[node] = self._shared(copy) if is_private and _torch.is_pure(copy) else copy
@@ -164,6 +183,7 @@ def link(
         if not source.users:  # Inductor would take its address, which counts as a write
             graph.erase_node(source)
     _store_shared_views(captured)
+    checkpoints.restore(captured.module)
     captured.module.recompile()
     kept = [node for node in originals if not _torch.is_erased(node)]
     examples = [captured.inputs[node] for node in kept]

@@ -12,12 +12,12 @@ from torch.fx import Node
 
 from rocmfx import _torch, strided
 from rocmfx._torch import retrace
-from rocmfx.graph import regions
+from rocmfx.graph import gradient_flow, regions
 from rocmfx.graph.capture import Captured
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.problems import Problem, dtype_name
-from rocmfx.runtime.packs import Recipe
+from rocmfx.runtime.packs import IN_TRAINING, Recipe
 from rocmfx.strided import on_meta
 from rocmfx.targets import Target
 
@@ -58,6 +58,15 @@ class Site:
             raise NearMiss("its operands are on different devices")
         self.device = devices.pop()
         self.is_symbolic = any(_torch.is_symbolic(n) for x in tensors for n in x.shape)
+        self.trains = gradient_flow.needs_gradients(match, self.region, captured)
+        """Whether gradients flow through it."""
+        self.needed = [self.trains and captured.needs_gradient(node) for node in self.inputs]
+        """For each input, whether it gets a gradient."""
+
+    @functools.cached_property
+    def wanted(self) -> tuple[bool, ...]:
+        """For each tensor of the problem, whether it gets a gradient."""
+        return gradient_flow.wanted(self.describe, self.values, self.needed, self.captured)
 
     @property
     def sized(self) -> Problem:
@@ -150,6 +159,10 @@ class Site:
                 raise NearMiss(
                     "its weight is not a parameter or buffer of a module, so is not packed"
                 )
+            if self.captured.needs_gradient(node):
+                raise NearMiss(IN_TRAINING)
+            if self.captured.is_a_piece:
+                raise NearMiss("DDP has cut up the graph, so its weight is not packed")
             if self.captured.writers_of(node):
                 raise NearMiss("its weight is written to in this graph, so is not packed")
             seen.add(node)

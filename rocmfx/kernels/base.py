@@ -127,7 +127,7 @@ class Kernel(ABC, Generic[P]):
 
     def why_not_trained(self, problem: P, target: Target) -> str | None:
         """Why it cannot be the forward kernel of a site that needs gradients; None if it can."""
-        return None if self.is_differentiable else "it has no backward"
+        return None if self.is_differentiable else "it needs gradients, and has no backward"
 
     def apply_keeping(
         self, problem: P, wanted: tuple[bool, ...], packs: Tensors, target: Target, tile: Tile

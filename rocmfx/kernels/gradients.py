@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rocmfx._torch import autograd
 from rocmfx.kernels.base import Tensors
 from rocmfx.problems.gradients import Gradients
 
@@ -13,7 +14,7 @@ def by_autograd(reference: Callable[[Any], Tensors]) -> Callable[[Gradients[Any]
     def gradients(problem: Gradients[Any]) -> Tensors:
         wanted = iter(problem.wanted)
         forward = problem.forward.map(lambda x: x.detach().requires_grad_(next(wanted)))
-        with torch.enable_grad():
+        with autograd.recording():
             results = reference(forward)
         leaves = [x for x in forward.tensors() if x.requires_grad]
         pairs = [(x, g.to(x.dtype)) for x, g in zip(results, problem.upstream) if x.requires_grad]

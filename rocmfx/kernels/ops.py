@@ -13,7 +13,7 @@ from rocmfx.runtime.launch_cache import with_launch_cache
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Library.define costs a third of custom_op's time per call. It gives no autograd formula, and
-# needs none: graphs that need gradients are never rewritten.
+# needs none: where gradients flow, `trained.py` calls these ops from both directions of its own.
 LIBRARY = torch.library.Library("rocmfx", "FRAGMENT")
 
 

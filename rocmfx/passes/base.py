@@ -54,6 +54,8 @@ class Match:
     """The formats that the original multiplies. On a GPU that lacks one, it becomes `required`."""
     int8_rows: int | None = None
     """Those of the original's INT8 product. With too few for PyTorch, it becomes `required` too."""
+    sees_through_detach: bool = False
+    """Whatever is detached in the region leaves the gradients alone, like a softmax's shift."""
 
     @property
     def needs_packs(self) -> bool:

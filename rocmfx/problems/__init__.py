@@ -77,6 +77,19 @@ class Problem:
         return self
 
 
+def with_constants(problem: P, change: Callable[[Any], Any]) -> P:
+    """The same problem with `change` applied to all in it that is not a tensor."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Problem):
+            return with_constants(value, change)
+        if type(value) is tuple:
+            return tuple(map(visit, value))
+        return value if isinstance(value, Tensor) else change(value)
+
+    return dataclasses.replace(problem, **{name: visit(x) for name, x in vars(problem).items()})
+
+
 def summary(problem: Problem) -> str:
     return " ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in problem.tensors())
 

@@ -42,6 +42,8 @@ class Decision:
     """The weights that those products can read in one call, as the model stores them."""
     is_counted: bool = True
     """False if there may be work here that `flops` leaves out, since its cost is unknown."""
+    backward_kernel: str | None = None
+    """What computes the gradients here. None if none are needed, or the place was not taken."""
 
 
 def handed_on(reason: str, is_counted: bool = True) -> Decision:
@@ -89,7 +91,8 @@ class Report:
                 first, module = group[0], printable(name) or "-"
                 source = "/".join(PurePath(first.source).parts[-2:])
                 why = first.reason + (f" [{source}]" if source and not first.applied else "")
-                kernel, count = first.kernel or "-", str(len(group))
+                kernel = " + ".join(filter(None, (first.kernel, first.backward_kernel))) or "-"
+                count = str(len(group))
                 work = self._share(group) if all(each.is_counted for each in group) else "?"
                 rows.append((pass_name, module, count, kernel, work, printable(why)))
         return list(rows)
@@ -185,7 +188,8 @@ def _folded(decisions: Iterable[Decision]) -> list[tuple[str, list[Decision]]]:
     groups: dict[tuple[object, ...], list[Decision]] = {}
     for each in decisions:
         pattern = tuple("*" if part.isdigit() else part for part in each.module.split("."))
-        groups.setdefault((each.pass_name, pattern, each.kernel, each.reason), []).append(each)
+        kernels = each.kernel, each.backward_kernel
+        groups.setdefault((each.pass_name, pattern, kernels, each.reason), []).append(each)
     return [(_common_name(group), group) for group in groups.values()]
 
 

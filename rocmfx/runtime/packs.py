@@ -22,6 +22,7 @@ from rocmfx.runtime.watching import Watch
 
 Tensors = tuple[Tensor, ...]
 
+IN_TRAINING = "its weight is being trained, so is not packed"
 _CAPTURED_STALE = (
     "a CUDA graph was captured before the packed weights were up to date, so every replay packs "
     "them. Results are right but slow: call the model once before capturing it."
@@ -53,6 +54,7 @@ _lock = threading.RLock()
 _watches: dict[int, Watch] = {}  # by the id of a storage, for as long as it lives
 _packs: dict[tuple[Any, ...], _Pack] = {}
 _ruled_out = weakref.WeakKeyDictionary[torch.UntypedStorage, str]()
+_trained = weakref.WeakSet[torch.UntypedStorage]()
 _lookups: weakref.WeakSet["Lookup"] = weakref.WeakSet()
 
 
@@ -74,8 +76,15 @@ def rule_out(weight: Tensor, reason: str) -> None:
         _ruled_out[part.untyped_storage()] = reason
 
 
+def note_training(weight: Tensor) -> None:
+    """Keep a weight from being packed while it requires gradients, as between training steps."""
+    _trained.update(part.untyped_storage() for part in _torch.inner_tensors(weight))
+
+
 def why_unwatchable(weight: Tensor) -> str | None:
     for part in _torch.inner_tensors(weight):
+        if weight.requires_grad and part.untyped_storage() in _trained:
+            return f"{IN_TRAINING}: to serve it, call requires_grad_(False)"
         if reason := _ruled_out.get(part.untyped_storage()):
             return reason
         if part.untyped_storage().nbytes() > strided.footprint(part) + _PADDING:

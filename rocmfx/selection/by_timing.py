@@ -11,6 +11,7 @@ from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Packing, Site
 from rocmfx.kernels import by_size
 from rocmfx.kernels.base import DynamicSizes, Kernel
+from rocmfx.kernels.trained import Trained
 from rocmfx.messages import listing
 from rocmfx.problems import summary
 from rocmfx.selection import buckets
@@ -79,7 +80,12 @@ class Contest:
                 [()] if site.is_symbolic else kernel.tiles_to_time(site.sized, target, site.device)
             )
         ]
-        return self._round_of(trials)
+        first = self._round_of(trials)
+        best = self._best(first) if first.timed and not site.is_symbolic else None
+        if best is None or not isinstance(best.kernel, Trained):
+            return first
+        tiles = best.kernel.refinements(best.tile, site.sized, target)
+        return self._round_of([*trials, *(Trial(best.kernel, tile) for tile in tiles)])
 
     def _round_of(self, trials: Sequence[Trial], hard_case: str | None = None) -> _Round:
         outcomes = self.measurer.measure(self.site, self.target, trials, hard_case)
@@ -207,7 +213,7 @@ class Contest:
     def _by_size(self, rounds: list[tuple[buckets.Sizes, _Round]], choice: Choice) -> Choice | None:
         """Give each bucket its own best kernel, if they can share one op and none loses."""
         site = self.site
-        if site.match.channels_last or not by_size.can_take(site.problem):
+        if site.trains or site.match.channels_last or not by_size.can_take(site.problem):
             return None
         if any(self._loss(case) for _, case in rounds):
             return None

@@ -1,6 +1,7 @@
 """The chooser: which kernel, if any, takes a site. Legal comes before profitable."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,10 +14,11 @@ from rocmfx.graph.sites import Packing, Site
 from rocmfx.kernels.aiter_base import AiterKernel
 from rocmfx.kernels.base import DynamicSizes, Kernel, why_not_half
 from rocmfx.kernels.registry import operation_of
+from rocmfx.kernels.trained import Trained, gradients_of
 from rocmfx.messages import listing
 from rocmfx.options import Options
 from rocmfx.passes.base import NearMiss
-from rocmfx.problems import HALVES
+from rocmfx.problems import HALVES, Problem
 from rocmfx.runtime import packs
 from rocmfx.selection import aiter_probe, memory
 from rocmfx.selection.by_timing import Contest
@@ -58,6 +60,8 @@ class Chooser:
         for kernel in operation_of(site.problem).kernels:
             if not kernel.stands_in_for_inductor or kernel.refusal(site.problem, target):
                 continue
+            if site.trains and not kernel.is_differentiable:
+                continue
             is_allowed = kernel.provider in self.options.providers
             if is_allowed and self._select(site) == "measure":  # then measuring has considered it
                 continue
@@ -83,8 +87,7 @@ class Chooser:
             if candidates and select != "measure":
                 break
         if not candidates:
-            nobody = f"none of providers={list(self.options.providers)} has a kernel for this"
-            return Choice(target, listing(passed_over) or nobody)
+            return Choice(target, listing(passed_over) or self._nobody("kernel"))
         if select == "measure":
             contest = Contest(self.measurer, site, target, candidates)
             if choice := contest.run():
@@ -94,11 +97,17 @@ class Chooser:
             reason = "asked for"
         else:
             reason = "forced" if select == "force" else kernel.why_by_default(site.sized, target)
-        others = {name: why for name, why in passed_over.items() if why != self.unusable.get(name)}
+        others = {
+            name: why for name, why in passed_over.items() if why not in self.unusable.values()
+        }
+        others.pop(kernel.name, None)  # it was passed over with another backward
         if others:
             reason += f"; not {listing(others, named=True)}"
         tile = () if site.is_symbolic else kernel.tiles(site.sized, target)[0]
         return Choice(target, reason, kernel, tile, packing)
+
+    def _nobody(self, kind: str) -> str:
+        return f"none of providers={list(self.options.providers)} has a {kind} for this"
 
     def _select(self, site: Site) -> str:
         can_measure = self.dry_run is None and self.measurer.can_measure(site.device)
@@ -106,17 +115,38 @@ class Chooser:
         return "heuristic" if select == "measure" and not can_measure else select
 
     def _kernels(self, site: Site, target: Target) -> list[Kernel]:
-        """The kernels to consider, best first. Irrelevant ones only if there are no others."""
-        kernels = operation_of(site.problem).kernels
+        """The kernels to consider, best first. In training, each with each backward kernel."""
+        kernels = self._allowed(site.problem, target)
+        if not site.trains:
+            return kernels
+        return [each for kernel in kernels for each in self._with_backward(kernel, site, target)]
+
+    def _allowed(self, problem: Problem, target: Target) -> list[Kernel]:
+        """Best first. Irrelevant ones only if there are no others."""
+        kernels = operation_of(problem).kernels
         allowed = [
             x for provider in self.options.providers for x in kernels if x.provider == provider
         ]
         likely = [x for x in allowed if x.provider != "aiter" or target.vendor == "amd"]
-        return [x for x in likely if x.is_relevant(site.problem, target)] or allowed
+        return [x for x in likely if x.is_relevant(problem, target)] or allowed
+
+    def _with_backward(self, kernel: Kernel, site: Site, target: Target) -> Sequence[Kernel]:
+        """The kernel by itself if it needs no backward or can have none, as `_check` will say."""
+        problem = site.problem
+        with _torch.faking(site.captured.fake_mode), contextlib.suppress(_torch.DataDependent):
+            is_out = kernel.refusal(problem, target) or kernel.why_not_trained(problem, target)
+            if not (is_out or kernel.is_differentiable):
+                gradients = gradients_of(kernel, problem, site.wanted, target)
+                pairs = [Trained(kernel, x, site.wanted) for x in self._allowed(gradients, target)]
+                return pairs or [kernel]
+        return [kernel]
 
     def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
         with _torch.faking(site.captured.fake_mode):
             reason = kernel.refusal(site.problem, target)
+            if site.trains and not (reason or isinstance(kernel, Trained)):
+                reason = kernel.why_not_trained(site.problem, target)
+                reason = reason or (None if kernel.is_differentiable else self._nobody("backward"))
         if reason and reason == why_not_half(torch.float32):
             reason += _advice_on_fp32(site.captured)
         needs_check = not reason and select != "measure"
@@ -132,17 +162,23 @@ class Chooser:
                 reason = "the sizes vary, and it wins only at some: compile with dynamic=False"
         if reason:
             raise NearMiss(reason)
-        if isinstance(kernel, AiterKernel) and not self.dry_run:
-            self._probe(kernel, site, target, is_tuned=select == "measure" and not site.is_symbolic)
+        parts = [(kernel, site.problem)]
+        if isinstance(kernel, Trained):
+            with _torch.faking(site.captured.fake_mode):
+                gradients = kernel.gradients(site.problem, target)
+            parts = [(kernel.forward, site.problem), (kernel.backward, gradients)]
+        for part, problem in parts:
+            if isinstance(part, AiterKernel) and not self.dry_run:
+                self._probe(part, problem, site, target)
 
-    def _probe(self, kernel: AiterKernel, site: Site, target: Target, is_tuned: bool) -> None:
+    def _probe(self, kernel: AiterKernel, problem: Problem, site: Site, target: Target) -> None:
         trouble = aiter_probe.why_unusable(
             kernel,
-            site.problem,
+            problem,
             target,
             device=site.device,
             cache_dir=self.options.cache_dir,
-            is_tuned=is_tuned,
+            is_tuned=self._select(site) == "measure" and not site.is_symbolic,
         )
         if trouble:
             if trouble.is_general:

@@ -167,7 +167,8 @@ def _real(node: Node, captured: Captured) -> Tensor | None:
         is_whole = all(
             x in steps for each in (node, *steps) for x in _writers(each, node, captured)
         )
-        if is_whole and all(x in captured.inputs for x in _sources(node, steps)):
+        known = () if captured.is_a_piece else captured.inputs
+        if is_whole and all(x in known for x in _sources(node, steps)):
             return _evaluated(node, steps, captured.inputs.__getitem__, captured)
         return None
 

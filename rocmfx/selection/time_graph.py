@@ -78,7 +78,7 @@ def _may_launch_slower(choices: Sequence[Choice]) -> bool:
 
 
 def _can_rehearse(captured: Captured) -> bool:
-    """Whether a call leaves no mark: no write to an input, no collective, nobody else's op.
+    """Whether a call is all the work, and leaves no mark: no write, collective or other's op.
 
     Nor may it draw random numbers. Putting the generator back would repeat another thread's draws.
     """
@@ -90,6 +90,8 @@ def _can_rehearse(captured: Captured) -> bool:
             _torch.is_aten(node) and not _torch.is_random(node) and "print" not in str(node.target)
         )
 
+    if captured.trains or captured.is_a_piece:
+        return False
     is_written = any(map(captured.writers_of, captured.inputs))
     if is_written or captured.communicates or captured.boundary.is_distributed:
         return False

@@ -11,16 +11,18 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rocmfx import _torch, messages, strided
-from rocmfx._torch import inductor
+from rocmfx._torch import autograd, inductor
 from rocmfx.checks import timing
 from rocmfx.checks.timing import Timing
 from rocmfx.graph import regions
 from rocmfx.graph.sites import Site
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.registry import operation_of
+from rocmfx.kernels.trained import Trained
 from rocmfx.options import Options
 from rocmfx.problems import summary
 from rocmfx.selection import memory, samples
+from rocmfx.selection.both_ways import both_ways, random_gradients
 from rocmfx.selection.cache import MeasurementCache, Outcome, fingerprint
 from rocmfx.selection.truth import Truth
 from rocmfx.strided import on_meta
@@ -48,7 +50,8 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return f"{self.kernel.name}{list(self.tile)}"
+        backward = f"+{self.kernel.backward.name}" if isinstance(self.kernel, Trained) else ""
+        return f"{self.kernel.name}{backward}{list(self.tile)}"
 
 
 class Measurer:
@@ -161,7 +164,8 @@ class _Bench:
         ]
         problem = self.site.sized.map(lambda x: (x.dtype, x.shape, x.stride()))
         codes = self.original.code, self.unfused.code
-        return [*codes, operands, problem, self.site.match.channels_last]
+        gradients = [self.site.needed] if self.site.trains else []
+        return [*codes, operands, problem, self.site.match.channels_last, *gradients]
 
     @functools.cached_property
     def copies(self) -> list[list[Any]]:
@@ -176,12 +180,27 @@ class _Bench:
         spares = range(min(timing.cold_copies(nbytes, device) - 1, room))
         return [values, *(_torch.tree_map_only(Tensor, strided.copy_of, values) for _ in spares)]
 
+    @functools.cached_property
+    def upstream(self) -> list[Tensor]:
+        """A gradient for each output, if the site trains."""
+        outputs = self.site.match.outputs if self.site.trains else ()
+        found = random_gradients([on_meta(x.meta["val"]) for x in outputs], self.site.device)
+        if self.site.match.channels_last:
+            return [strided.relayout(x, strided.CHANNELS_LAST) for x in found]
+        return found
+
+    def _both_ways(self, forward: Callable[..., Any], operands: Sequence[Any]) -> GraphModule:
+        joint = both_ways(forward, self.site.needed, len(self.upstream))
+        return autograd.flattened(joint, [*self.upstream, *operands])
+
     def time_original(self) -> Outcome:
         if self._stores_too_much():
             return DOES_NOT_FIT
         copies, settings = self.copies, inductor.without_attention_fusion(self.settings)
         try:
-            compiled = inductor.compile_aside(self.unfused, copies[0], settings)
+            module = self._both_ways(self.unfused, copies[0]) if self.site.trains else self.unfused
+            copies = [[*self.upstream, *values] for values in copies]
+            compiled = inductor.compile_aside(module, copies[0], settings)
             took = timing.time_calls([functools.partial(compiled, *values) for values in copies])
         except Exception as error:
             if memory.ran_out(error):
@@ -201,14 +220,12 @@ class _Bench:
 
     def check_and_time(self, trial: Trial) -> Outcome:
         kernel, target, truth = trial.kernel, self.target, self.truth
-        problems = list(map(self.site.describe, self.copies))
-        packs = [kernel.pack(problem, target) for problem in problems]
-        if miss := truth.miss(kernel.apply(problems[0], packs[0], target, trial.tile)):
+        packs = [kernel.pack(self.site.describe(values), target) for values in self.copies]
+        if miss := truth.miss(lambda problem: kernel.apply(problem, packs[0], target, trial.tile)):
             return f"it failed its check on this GPU: {miss}"
-        del problems  # which may hold casts or copies of the samples
         operands = [[*values, *packed] for values, packed in zip(self.copies, packs)]
         traced = self._traced(trial, operands[0])
-        return timing.time_calls([functools.partial(traced, *x) for x in operands])
+        return timing.time_calls([functools.partial(traced, *self.upstream, *x) for x in operands])
 
     def _traced(self, trial: Trial, operands: Sequence[Any]) -> Callable[..., Tensors]:
         """Trace the trial, so that the Python which only leads to its ops is not timed."""
@@ -218,11 +235,15 @@ class _Bench:
             given = values[:count], values[count:]
             return site.replacement(trial.kernel, self.target, trial.tile, *given)
 
-        mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
-        fakes = _torch.tree_map_only(Tensor, mode.from_tensor, list(operands))
-        module = _torch.trace(replacement, mode, fakes)
+        if site.trains:
+            module = self._both_ways(replacement, operands)
+        else:
+            mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+            fakes = _torch.tree_map_only(Tensor, mode.from_tensor, list(operands))
+            module = _torch.trace(replacement, mode, fakes)
         if site.match.channels_last:  # Inductor will not go back to the traced strides
-            for node in module.graph.output_node().all_input_nodes:
+            last = module.graph.output_node().all_input_nodes
+            for node in list(module.graph.nodes) if site.trains else last:
                 if node.target is strided.RELAYOUT:
                     node.replace_all_uses_with(node.all_input_nodes[0])
                     module.graph.erase_node(node)
@@ -231,4 +252,4 @@ class _Bench:
 
     @functools.cached_property
     def truth(self) -> Truth:
-        return Truth(self.site, self.copies[0])
+        return Truth(self.site, self.copies[0], self.upstream)

@@ -1,0 +1,203 @@
+"""Deciding by site in a graph that needs gradients, and what must survive its retrace."""
+
+import json
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import rocmfx
+from rocmfx.runtime import packs
+from tests.support import applied, check, check_gradients, compiled, normal, refused, trained
+from tests.training.blocks import BACKWARD, Block, attend, leaf
+
+TRITON = {"providers": ["triton"]}
+
+
+def test_a_site_with_a_backward_is_taken_and_the_rest_say_why_not():
+    check_gradients(Block(), leaf(2, 9, 32), with_inductor=True, **TRITON)
+    assert applied("attention") == ["triton.attention"] and trained("attention") == [BACKWARD]
+    assert not applied("linear") and len(refused("linear")) == 2
+    report = rocmfx.report()
+    assert f"triton.attention + {BACKWARD}" in str(report)
+    rows = json.loads(report.to_json())["decisions"]
+    assert [x["backward_kernel"] for x in rows] == [BACKWARD if x["applied"] else None for x in rows]
+
+
+@pytest.mark.parametrize("stop", ["frozen", "no_grad", "detach"])
+def test_a_site_that_needs_no_gradient_is_taken_as_in_inference(stop):
+    class Tuned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.head = Block().requires_grad_(stop != "frozen"), Block()
+
+        def forward(self, x):
+            if stop == "detach":
+                weight = self.trunk.out.weight.detach()
+                return self.head(F.linear(x.detach(), weight))
+            with torch.set_grad_enabled(stop != "no_grad"):
+                x = self.trunk(x)
+            return self.head(x)
+
+    check_gradients(Tuned(), normal(2, 9, 32).requires_grad_(stop != "frozen"), **TRITON)
+    assert trained("attention") == ([BACKWARD] if stop == "detach" else [None, BACKWARD])
+    assert trained("linear") == [None] * (1 if stop == "detach" else 2)
+    assert (packs.total_bytes() > 0) <= (stop == "frozen")
+
+
+def test_with_the_option_off_the_graph_goes_to_inductor_whole(monkeypatch):
+    monkeypatch.setenv("ROCMFX_TRAINING", "off")
+    check_gradients(Block(), leaf(2, 9, 32))
+    assert len(rocmfx.report().decisions) == 1 and "training option is off" in refused("graph")[0]
+
+
+def test_only_the_gradients_that_are_needed_are_asked_for():
+    q, k, v = leaf(1, 2, 9, 16), normal(1, 2, 9, 16), normal(1, 2, 9, 16)
+    assert len(check_gradients(attend, q, k, v, **TRITON)) == 1
+    assert trained("attention") == [BACKWARD]
+
+
+def test_a_view_made_without_gradients_is_not_merged_with_its_twin():
+    def function(x):
+        with torch.no_grad():
+            fixed = x[:, :, 1:] * 2
+        return attend(x[:, :, 1:], fixed, fixed)
+
+    (gradient,) = check_gradients(function, leaf(1, 1, 9, 16), **TRITON)
+    assert gradient.any() and trained("attention") == [BACKWARD]
+
+
+def stopped_scores(q, k, v):
+    return (q @ k.mT).detach().softmax(-1) @ v
+
+
+def weights_without_gradients(q, k, v):
+    with torch.no_grad():
+        weights = (q @ k.mT).softmax(-1)
+    return weights @ v
+
+
+@pytest.mark.parametrize("function", [stopped_scores, weights_without_gradients])
+def test_a_gradient_that_is_stopped_inside_a_pattern_stays_stopped(function):
+    dq, dk, dv = check_gradients(function, *(leaf(1, 1, 9, 16) for _ in "qkv"), **TRITON)
+    assert dv.any() and not dq.any() and not dk.any()
+    assert not applied("attention") and refused("attention")
+
+
+def test_a_tensor_that_comes_to_need_gradients_by_a_write_gets_them():
+    def function(q, news):
+        cache = torch.zeros(1, 1, 9, 16, dtype=q.dtype)
+        cache[:, :, 2:6] = news
+        return attend(q, cache, cache)
+
+    check_gradients(function, normal(1, 1, 9, 16), leaf(1, 1, 4, 16), **TRITON)
+    assert trained("attention") == [BACKWARD]
+
+
+def test_later_writes_do_not_reach_what_the_backward_reads():
+    def function(x, k, v):
+        q = x + 1
+        y = ((q * 0.25) @ k.mT).softmax(-1) @ v
+        q.mul_(3)
+        return y.relu_(), q
+
+    check_gradients(function, *(leaf(1, 1, 9, 16) for _ in "qkv"), with_inductor=True, **TRITON)
+    assert trained("attention") == [BACKWARD]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+@torch.compiler.allow_in_graph
+def hidden_reversal(x):
+    return Reversed.apply(x)
+
+
+@torch.compiler.allow_in_graph
+class Unseen(Reversed):
+    pass
+
+
+def hooked(function, x):
+    x = x * 1
+    x.register_hook(lambda gradient: 3 * gradient)
+    return function(x)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda function, x: function(Reversed.apply(x)),
+        lambda function, x: function(hidden_reversal(x)),
+    ],
+)
+def test_a_backward_of_the_users_own_is_kept_beside_our_kernels(around):
+    check_gradients(Block(around), leaf(2, 9, 32), with_inductor=True, **TRITON)
+    assert trained("attention") == [BACKWARD]
+
+
+@pytest.mark.parametrize("around", [hooked, lambda function, x: function(Unseen.apply(x))])
+def test_other_ways_of_steering_autograd_keep_their_effect(around):
+    check_gradients(Block(around), leaf(2, 9, 32), **TRITON)
+    assert trained("attention") == [BACKWARD] or refused("graph")
+
+
+def test_a_tensor_that_is_told_to_need_gradients_in_the_graph_does():
+    frozen = Block(lambda function, x: function((x * 2).requires_grad_())).requires_grad_(False)
+    head = nn.Linear(32, 4, dtype=torch.bfloat16)
+    check_gradients(nn.Sequential(frozen, head), normal(2, 9, 32), **TRITON)
+    assert trained("attention") == [BACKWARD]
+
+
+def test_a_second_derivative_fails_as_it_does_under_inductor():
+    x = leaf(2, 9, 32)
+    with torch.enable_grad():
+        y = compiled(Block(), with_inductor=True, **TRITON)(x).float().square().sum()
+        with pytest.raises(RuntimeError, match="double backward|donated buffers"):
+            torch.autograd.grad(y, x, create_graph=True)[0].sum().backward()
+    assert trained("attention") == [BACKWARD]
+
+
+def test_a_weight_is_not_packed_between_the_steps_that_train_it():
+    model, x = Block(), normal(2, 9, 32)
+    run = compiled(model, **TRITON)
+    check_gradients(model, x, run=run)
+    check(model.eval(), x, run=run)
+    assert packs.total_bytes() == 0 and "is being trained" in str(rocmfx.report())
+    torch.compiler.reset()
+    check(model.requires_grad_(False), x, **TRITON)
+    assert packs.total_bytes() > 0
+
+
+def test_eval_without_no_grad_warns_once():
+    run = compiled(nn.Linear(32, 32, dtype=torch.bfloat16).eval())
+    with torch.enable_grad(), pytest.warns(UserWarning, match="torch.no_grad") as caught:
+        assert run(normal(3, 32)).requires_grad and run(normal(2, 3, 32)).requires_grad
+    assert len(caught) == 1
+
+
+def test_training_mode_does_not_warn():
+    with torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "rocmfx")
+        assert compiled(nn.Linear(32, 32, dtype=torch.bfloat16))(normal(3, 32)).requires_grad
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_inductor_may_still_fuse_attention_with_live_dropout(rate):
+    def function(q, k, v):
+        return F.dropout((q @ k.mT / 4).softmax(-1), rate) @ v
+
+    given = []
+    backend = rocmfx.backend.Backend(lambda graph, _, settings: given.append(settings) or graph)
+    with torch.enable_grad():
+        torch.compile(function, backend=backend)(*(leaf(1, 1, 9, 16) for _ in "qkv"))
+    assert ("joint_custom_pre_pass" in given[0]) == (rate == 0)
