@@ -48,3 +48,37 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     else:
         tl.static_assert(NAME == "none")
     return x
+
+
+@triton.jit
+def times_sigmoid_slope(x: tl.tensor, slope: tl.tensor, growth: tl.tensor) -> tl.tensor:
+    """The derivative of `times_sigmoid`, given `growth`, which is that of `slope * x`."""
+    root = tl.rsqrt(1 + tl.exp2(x * (slope * -_LOG2_E)))
+    sigmoid = root * root
+    return sigmoid + sigmoid * (1 - sigmoid) * x * growth
+
+
+@triton.jit
+def activation_gradient(gradient: tl.tensor, x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """The gradient of `x`, from that of `activate(x, NAME)`."""
+    if NAME == "relu":
+        gradient = tl.where(x <= 0, 0.0, gradient)
+    elif NAME == "relu6":
+        gradient = tl.where((x <= 0) | (x >= 6), 0.0, gradient)
+    elif NAME == "relu_squared":
+        gradient = tl.where(x <= 0, 0.0, 2 * x * gradient)
+    elif NAME == "silu":
+        gradient *= times_sigmoid_slope(x, 1.0, 1.0)
+    elif NAME == "gelu":
+        density = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * _LOG2_E))
+        gradient *= 0.5 * (1 + tl.erf(x * 0.7071067811865476)) + x * density
+    elif NAME == "gelu_tanh":
+        cubic = 1.5957691216057308 * 0.044715 * x * x
+        gradient *= times_sigmoid_slope(
+            x, 1.5957691216057308 + cubic, 1.5957691216057308 + 3 * cubic
+        )
+    elif NAME == "hardswish":
+        gradient = tl.where(x <= -3, 0.0, tl.where(x < 3, gradient * (x * (1 / 3) + 0.5), gradient))
+    else:
+        tl.static_assert(NAME == "none")
+    return gradient

@@ -93,7 +93,7 @@ class Experts(Problem):
     """`[T, k]`: the router's weights."""
     gate: Bank
     up: Bank | None
-    """None where it is interleaved with the gate, or the experts have only an activation."""
+    """None where the gate's bank holds it too, or the experts have only an activation."""
     down: Bank
     gating: Gating
     mask: Tensor | None = None
@@ -107,10 +107,28 @@ class Experts(Problem):
     """The share multiplies `x`, and not the expert's result."""
     is_result_wide: bool = False
     """The result is in fp32, and not in the dtype of `x`."""
+    gate_half: int | None = None
+    """One bank holds both: this half of its outputs, 0 or 1, is the gate, and the other up.
+
+    As two slices they would have two gradients, which autograd would copy into one.
+    """
+
+    @property
+    def has_up(self) -> bool:
+        return self.up is not None or self.gating.interleaved or self.gate_half is not None
 
     @property
     def banks(self) -> list[Bank]:
         return [bank for bank in (self.gate, self.up, self.down) if bank]
+
+    def apart(self) -> "Experts":
+        """The same problem, with a bank for each half if the gate's holds both."""
+        if self.gate_half is None:
+            return self
+        inner = self.down.sizes[2]
+        halves = self.gate.outputs(0, inner), self.gate.outputs(inner, 2 * inner)
+        gate, up = halves[::-1] if self.gate_half else halves
+        return replace(self, gate=gate, up=up, gate_half=None)
 
     def live_ids(self) -> Tensor:
         """The ids, with E in the slots that the mask drops."""

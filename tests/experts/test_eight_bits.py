@@ -20,7 +20,7 @@ from rocmfx.problems.experts import Bank, RoutedLinear
 from rocmfx.problems.linear_8bit import FORMATS
 from tests.experts import spellings as s
 from tests.experts.spellings import Block, E, H, K, check_block, dense, routed
-from tests.experts.test_kernels import FEW_ROWS, MANY_ROWS, ONE_ROW, check, device  # noqa: F401
+from tests.experts.test_kernels import FEW_ROWS, MANY_ROWS, ONE_ROW, check
 from tests.experts.test_measuring import winning  # noqa: F401
 from tests.experts.test_models import ONLY_EXPERTS, small
 from tests.support import applied, assert_as_accurate, compiled, in_float64, normal, refused, solve
@@ -42,7 +42,7 @@ BF16, FP16, E5M2 = torch.bfloat16, torch.float16, torch.float8_e5m2
         (MANY_ROWS._replace(step=64), "nk_8bit", (FNUZ, (24, 96)), (100, 40), SWIGLU, "gfx1201"),
     ],
 )
-def test_formats_and_blocks_with_ragged_edges(tile, layout, coding, widths, gating, name, device):  # noqa: F811
+def test_formats_and_blocks_with_ragged_edges(tile, layout, coding, widths, gating, name, device):
     sizes = 2 if tile is ONE_ROW else 9, (2, 3), widths
     named = {"layout": layout, "coding": coding, "dtype": FP16 if coding[0] == FNUZ else BF16}
     check(random_experts(device, *sizes, gating, bias=True, **named), tile, name)
@@ -61,7 +61,7 @@ def test_all_256_codes_are_read_exactly(format, name):
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_nan_scales_of_idle_experts_reach_nothing_and_formats_may_be_mixed(device):  # noqa: F811
+def test_nan_scales_of_idle_experts_reach_nothing_and_formats_may_be_mixed(device):
     problem = random_experts(device, 5, (2, 3), (64, 32), layout="nk_8bit", coding=(INT8, ROWS))
     problem = replace(problem, up=random_experts(device, 5, (2, 3), (64, 32)).up)
     problem.ids.fill_(1)

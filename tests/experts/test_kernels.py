@@ -26,11 +26,6 @@ ONE_ROW, FEW_ROWS, MANY_ROWS = Tile(1, 32, 64, 4, 1), Tile(16, 32, 32, 4, 2), Ti
 TILES = ONE_ROW, FEW_ROWS, MANY_ROWS
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return torch.device(request.param)
-
-
 def target_of(device, name="gfx942"):
     return targets.of_device(device) if device.type == "cuda" else targets.named(name)
 

@@ -112,6 +112,7 @@ class AiterFusedMoe(aiter_base.AiterKernel[Experts]):
         return [_Variant(problem.x.dtype, problem.gating.activation, choice, widths, tuple(powers))]
 
     def pack(self, problem: Experts, target: Target) -> Tensors:
+        problem = problem.apart()
         gate = problem.gate.weight
         halves = (gate[:, ::2], gate[:, 1::2]) if problem.up is None else (gate, problem.up.weight)
         return shuffle_weight(torch.cat(halves, 1)), shuffle_weight(problem.down.weight)
@@ -131,7 +132,7 @@ def _why_not_plain(problem: Experts) -> str | None:
     if any(bank.bias is not None for bank in problem.banks):
         return "it would drop the biases"
     is_plain = gating == Gating(gating.activation, interleaved=gating.interleaved)
-    if not (is_plain and gating.activation in _ACTIVATIONS and (problem.up or gating.interleaved)):
+    if not (is_plain and gating.activation in _ACTIVATIONS and problem.has_up):
         return "it has only SiLU and exact GELU gates, with no clamp"
     if not problem.are_ids_top_k or problem.mask is not None:
         return "its ids are not straight from a topk, and it mishandles repeated or absent ones"

@@ -75,7 +75,7 @@ def random_experts(
         return random_bank(device, (experts, width, depth), layout, bias, dtype, coding)
 
     gate, up = bank((1 + has_up) * inner, outer), None
-    if has_up and not gating.interleaved:
+    if has_up and not gating.interleaved and fields.get("gate_half") is None:
         gate, up = gate.outputs(0, inner), gate.outputs(inner, 2 * inner)
     x = torch.randn(tokens, outer, dtype=dtype, device=device)
     shares = torch.randn(tokens, k, device=device).softmax(1).to(dtype)

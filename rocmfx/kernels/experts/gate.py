@@ -21,8 +21,8 @@ from rocmfx.problems.experts import Experts, RoutedLinear
 from rocmfx.targets import Target
 
 _LAYOUTS: tuple[Layout, ...] = get_args(Layout)
-_TOKENS = 1, 64, 512, 4096  # with 4 of 32 experts, one for each height of tile
-_WIDTH = 2880  # which no tile divides
+TOKENS = 1, 64, 512, 4096  # with 4 of 32 experts, one for each height of tile
+WIDTH = 2880  # which no tile divides
 _KINDS: list[tuple[Layout, Coding]] = [
     *((layout, CHECKPOINT) for layout in _LAYOUTS),
     ("nk_8bit", (E4M3, ROWS)),
@@ -31,33 +31,33 @@ _KINDS: list[tuple[Layout, Coding]] = [
 
 
 def _sweep_experts() -> Iterator[tuple[Hashable, Experts]]:
-    for (layout, coding), gating, tokens in product(_KINDS, (SWIGLU, CLAMPED_SWIGLU), _TOKENS):
-        sizes = tokens, (4, 32), (_WIDTH, _WIDTH)
+    for (layout, coding), gating, tokens in product(_KINDS, (SWIGLU, CLAMPED_SWIGLU), TOKENS):
+        sizes = tokens, (4, 32), (WIDTH, WIDTH)
         problem = random_experts(META, *sizes, gating, layout=layout, bias=True, coding=coding)
         yield (layout, coding, gating), problem
 
 
 def _sweep_routed() -> Iterator[tuple[Hashable, RoutedLinear]]:
-    for (layout, coding), tokens in product(_KINDS, _TOKENS):
-        problem = random_routed(META, tokens, (32, _WIDTH, _WIDTH), 4, layout, coding=coding)
+    for (layout, coding), tokens in product(_KINDS, TOKENS):
+        problem = random_routed(META, tokens, (32, WIDTH, WIDTH), 4, layout, coding=coding)
         yield (layout, coding), problem
 
 
-def _why_narrow(function: str, problem: Problem, tile: Tile, target: Target) -> str | None:
+def why_narrow(function: str, problem: Problem, tile: Tile, target: Target) -> str | None:
     return "it reads only the slots' ids" if function == "rocmfx_sort_slots" else None
 
 
-def _random_experts(rng: random.Random) -> Experts:
+def any_experts(rng: random.Random) -> Experts:
     experts, widths = any_size(rng, 512), (any_size(rng, 8192, 32), any_size(rng, 8192, 32))
     choice = any_size(rng, min(experts, 8)), experts
     return random_experts(META, any_size(rng, 8192), choice, widths, layout=rng.choice(_LAYOUTS))
 
 
-def _random_routed(rng: random.Random) -> RoutedLinear:
+def any_routed(rng: random.Random) -> RoutedLinear:
     sizes = any_size(rng, 512), any_size(rng, 8192), any_size(rng, 8192, 32)
     k = rng.choice([None, 1])
     return random_routed(META, any_size(rng, 8192), sizes, k, rng.choice(_LAYOUTS))
 
 
-EXPERTS = GateRules(sweep=_sweep_experts, why_narrow=_why_narrow, random_problem=_random_experts)
-ROUTED = GateRules(sweep=_sweep_routed, why_narrow=_why_narrow, random_problem=_random_routed)
+EXPERTS = GateRules(sweep=_sweep_experts, why_narrow=why_narrow, random_problem=any_experts)
+ROUTED = GateRules(sweep=_sweep_routed, why_narrow=why_narrow, random_problem=any_routed)

@@ -46,13 +46,13 @@ def gating_numbers(gating: Gating) -> list[float]:
     return [gating.slope, *gating.before, *gating.after, *gating.up_bounds, gating.up_offset]
 
 
-def _gating(activation: str, numbers: Sequence[float], interleaved: bool) -> Gating:
+def gating_of(activation: str, numbers: Sequence[float], interleaved: bool) -> Gating:
     slope, *bounds, up_offset = numbers
     before, after, up_bounds = zip(bounds[::2], bounds[1::2])
     return Gating(activation, slope, before, after, up_bounds, up_offset, interleaved)
 
 
-class _Routing(NamedTuple):
+class Routing(NamedTuple):
     """Which slots each expert has, and how the work is cut up."""
 
     routes: Tensor  # as the kernel takes it
@@ -65,26 +65,35 @@ class _Routing(NamedTuple):
 
 def _routing(
     ids: Tensor, banks: Sequence[Bank], wraps: bool, target: Target, tile: Sequence[int]
-) -> _Routing:
+) -> Routing:
     count, experts = ids.numel(), banks[0].sizes[0]
     sizes = Tile(*tile) if tile else tiles(count, experts, layout_of(banks), target, True)[0]
     order, routes = (None, ids) if sizes.rows == 1 else slots.sort(ids, experts, wraps, target)
-    return _Routing(routes, order, count, wraps, sizes, target)
+    return Routing(routes, order, count, wraps, sizes, target)
 
 
-def _empty_total(
-    x: Tensor, ids: Tensor, shares: Tensor, banks: Sequence[Any], is_wide: bool, *unused: object
-) -> Tensor:
-    return x.new_empty((x.shape[0], banks[-3].shape[1]), dtype=torch.float32 if is_wide else None)
+def _empty_results(
+    x: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    banks: Sequence[Any],
+    is_wide: bool,
+    keeps: int,
+    *unused: object,
+) -> list[Tensor]:
+    _, outer, inner = Bank(banks[-3]).sizes
+    out = x.new_empty((x.shape[0], outer), dtype=torch.float32 if is_wide else None)
+    return [out, *(x.new_empty(ids.numel(), inner) for _ in range(keeps))]
 
 
-@launcher("experts", _empty_total)
+@launcher("experts", _empty_results)
 def experts(
     x: Tensor,
     ids: Tensor,
     shares: Tensor,
     banks: Sequence[Tensor | None],
     is_wide: bool,
+    keeps: int,
     blocks: Sequence[int],
     activation: str,
     numbers: Sequence[float],
@@ -93,24 +102,29 @@ def experts(
     shares_scale_input: bool,
     target: str,
     tile: Sequence[int],
-) -> Tensor:
-    """Three launches, and one more to sort. Without a `tile`, one is picked for this call."""
-    out = _empty_total(x, ids, shares, banks, is_wide)
+) -> list[Tensor]:
+    """Three launches, and one more to sort. Without a `tile`, one is picked for this call.
+
+    It gives the result, and then as many tensors as it `keeps` for the backward.
+    """
+    out, *kept = results = _empty_results(x, ids, shares, banks, is_wide, keeps)
     if not ids.numel():
-        return out.zero_()
+        out.zero_()
+        return results
     ids, shares, gpu = ids.contiguous(), shares.contiguous(), targets.of_key(target)
     *first, down = every = _banks(banks, blocks)
     routing = _routing(ids, every, wraps, gpu, tile)
-    hidden = _product(
+    hidden = product(
         x,
         first,
         routing,
         gathers=True,
-        gating=_gating(activation, numbers, interleaved),
+        gating=gating_of(activation, numbers, interleaved),
         shares=shares if shares_scale_input else None,
+        kept=kept,
     )
     slots.add_up(
-        _product(hidden, [down], routing, scatters=True),
+        product(hidden, [down], routing, scatters=True),
         out,
         ids=ids,
         shares=None if shares_scale_input else shares,
@@ -118,7 +132,7 @@ def experts(
         wraps=wraps,
         target=gpu,
     )
-    return out
+    return results
 
 
 def _empty_rows(x: Tensor, bank: Sequence[Any], ids: Tensor | None, *unused: object) -> Tensor:
@@ -143,20 +157,21 @@ def routed_linear(
     else:
         assert ends is not None
         sizes = Tile(*tile) if tile else tiles(len(x), len(ends), layout_of(banks), gpu, False)[0]
-        routing = _Routing(ends.contiguous(), None, len(x), False, sizes, gpu)
-    return _product(x, banks, routing, gathers=True, scatters=True, zero_fills=True)
+        routing = Routing(ends.contiguous(), None, len(x), False, sizes, gpu)
+    return product(x, banks, routing, gathers=True, scatters=True, zero_fills=True)
 
 
-def _product(
+def product(
     x: Tensor,
     banks: Sequence[Bank],
-    routing: _Routing,
+    routing: Routing,
     *,
     gathers: bool = False,
     scatters: bool = False,
     zero_fills: bool = False,
     gating: Gating = _PLAIN,
     shares: Tensor | None = None,
+    kept: Sequence[Tensor] = (),
 ) -> Tensor:
     """A row for each slot. `banks` is a gate and up, or one bank alone."""
     tile, target, (experts, width, depth) = routing.tile, routing.target, banks[0].sizes
@@ -204,6 +219,8 @@ def _product(
         x_stride=x.stride(0),
         S=_constants(specialisation),
         D=codes.constants(coded[0].weight.dtype, target) if coded else None,
+        KeptGate=kept[0] if kept else None,
+        KeptUp=kept[1] if len(kept) > 1 else None,
         num_warps=tile.warps,
         **overlap.options(target),
         **({"matrix_instr_nonkdim": 16} if is_narrow else {}),

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import codes, overlap
-from rocmfx.kernels.activations import activate, times_sigmoid
+from rocmfx.kernels.experts import gating
 from rocmfx.kernels.experts.slots import expert_of
 from rocmfx.kernels.linear_4bit import decode
 
@@ -215,31 +215,6 @@ def _finished(
 
 
 @triton.jit
-def _clamp(x: tl.tensor, BOUNDS: tl.constexpr) -> tl.tensor:
-    """It keeps NaN."""
-    if BOUNDS[0] != float("-inf"):
-        x = tl.where(x < BOUNDS[0], BOUNDS[0], x)
-    if BOUNDS[1] != float("inf"):
-        x = tl.where(x > BOUNDS[1], BOUNDS[1], x)
-    return x
-
-
-@triton.jit
-def _activated(gate: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    gate = _clamp(gate, S.before)
-    gate = activate(gate, S.activation) if S.slope == 1 else times_sigmoid(gate, S.slope)
-    return _clamp(gate, S.after)
-
-
-@triton.jit
-def _gated(gate: tl.tensor, up: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    up = _clamp(up, S.up_bounds)
-    if S.up_offset != 0:
-        up += S.up_offset
-    return _activated(gate, S) * up
-
-
-@triton.jit
 def _store(
     Out: tl.tensor, y: tl.tensor, row: tl.tensor, is_real: tl.tensor, first: tl.tensor,
     S: tl.constexpr,
@@ -255,8 +230,8 @@ def _store(
 def _multiply(
     x_rows: tl.tensor, gate: tl.tuple, up: tl.tuple, place: tl.tuple, shares: tl.tuple,
     S: tl.constexpr, D: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A finished tile. `x_rows` points to the start of each of its rows."""
+) -> tl.tuple:  # fmt: skip
+    """A tile before the gating, then up's if there is one. `x_rows` points to each row's start."""
     k = tl.arange(0, S.step)[None, :]
     total, up_total = _zeros(S), _zeros(S)
     for start in tl.range(0, S.depth, S.step, num_stages=S.stages):
@@ -270,11 +245,11 @@ def _multiply(
     y = _finished(total, gate, place, shares, S, D)
     if S.interleaved:
         even, odd = tl.split(tl.reshape(y, (S.rows, S.outputs // 2, 2)))
-        result = _gated(even, odd, S)
+        result = even, odd
     elif len(up) > 0:
-        result = _gated(y, _finished(up_total, up, place, shares, S, D), S)
+        result = y, _finished(up_total, up, place, shares, S, D)
     else:
-        result = _activated(y, S)
+        result = (y,)
     return result
 
 
@@ -283,8 +258,12 @@ def rocmfx_routed_product(
     X: tl.tensor, Out: tl.tensor, gate: tl.tuple, up: tl.tuple,
     Routes: tl.tensor, Order: tl.tensor, Shares: tl.tensor,
     slots: int, x_stride: int, S: tl.constexpr, D: tl.constexpr, OVERLAP: tl.constexpr,
+    KeptGate: tl.tensor, KeptUp: tl.tensor,
 ) -> None:  # fmt: skip
-    """`Routes` is the slots' ids if a tile has one row, and else where each expert's slots end."""
+    """`Routes` is the slots' ids if a tile has one row, and else where each expert's slots end.
+
+    In training it also writes what `ExpertsGradients` keeps. Otherwise those two are None.
+    """
     overlap.begin(OVERLAP)
     if S.rows == 1:
         BLOCKS: tl.constexpr = (S.width + S.outputs - 1) // S.outputs
@@ -301,7 +280,12 @@ def rocmfx_routed_product(
         if expert < S.experts:
             token = (slot if S.gathers else position) // S.repeat
             shares = () if Shares is None else (tl.load(Shares + slot).to(tl.float32),)
-            y = _multiply(X + token.to(tl.int64) * x_stride, gate, up, place, shares, S, D)
+            sums = _multiply(X + token.to(tl.int64) * x_stride, gate, up, place, shares, S, D)
+            if KeptGate is not None:
+                _store(KeptGate, gating.marked(sums[0], S.before), slot, is_real, place[1], S)
+            if KeptUp is not None:
+                _store(KeptUp, gating.marked(sums[1], S.up_bounds), slot, is_real, place[1], S)
+            y = gating.gated(sums[0], sums[1], S) if len(sums) > 1 else gating.activated(sums[0], S)
             _store(Out, y, row, is_real, place[1], S)
         elif S.zero_fills:
             _store(Out, tl.zeros((S.rows, S.outputs), tl.float32), row, is_real, place[1], S)

@@ -40,17 +40,32 @@ class TritonExperts(Kernel[Experts]):
         return tiles(problem.ids.numel(), experts, layout_of(problem.banks), target, True)
 
     def pack(self, problem: Experts, target: Target) -> Tensors:
-        return _quantised(problem.banks, target)
+        return _quantised(problem.apart().banks, target)
 
     def apply(self, problem: Experts, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        banks = _with_packs(problem.banks, packs)
-        total = launching.experts(
+        return self._solve(problem, packs, target, tile, keeps=0)
+
+    def why_not_trained(self, problem: Experts, target: Target) -> str | None:
+        return why_not_trained(problem.banks)
+
+    def apply_keeping(
+        self, problem: Experts, wanted: tuple[bool, ...], packs: Tensors, target: Target, tile: Tile
+    ) -> tuple[Tensors, Tensors]:
+        results = self._solve(problem, packs, target, tile, keeps=1 + problem.has_up)
+        return results[:1], results[1:]
+
+    def _solve(
+        self, problem: Experts, packs: Tensors, target: Target, tile: Tile, keeps: int
+    ) -> Tensors:
+        banks = _with_packs(problem.apart().banks, packs)
+        results = launching.experts(
             problem.x,
             ids=problem.live_ids(),
             shares=problem.shares,
             banks=launching.flat_banks(banks),
             blocks=launching.flat_blocks(banks),
             is_wide=problem.is_result_wide,
+            keeps=keeps,
             activation=problem.gating.activation,
             numbers=launching.gating_numbers(problem.gating),
             interleaved=problem.gating.interleaved,
@@ -59,7 +74,7 @@ class TritonExperts(Kernel[Experts]):
             target=target.key,
             tile=tile,
         )
-        return (total,)
+        return tuple(results)
 
 
 class TritonRoutedLinear(Kernel[RoutedLinear]):
@@ -93,6 +108,15 @@ class TritonRoutedLinear(Kernel[RoutedLinear]):
             tile=tile,
         )
         return (rows,)
+
+    def why_not_trained(self, problem: RoutedLinear, target: Target) -> str | None:
+        return why_not_trained([problem.bank])
+
+
+def why_not_trained(banks: Sequence[Bank]) -> str | None:
+    if any(bank.quantisation for bank in banks):
+        return "experts that the quantize option rounds are for inference only"
+    return None
 
 
 def why_too_old() -> str | None:

@@ -25,8 +25,10 @@ def of_block(block: Block, options: Options) -> Match:
     quantisation, note = _quantising([layer.product.weight for layer in block.layers], options)
     x, ids, shares = map(inputs.read, (block.tokens, routing.ids, block.shares.node))
     mask = inputs.read(routing.mask) if routing.mask else None
-    gate, down = (_bank(layer, inputs, quantisation) for layer in (block.gate, block.down))
-    up = _bank(block.up, inputs, quantisation) if block.up else None
+    gate_half = None if quantisation else _gate_half(block)
+    first = block.gate if gate_half is None else replace(block.gate, taken=None)
+    gate, down = (_bank(layer, inputs, quantisation) for layer in (first, block.down))
+    up = _bank(block.up, inputs, quantisation) if block.up and gate_half is None else None
     wraps, mask_drops = routing.wraps, routing.mask_drops
     are_ids_top_k = rows.is_top_k(routing.ids, routing.experts, k)
     is_wide = value(block.result).dtype != dtype
@@ -47,6 +49,7 @@ def of_block(block: Block, options: Options) -> Match:
             are_ids_top_k=are_ids_top_k,
             shares_scale_input=block.is_input_scaled,
             is_result_wide=is_wide,
+            gate_half=gate_half,
         )
 
     anchors = tuple(sorted({layer.product.node for layer in block.layers}))
@@ -77,6 +80,16 @@ def of_product(product: Product, options: Options, why_alone: str | None) -> Mat
     finish = _reshaper(product.node, inputs)
     outputs, required = (product.node,), quantisation is not None
     return Match(tuple(inputs.nodes), outputs, describe, finish, required=required, note=note)
+
+
+def _gate_half(block: Block) -> int | None:
+    """Which half the gate is, if it and up are the halves of one product with 16-bit weights."""
+    gate, up, weight = block.gate, block.up, block.gate.product.weight
+    if not up or (up.product.node, up.bias) != (gate.product.node, gate.bias) or weight.is_coded:
+        return None
+    every = range(weight.sizes[1])
+    halves = every[: len(every) // 2], every[len(every) // 2 :]
+    return {halves: 0, halves[::-1]: 1}.get((gate.taken, up.taken))  # type: ignore[arg-type]
 
 
 def _quantising(weights: Sequence[Weight], options: Options) -> tuple[Quantisation | None, str]:
