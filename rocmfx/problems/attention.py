@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.corners import cut, kept
+from rocmfx.problems.gradients import Gradients
 
 
 class MaskOp(enum.IntEnum):
@@ -114,3 +115,29 @@ class Attention(Problem):
             causal=False,
             table=None,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionGradients(Gradients[Attention]):
+    """A row of scores that are all minus infinity adds nothing to any gradient.
+
+    `kept` is the result, and the log-sum-exp of each row's scores and sink as fp32 [B, H, Sq, 2].
+    That is two numbers whose sum is meant, such as the row's maximum and the logarithm of its sum
+    of weights. In a row that a mask fills with a huge value, one float would lose the second.
+    """
+
+    def lengths(self) -> list[Any]:
+        return self.forward.lengths()
+
+    def corner(self, parts: int, last: bool) -> "AttentionGradients":
+        """It cuts the batch and the heads, unless a wanted tensor is shared along them."""
+        p = self.forward
+        if p.table is not None:
+            return self
+        wanted, sizes = self.wanted_tensors(), (p.q.shape[0], p.k.shape[1])
+        can_cut = [all(x.shape[axis] >= n for x in wanted) for axis, n in enumerate(sizes)]
+        counts = kept([n if can else 1 for n, can in zip(sizes, can_cut)], parts)
+        batch, kv_heads = (count if can else n for count, n, can in zip(counts, sizes, can_cut))
+        corner = self.map(lambda x: cut(x, (batch, kv_heads * p.group), last))
+        k, v = (cut(x, (batch, kv_heads), last) for x in (p.k, p.v))
+        return replace(corner, forward=replace(corner.forward, k=k, v=v))

@@ -1,5 +1,6 @@
 """Attention."""
 
+from rocmfx.kernels.attention import backward
 from rocmfx.kernels.attention.aiter_kernel import AiterAttention
 from rocmfx.kernels.attention.aten_kernel import Sdpa
 from rocmfx.kernels.attention.examples import examples
@@ -24,4 +25,5 @@ OPERATION = Operation(
     ],
     examples,
     GATE,
+    backward=backward.OPERATION,
 )

@@ -10,6 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from rocmfx import _torch
@@ -25,10 +26,11 @@ from rocmfx.targets import Target
 
 
 class Arguments(NamedTuple):
-    """What every kernel takes, in this order. From `q` to `table`, they are `views.View`s."""
+    """What every kernel takes, in this order. From `log_sums` to `table` are `views.View`s."""
 
     Out: Tensor
     out_strides: tuple[int, ...]
+    log_sums: Any
     q: Any
     k: Any
     v: Any
@@ -53,10 +55,19 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, heads_inner: bool, *rest: Any) ->
     return q.new_empty((batch, heads, n_queries, v.shape[3]))
 
 
-def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
-    """Register the op `rocmfx::name`, whose kernel `start` launches."""
+def _allocate_keeping(q: Tensor, *rest: Any) -> list[Tensor]:
+    return [_allocate(q, *rest), q.new_empty((*q.shape[:3], 2), dtype=torch.float32)]
 
-    @launcher(name, _allocate)
+
+def flash_op(name: str, start: Start, keeps: bool = False) -> Callable[..., Any]:
+    """Register the op `rocmfx::name`, whose kernel `start` launches.
+
+    It gives the result or, if it `keeps`, the `kept` of `AttentionGradients`.
+    """
+    allocate: Callable[..., Any] = _allocate_keeping if keeps else _allocate
+    returned: Any = list[Tensor] if keeps else Tensor
+
+    @launcher(name, allocate)
     def attend(
         q: Tensor,
         k: Tensor,
@@ -76,10 +87,11 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         heads_per_tile: int,
         target: str,
         tile: list[int],
-    ) -> Tensor:
-        out = _allocate(q, k, v, heads_inner)
+    ) -> returned:
+        results = allocate(q, k, v, heads_inner)
+        out, log_sums = results if keeps else (results, None)
         if not k.numel() or not out.numel() or (table is not None and not table.numel()):
-            return out.zero_()
+            return [x.zero_() for x in results] if keeps else out.zero_()
         scale = q.shape[3] ** -0.5 if scale is None else scale
         request = Request(
             q=geometry(q),
@@ -105,6 +117,7 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         arguments = Arguments(
             Out=written,
             out_strides=written.stride(),
+            log_sums=broadcast_view(log_sums),
             q=view(q),
             k=view(k),
             v=view(v),
@@ -120,8 +133,8 @@ def flash_op(name: str, start: Start) -> Callable[..., Tensor]:
         )
         start(plan.grid, arguments, plan.target, plan.tile)
         if shares > 1:
-            merge.merge(written, out, shares, plan.constants, arguments.sinks)
-        return out
+            merge.merge(written, out, shares, plan.constants, arguments.sinks, arguments.log_sums)
+        return results
 
     return attend
 
@@ -130,6 +143,7 @@ class Flash(Kernel[Attention]):
     """A flash kernel. Subclasses give the op, the tiles and any limits of their own."""
 
     op: ClassVar[Callable[..., Tensor]]
+    keeping_op: ClassVar[Callable[..., list[Tensor]]]
     uses_matrix_unit = True
 
     def refusal(self, problem: Attention, target: Target) -> str | None:
@@ -151,13 +165,32 @@ class Flash(Kernel[Attention]):
         """Lengths may be symbolic here: `apply` needs a tile to summarise the masks by."""
 
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: base.Tile) -> Tensors:
+        return (self._call(type(self).op, problem, target, tile),)
+
+    def why_not_trained(self, problem: Attention, target: Target) -> str | None:
+        return rules.why_no_backward(problem)
+
+    def apply_keeping(
+        self,
+        problem: Attention,
+        wanted: tuple[bool, ...],
+        packs: Tensors,
+        target: Target,
+        tile: base.Tile,
+    ) -> tuple[Tensors, Tensors]:
+        out, log_sums = self._call(type(self).keeping_op, problem, target, tile)
+        return (out,), (out, log_sums)
+
+    def _call(
+        self, op: Callable[..., Any], problem: Attention, target: Target, tile: base.Tile
+    ) -> Any:
         p, shape = problem, Tile(*tile) if tile else self.tiles(problem, target)[0]
         terms = [term.tensor for term in p.terms]
         edits, numbers = [int(term.edit) for term in p.terms], [term.number for term in p.terms]
         route = None
         if rules.is_worth_summarising(p, shape):
             route = summary.of_problem(p, shape.rows, shape.keys)
-        out = type(self).op(
+        return op(
             p.q,
             p.k,
             p.v,
@@ -177,4 +210,3 @@ class Flash(Kernel[Attention]):
             target=target.key,
             tile=list(shape),
         )
-        return (out,)

@@ -181,6 +181,7 @@ def _visit(
 def _attention(
     Out: gl.tensor,
     out_strides: gl.tuple,
+    log_sums: gl.tuple,
     q: gl.tuple,
     k: gl.tuple,
     v: gl.tuple,
@@ -236,7 +237,7 @@ def _attention(
     if not S.split:
         out = steps.aligned(out, S)
     column = gl.arange(0, S.width_v, gl.SliceLayout(0, L.acc))[None, :]
-    steps.store(out, state, sinks, place, column, row < n_queries * S.heads_per_tile, S)
+    steps.store(out, log_sums, state, sinks, place, column, row < n_queries * S.heads_per_tile, S)
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
@@ -250,6 +251,7 @@ def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Ti
 class GluonAttention(Flash):
     name = "gluon.attention"
     op = flash_op("attention_gluon", _start)
+    keeping_op = flash_op("attention_gluon_keeping", _start, keeps=True)
 
     def is_relevant(self, problem: Attention, target: Target) -> bool:
         return problem.table is None

@@ -22,13 +22,18 @@ from rocmfx.kernels.base import why_no_gluon
 from rocmfx.problems.attention import Attention
 from rocmfx.targets import Target
 
-_ROWS = gl.constexpr(64)  # of one warpgroup's matrix instruction
-_UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)
+ROWS = gl.constexpr(64)  # of one warpgroup's matrix instruction
+UPPER, LOWER = gl.constexpr(0), gl.constexpr(1)
 
 
 @gluon.jit
-def _post(board: gl.shared_memory_descriptor, numbers: gl.tuple) -> None:
-    """Write a job's numbers to shared memory, where the warpgroups read them with `_posted`."""
+def allocate_board() -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [5, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def post(board: gl.shared_memory_descriptor, numbers: gl.tuple) -> None:
+    """Write a job's numbers to shared memory, where the warpgroups read them with `posted`."""
     for i in gl.static_range(len(numbers)):
         board.index(i).store(
             gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
@@ -36,8 +41,15 @@ def _post(board: gl.shared_memory_descriptor, numbers: gl.tuple) -> None:
 
 
 @gluon.jit
-def _posted(board: gl.shared_memory_descriptor, i: gl.constexpr) -> gl.tensor:
+def posted(board: gl.shared_memory_descriptor, i: gl.constexpr) -> gl.tensor:
     return gl.sum(board.index(i).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def next_job(job: gl.tensor, counter: gl.tuple) -> gl.tensor:
+    if len(counter) > 0:
+        job = gl.atomic_add(counter[0], 1, sem="relaxed")
+    return job + gl.num_programs(0)
 
 
 @gluon.jit
@@ -61,33 +73,30 @@ def _produce(
         start, shared = steps.tile_at(route, 0) * S.keys, head // sizes[2]
         ring.fill(keys, turn, k, batch, shared, start)
         ring.await_empty(queries, done)  # both warpgroups have read the board
-        _post(board, (last, plain, batch, head, block))
+        post(board, (last, plain, batch, head, block))
         ring.fill(queries, done, q, batch, head, block * S.rows)
         for step in range(1, last):
             following = steps.tile_at(route, step) * S.keys
             ring.fill(keys, turn + step, k, batch, shared, following)
             ring.fill(values, turn + step - 1, v, batch, shared, start)
             start = following
-        if len(counter) == 0:
-            job += gl.num_programs(0)
-        else:
-            job = gl.num_programs(0) + gl.atomic_add(counter[0], 1, sem="relaxed")
+        job = next_job(job, counter)
         ring.fill(values, turn + last - 1, v, batch, shared, start)
         done, turn = done + 1, turn + last
     ring.await_empty(queries, done)
-    _post(board, (done * 0,))  # a job with no steps is the end
+    post(board, (done * 0,))  # a job with no steps is the end
     mbarrier.arrive(queries[1].index(0))
 
 
 @gluon.constexpr_function
-def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
+def accumulator(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
-def _start_scores(q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor) -> gl.tensor:
+def start_scores(q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor) -> gl.tensor:
     KEYS: gl.constexpr = k.shape[0]
-    unused = gl.zeros([_ROWS, KEYS], gl.float32, _accumulator(KEYS))
+    unused = gl.zeros([ROWS, KEYS], gl.float32, accumulator(KEYS))
     return hopper.warpgroup_mma(q, k.permute([1, 0]), unused, use_acc=False, is_async=True)
 
 
@@ -108,7 +117,7 @@ def _softmax(
     """
     keys, route, terms, place, n_keys, scale, softcap = work
     if EDIT:
-        key = gl.arange(0, S.keys, gl.SliceLayout(0, _accumulator(S.keys)))[None, :]
+        key = gl.arange(0, S.keys, gl.SliceLayout(0, accumulator(S.keys)))[None, :]
         key += steps.tile_at(route, step) * S.keys
         read = steps.read_terms(terms, place, key, n_keys, S)
     products = hopper.warpgroup_mma_wait(LATER, [pending])
@@ -123,8 +132,8 @@ def _softmax(
 
 
 @gluon.jit
-def _operand(weights: gl.tensor, like: gl.shared_memory_descriptor) -> gl.tensor:
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _accumulator(like.shape[4]), 2)
+def operand(weights: gl.tensor, like: gl.shared_memory_descriptor) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator(like.shape[4]), 2)
     return gl.convert_layout(weights.to(like.dtype), LAYOUT)
 
 
@@ -148,7 +157,7 @@ def _visit(
     acc, peak, total, weights = state
     for step in range(first, last):
         ring.await_full(work[0], turn + step)
-        scores = _start_scores(q, ring.tile(work[0], turn + step))
+        scores = start_scores(q, ring.tile(work[0], turn + step))
         pending = hopper.warpgroup_mma(
             weights, ring.tile(values, turn + step - 1), acc, is_async=True
         )
@@ -160,8 +169,25 @@ def _visit(
         acc, weights, total = hopper.warpgroup_mma_wait(0, [pending, weights, total])
         ring.release(values, turn + step - 1)
         acc *= _by_row(decay, acc)[:, None]
-        weights = _operand(following, values[0])
+        weights = operand(following, values[0])
     return acc, peak, total, weights
+
+
+@gluon.jit
+def store(
+    out: gl.tuple, acc: gl.tensor, place: gl.tuple, SIZE: gl.constexpr, S: gl.constexpr
+) -> None:
+    """Write a warpgroup's rows. `place` is their batch, head and first row, and the rows in all."""
+    batch, head, top, count = place
+    WIDTH: gl.constexpr = acc.shape[1]
+    ACROSS: gl.constexpr = min(WIDTH // 8, 8)
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    result = gl.convert_layout(acc.to(out[0].dtype.element_ty), STORED)
+    row = top + gl.arange(0, ROWS, gl.SliceLayout(1, STORED))[:, None]
+    column = gl.arange(0, WIDTH, gl.SliceLayout(0, STORED))[None, :]
+    packed = out[0], out[1], out[2], out[3], 1
+    pointers = steps.address(steps.aligned(packed, S), batch, head, row, column, S)
+    gl.store(pointers, result, (row < count) & (column < SIZE))
 
 
 @gluon.jit
@@ -179,59 +205,56 @@ def _consume(
     S: gl.constexpr,
 ) -> None:
     """A warpgroup: compute and store one half of each job's rows."""
-    SCORES: gl.constexpr = _accumulator(S.keys)
-    ACROSS: gl.constexpr = min(S.width_v // 8, 8)
-    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    SCORES: gl.constexpr = accumulator(S.keys)
     queries, keys, values = rings
     n_queries, n_keys = sizes[3], sizes[4]
     done, turn = 0, 0
     ring.await_full(queries, done)
-    q = ring.tile(queries, done).slice(HALF * _ROWS, _ROWS)
-    last = _posted(board, 0)
+    q = ring.tile(queries, done).slice(HALF * ROWS, ROWS)
+    last = posted(board, 0)
     while last > 0:
-        plain, batch = _posted(board, 1), _posted(board, 2)
-        head, block = _posted(board, 3), _posted(board, 4)
-        top = block * S.rows + HALF * _ROWS
-        query = gl.minimum(top + gl.arange(0, _ROWS, gl.SliceLayout(1, SCORES)), n_queries - 1)
+        plain, batch = posted(board, 1), posted(board, 2)
+        head, block = posted(board, 3), posted(board, 4)
+        top = block * S.rows + HALF * ROWS
+        query = gl.minimum(top + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)), n_queries - 1)
         route = steps.route_of(summary, batch, head, block)
         work = keys, route, terms, (batch, head, query[:, None]), n_keys, scale, softcap
 
-        peak = gl.full([_ROWS], steps.LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
+        peak = gl.full([ROWS], steps.LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
         ring.await_full(keys, turn)
         k = ring.tile(keys, turn)
         if (len(S.edits) > 0 or S.causal or S.ragged) and plain == 0:
-            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, plain, 0, True, S)
+            weights, peak = _softmax(start_scores(q, k), peak, work, turn, plain, 0, True, S)
         else:
-            weights, peak = _softmax(_start_scores(q, k), peak, work, turn, 0, 0, False, S)
+            weights, peak = _softmax(start_scores(q, k), peak, work, turn, 0, 0, False, S)
         ring.await_full(values, turn)
-        acc = gl.zeros([_ROWS, S.width_v], gl.float32, _accumulator(S.width_v))
-        state = acc, peak, gl.sum(weights, 1), _operand(weights, values[0])
+        acc = gl.zeros([ROWS, S.width_v], gl.float32, accumulator(S.width_v))
+        state = acc, peak, gl.sum(weights, 1), operand(weights, values[0])
         state = _visit(state, q, values, work, turn, 1, plain, False, S)
         if len(S.edits) > 0 or S.causal or S.ragged:
             state = _visit(state, q, values, work, turn, gl.maximum(plain, 1), last, True, S)
         ring.release(queries, done)
-        acc, peak, total, operand = state
+        acc, peak, total, weights = state
         done, turn = done + 1, turn + last
-        acc = hopper.warpgroup_mma(operand, ring.tile(values, turn - 1), acc)
+        acc = hopper.warpgroup_mma(weights, ring.tile(values, turn - 1), acc)
         ring.release(values, turn - 1)
 
         if len(sinks) > 0:
             total = steps.with_sink(total, peak, sinks, (batch, head, query), S)
+        if len(out[4]) > 0:  # the log-sums
+            live = top + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)) < n_queries
+            steps.keep(out[4], peak, total, (batch, head, query), live, S)
         acc = steps.normalised(acc, _by_row(total, acc)[:, None], S.zero_empty_rows)
-        result = gl.convert_layout(acc.to(q.dtype), STORED)
-        row = top + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))[:, None]
-        column = gl.arange(0, S.width_v, gl.SliceLayout(0, STORED))[None, :]
-        packed = out[0], out[1], out[2], out[3], 1
-        pointers = steps.address(steps.aligned(packed, S), batch, head, row, column, S)
-        gl.store(pointers, result, (row < n_queries) & (column < S.size_v))
+        store(out, acc, (batch, head, top, n_queries), S.size_v, S)
         ring.await_full(queries, done)
-        last = _posted(board, 0)
+        last = posted(board, 0)
 
 
 @gluon.jit
 def _attention(
     Out: gl.tensor,
     out_strides: gl.tuple,
+    log_sums: gl.tuple,
     counter: gl.tuple,
     q: gl.tensor,
     k: gl.tensor,
@@ -247,18 +270,18 @@ def _attention(
     STAGES: gl.constexpr,
 ) -> None:
     rings = ring.allocate(q, 1, 2), ring.allocate(k, STAGES, 2), ring.allocate(v, STAGES, 2)
-    board = gl.allocate_shared_memory(gl.int32, [5, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    board = allocate_board()
     hopper.fence_async_shared()
-    out = Out, out_strides[0], out_strides[1], out_strides[2]
+    out = Out, out_strides[0], out_strides[1], out_strides[2], log_sums
     gl.warp_specialize(
         [
             (
                 _consume,
-                (out, rings, board, terms, sinks, summary, sizes, scale, softcap, _UPPER, S),
+                (out, rings, board, terms, sinks, summary, sizes, scale, softcap, UPPER, S),
             ),
             (
                 _consume,
-                (out, rings, board, terms, sinks, summary, sizes, scale, softcap, _LOWER, S),
+                (out, rings, board, terms, sinks, summary, sizes, scale, softcap, LOWER, S),
             ),
             (_produce, (counter, (q, k, v), rings, board, summary, sizes, jobs, S)),
         ],
@@ -267,7 +290,7 @@ def _attention(
     )
 
 
-def _described(given: View, rows: int, width: int) -> TensorDescriptor:
+def described(given: View, rows: int, width: int) -> TensorDescriptor:
     tensor, *strides = on_boundary(given)
     # Only an axis of size 1 can have a stride that is out of line, and there it is never used.
     strides = [step & -8 for step in strides[:3]] + [1]
@@ -276,8 +299,8 @@ def _described(given: View, rows: int, width: int) -> TensorDescriptor:
 
 def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> None:
     width, width_v = a.S.width.value, a.S.width_v.value
-    q, k = _described(a.q, tile.rows, width), _described(a.k, tile.keys, width)
-    v = _described(a.v, tile.keys, width_v)
+    q, k = described(a.q, tile.rows, width), described(a.k, tile.keys, width)
+    v = described(a.v, tile.keys, width_v)
     is_uneven = (a.summary or a.S.causal.value) and grid[0] > target.compute_units
     counter = (a.Out.new_zeros(1, dtype=torch.int32),) if is_uneven else ()
     _triton.launch(
@@ -285,6 +308,7 @@ def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> N
         (min(grid[0], target.compute_units),),
         a.Out,
         out_strides=a.out_strides,
+        log_sums=a.log_sums,
         counter=counter,
         q=q,
         k=k,
@@ -305,6 +329,7 @@ def _start(grid: tuple[int, int], a: Arguments, target: Target, tile: Tile) -> N
 class HopperAttention(Flash):
     name = "gluon.attention_hopper"
     op = flash_op("attention_hopper", _start)
+    keeping_op = flash_op("attention_hopper_keeping", _start, keeps=True)
 
     def is_relevant(self, problem: Attention, target: Target) -> bool:
         return target.warpgroups and problem.table is None and not rules.is_decoding(problem)

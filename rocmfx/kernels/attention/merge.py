@@ -28,6 +28,7 @@ def allocate_shares(out: Tensor, count: int, width: int) -> Tensor:
 def _merge(
     Shares: tl.tensor,
     out: tl.tuple,
+    log_sums: tl.tuple,
     sinks: tl.tuple,
     heads: int,
     n_queries: int,
@@ -52,11 +53,15 @@ def _merge(
     pointers = steps.address(out, batch, head, query, column, S)
     if len(sinks) > 0:
         total = steps.with_sink(total, highest, sinks, (batch, head, query), S)
+    if len(log_sums) > 0:
+        steps.keep(log_sums, highest, total, (batch, head, query), tl.program_id(1) == 0, S)
     result = steps.normalised(acc, total, S.zero_empty_rows)
     tl.store(pointers, result.to(out[0].dtype.element_ty), column < S.size_v)
 
 
-def merge(shares: Tensor, out: Tensor, count: int, constants: Any, sinks: View = ()) -> None:
+def merge(
+    shares: Tensor, out: Tensor, count: int, constants: Any, sinks: View = (), log_sums: View = ()
+) -> None:
     """Fill `out` from `count` shares a row. `constants` are those of a `Specialisation`."""
     batch, heads, n_queries, size = out.shape
     _triton.launch(
@@ -64,6 +69,7 @@ def merge(shares: Tensor, out: Tensor, count: int, constants: Any, sinks: View =
         (batch * heads * n_queries, -(-size // _COLUMNS)),
         shares,
         out=(out, *out.stride()),
+        log_sums=log_sums,
         sinks=sinks,
         heads=heads,
         n_queries=n_queries,

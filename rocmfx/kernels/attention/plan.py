@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rocmfx import targets
 from rocmfx.kernels.attention import merge
 from rocmfx.kernels.attention.specialisation import Specialisation, Tile, constants, padded
-from rocmfx.kernels.attention.views import Geometry, by_row, is_wide
+from rocmfx.kernels.attention.views import Geometry, alignment, by_row, is_wide
 from rocmfx.targets import Target
 
 FEW_QUERIES = 16
@@ -57,7 +57,6 @@ def make_plan(request: Request) -> Plan:
         held = tile.stages * tile.keys * (padded(size) + padded(size_v)) * 2
         shares = shares_for(jobs, steps, held, target)
     out = (batch, heads, n_queries, size_v), request.out_strides, 2
-    strides = [step for each in (q, k, v, out) for n, step in zip(each[0][:3], each[1]) if n > 1]
     specialisation = Specialisation(
         rows=tile.rows,
         keys=tile.keys,
@@ -73,7 +72,7 @@ def make_plan(request: Request) -> Plan:
         width_v=padded(size_v),
         heads_per_tile=heads_per_tile,
         page=page if request.pages else 0,
-        align=1 if any(step % 8 for step in strides) else 8,
+        align=alignment((q, k, v, out)),
         split=shares > 1,
         overlaps=shares > 1 and target.overlaps_launches,
         flipped=request.flipped,
@@ -84,10 +83,15 @@ def make_plan(request: Request) -> Plan:
         loads_transposed=target.copies == "direct",
         chiplets=target.chiplets,
     )
-    cached = _CACHED_BYTES * group // (2 * n_keys * (size + size_v))
-    run = target.chiplets if 8 % target.chiplets else 8  # which the chiplets share evenly
-    sizes = batch, heads, group, n_queries, n_keys, max(min(cached, 32) // run, 1) * run
+    together = heads_together(2 * n_keys * (size + size_v) / group, target)
+    sizes = batch, heads, group, n_queries, n_keys, together
     return Plan((jobs, shares), steps, sizes, constants(specialisation), target, tile)
+
+
+def heads_together(read: float, target: Target) -> int:
+    """How many heads run at the same time, if each brings `read` bytes into the cache."""
+    run = target.chiplets if 8 % target.chiplets else 8  # which the chiplets share evenly
+    return max(min(int(_CACHED_BYTES / read), 32) // run, 1) * run
 
 
 def shares_for(jobs: int, steps: int, held: int, target: Target) -> int:

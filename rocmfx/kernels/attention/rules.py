@@ -29,6 +29,10 @@ def why_illegal(problem: Attention) -> str | None:
     return None
 
 
+def why_no_backward(problem: Attention) -> str | None:
+    return None if problem.table is None else "attention over pages has no backward"
+
+
 def why_unaligned(**tensors: Tensor) -> str | None:
     """Why the rows of one of these cannot be copied 16 bytes at a time."""
     for name, tensor in tensors.items():
@@ -107,4 +111,11 @@ def _sizes(problem: Attention, flash_sdpa: bool) -> tuple[int, int, int]:
 def why_no_gain(problem: Attention, target: Target) -> str | None:
     if problem.is_fused_already and target.flash_sdpa and not problem.terms:
         return "with no mask tensor and no copies to save, PyTorch's own flash kernel is as fast"
+    return why_too_small(problem, target.flash_sdpa)
+
+
+def why_no_gain_in_training(problem: Attention, target: Target) -> str | None:
+    """Our backward repeats two products to keep its sums in order, so it needs tiles to skip."""
+    if problem.is_fused_already and target.flash_sdpa and not problem.terms:
+        return "with no mask tensor, PyTorch's own flash backward is as fast"
     return why_too_small(problem, target.flash_sdpa)

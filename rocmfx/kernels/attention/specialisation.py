@@ -33,13 +33,13 @@ class Specialisation(NamedTuple):
     """The constants that a kernel is compiled for. Kernels call it `S`."""
 
     rows: int
-    keys: int
-    edits: tuple[int, ...]  # the `MaskOp` of each term, which is a mask or a bias
-    numbers: tuple[float, ...]  # each term's fill value or multiplier
-    by_row: tuple[bool, ...]  # whether each term differs between queries
-    causal: bool
-    ragged: bool  # the last tile of keys is not whole
-    wide: bool  # an offset within one head may not fit 32 bits
+    keys: int = 0
+    edits: tuple[int, ...] = ()  # the `MaskOp` of each term, which is a mask or a bias
+    numbers: tuple[float, ...] = ()  # each term's fill value or multiplier
+    by_row: tuple[bool, ...] = ()  # whether each term differs between queries
+    causal: bool = False
+    ragged: bool = False  # the last tile of keys is not whole
+    wide: bool = False  # an offset within one head may not fit 32 bits
     size: int = 0  # D
     size_v: int = 0
     width: int = 0  # D, rounded up to a power of two

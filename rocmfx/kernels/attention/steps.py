@@ -269,6 +269,22 @@ def with_sink(
 
 
 @triton.jit
+def keep(
+    log_sums: tl.tuple,
+    peak: tl.tensor,
+    total: tl.tensor,
+    place: tl.tuple,
+    live: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Write each row's log-sum-exp in its two parts, for the backward."""
+    batch, head, query = place
+    pointers = address(log_sums, batch, head, query, batch * 0, S)
+    tl.store(pointers, peak, live)
+    tl.store(pointers + 1, tl.log(total), live)
+
+
+@triton.jit
 def normalised(acc: tl.tensor, total: tl.tensor, ZERO_EMPTY_ROWS: tl.constexpr) -> tl.tensor:
     if ZERO_EMPTY_ROWS:
         total = tl.where(total == 0, 1.0, total)
@@ -278,6 +294,7 @@ def normalised(acc: tl.tensor, total: tl.tensor, ZERO_EMPTY_ROWS: tl.constexpr) 
 @triton.jit
 def store(
     out: tl.tuple,
+    log_sums: tl.tuple,
     state: tl.tuple,
     sinks: tl.tuple,
     place: tl.tuple,
@@ -299,6 +316,8 @@ def store(
         total = total[:, None]
         if len(sinks) > 0:
             total = with_sink(total, peak[:, None], sinks, place, S)
+        if len(log_sums) > 0:
+            keep(log_sums, peak[:, None], total, place, live, S)
         acc = normalised(acc, total, S.zero_empty_rows)
         pointers = address(out, batch, head, query, column, S)
         tl.store(pointers, acc.to(out[0].dtype.element_ty), inside)

@@ -93,20 +93,26 @@ def _route(
         tile = start + tl.arange(0, CHUNK)
         highest, changed = _read(Notes, tile, tiles, ROWS)
         best = tl.maximum(best, tl.max(highest, 0))
-        plain = _append(Summary, plain, tile, ~changed)
+        plain = append(Summary, plain, tile, ~changed)
     count = plain
     for start in range(0, tiles, CHUNK):
         tile = start + tl.arange(0, CHUNK)
         highest, changed = _read(Notes, tile, tiles, ROWS)
         faint = (highest == float("-inf")) | (best[None, :] - highest >= gap)
-        count = _append(Summary, count, tile, changed & (tl.min(faint.to(tl.int32), 1) == 0))
+        count = append(Summary, count, tile, changed & (tl.min(faint.to(tl.int32), 1) == 0))
+    close(Summary, plain, count)
+
+
+@triton.jit
+def close(Summary: tl.tensor, plain: tl.tensor, count: tl.tensor) -> None:
+    """Write a list's counts."""
     tl.store(Summary, plain)
     tl.store(Summary + 1, tl.maximum(count, 1))  # pipelined kernels take at least one step
     tl.store(Summary + 2, 0, count == 0)
 
 
 @triton.jit
-def _append(Summary: tl.tensor, count: tl.tensor, tile: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+def append(Summary: tl.tensor, count: tl.tensor, tile: tl.tensor, chosen: tl.tensor) -> tl.tensor:
     """Add the chosen tiles to a list that holds `count`. Returns its new length."""
     tl.store(Summary + 1 + count + tl.cumsum(chosen.to(tl.int32), 0), tile, chosen)
     return count + tl.sum(chosen.to(tl.int32), 0)

@@ -84,6 +84,7 @@ def _visit(
 def _attention(
     Out: tl.tensor,
     out_strides: tl.tuple,
+    log_sums: tl.tuple,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -124,7 +125,7 @@ def _attention(
     if not S.split:
         out = steps.aligned(out, S)
     column = tl.arange(0, S.width_v)[None, :]
-    steps.store(out, state, sinks, place, column, row < n_queries * S.heads_per_tile, S)
+    steps.store(out, log_sums, state, sinks, place, column, row < n_queries * S.heads_per_tile, S)
 
 
 def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Tile) -> None:
@@ -148,6 +149,7 @@ def _fitted(tile: Tile, problem: Attention, target: Target) -> Tile:
 class TritonAttention(Flash):
     name = "triton.attention"
     op = flash_op("attention_triton", _start)
+    keeping_op = flash_op("attention_triton_keeping", _start, keeps=True)
 
     def tiles(self, problem: Attention, target: Target) -> Sequence[Tile]:
         tile = tiles.pick(tiles.TRITON, problem, target)

@@ -40,6 +40,12 @@ def is_wide(given: Geometry) -> bool:
     return (shape[2] * strides[2] + shape[3] * strides[3]) * element_size >= 2**31
 
 
+def alignment(tensors: Iterable[Geometry]) -> int:
+    """8 if that divides every stride but the last, and else 1."""
+    steps = (step for shape, strides, _ in tensors for n, step in zip(shape[:3], strides) if n > 1)
+    return 1 if any(step % 8 for step in steps) else 8
+
+
 def by_row(terms: Iterable[Geometry]) -> tuple[bool, ...]:
     """Whether each mask or bias differs between queries."""
     return tuple(shape[2] > 1 for shape, _, _ in terms)

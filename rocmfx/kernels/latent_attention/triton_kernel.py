@@ -136,7 +136,7 @@ def _latent_attention(
 
     out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
     live = row < n_queries * S.heads_per_tile
-    steps.store(out, (acc, peak, total), (), place, column, live, S)
+    steps.store(out, (), (acc, peak, total), (), place, column, live, S)
 
 
 def _allocate(q: Tensor, *rest: Any) -> Tensor:
