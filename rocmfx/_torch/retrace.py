@@ -30,6 +30,8 @@ from rocmfx._torch import (
     autograd,
     checkpoints,
     coded,
+    coded_gradients,
+    functions,
     is_plain,
     name_literals,
     shards,
@@ -76,8 +78,7 @@ def retrace(
         return tensor.detach() if may_change else tensor
 
     fakes = [shards.stand_in(x, fake) for x in inputs]
-    is_trainable = autograd.any_needs_gradient(inputs)
-    parts = {} if is_trainable and torch.is_grad_enabled() else coded.parts_of(captured, inputs)
+    parts = coded.parts_of(captured, inputs)
     with mode, enable_python_dispatcher(), preserve_node_meta(), autograd.without_saving_hooks():
         module, notes, boundary = _traced(captured, fakes, inputs, parts, trains)
     if notes.records_gradients and notes.lowers_gradients:
@@ -87,6 +88,7 @@ def retrace(
         )
     if trains:
         autograd.mark(module, torch.is_grad_enabled())
+        functions.share_graphs(module)
     _pair_up_products(module)
     coded.raise_casts(notes.lowered)
     _drop_idle_views(module, notes.lowered)
@@ -298,7 +300,7 @@ class _Retracer(Interpreter):
         if types & self.notes.taken_apart:
             if not types <= self.notes.taken_apart:  # the other would need it whole
                 raise subclasses.Untraceable(types & self.notes.taken_apart)
-            return subclasses.traced(types, lambda: self._lowered(function, args, kwargs))
+            return subclasses.traced(types, lambda: self._on_parts(types, function, args, kwargs))
         if kind := min(types & self.notes.kept_whole, key=str, default=None):
             return subclasses.kept_whole(self.node, kind.__name__, function, args, kwargs)
         if types:
@@ -310,6 +312,15 @@ class _Retracer(Interpreter):
             return function(*args, **kwargs)
         whole = shards.on_shards(function, args, kwargs) if name in _WORTH_KEEPING_WHOLE else None
         return self._lowered(function, args, kwargs) if whole is None else whole
+
+    def _on_parts(
+        self, types: set[type], function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        call = functools.partial(function, *args, **kwargs)
+        with self._lowering():
+            if torch.is_grad_enabled() and autograd.any_needs_gradient((args, kwargs)):
+                return coded_gradients.checked(types, call, (args, kwargs))
+            return call()
 
     def _lowered(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.notes.lowers_gradients |= autograd.any_needs_gradient((args, kwargs))

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.fx import Node
 
+from rocmfx._torch import autograd
 from rocmfx.options import Options
 from rocmfx.passes import contractions, nodes
-from rocmfx.passes.base import Match, Pass
+from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.nodes import aten
 from rocmfx.problems.linear import Linear
+from rocmfx.problems.linear_gradients import BEING_TRAINED
 
 ANCHORS = (
     aten.linear.default,
@@ -68,6 +70,15 @@ class Spelling:
     def has_plain_bias(self) -> bool:
         """No bias, or one number for each output. `addmm` takes anything that broadcasts."""
         return self.bias is None or tuple(nodes.value(self.bias).shape) == (self.width,)
+
+    @property
+    def trains(self) -> bool:
+        """Whether gradients flow through the product."""
+        return self.node.meta.get(autograd.NEEDS_GRADIENT, False)
+
+    @property
+    def trains_weight(self) -> bool:
+        return self.trains and self.weight.meta.get(autograd.NEEDS_GRADIENT, False)
 
 
 def read_linear(node: Node, is_weight: _IsWeight = nodes.is_weight) -> Spelling | None:
@@ -221,6 +232,8 @@ def _scaled(bias: Tensor, beta: float) -> Tensor:
 
 def recognise(node: Node, options: Options) -> Iterator[Match]:
     if spelling := read_linear(node):
+        if spelling.trains_weight:
+            raise NearMiss(BEING_TRAINED)
         user = nodes.sole_user(node)
         if user and spelling.has_plain_bias and (activation := nodes.activation(user)):
             yield match_of([spelling], [user], activation)

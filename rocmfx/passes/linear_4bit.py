@@ -1,8 +1,6 @@
 """Linear on 4-bit weights: torchao's, bitsandbytes', our own, and those that `quantize` makes."""
 
-import functools
 import operator
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,37 +9,33 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
+from rocmfx._torch import functions
 from rocmfx.options import Options
-from rocmfx.passes import linear, nodes, quantizing
+from rocmfx.passes import code_books, linear, nodes, quantizing
 from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.linear import Spelling
 from rocmfx.passes.mxfp4_quant import to_mx
 from rocmfx.passes.nodes import aten
 from rocmfx.problems.linear_4bit import (
     OUR_SCALE_MODE,
-    CodeBookWeight,
     DenseWeight,
     Linear4bit,
     Mxfp4Weight,
 )
 from rocmfx.problems.mxfp4_quant import BLOCK, DEQUANTIZE, QUANTIZE, SCALE_MODES, why_not_blocks
 
-_DOUBLE_QUANTISED = ("absmax_8bit", "absmax_code", "absmax", "absmax_offset")
-
-
-def _bitsandbytes_op(name: str) -> Any:
-    """None until something else has imported bitsandbytes."""
-    return getattr(getattr(torch.ops.bitsandbytes, name, None), "default", None)
-
 
 def _anchors() -> Collection[Any]:
-    return *linear.ANCHORS, *filter(None, map(_bitsandbytes_op, ("gemm_4bit", "gemv_4bit")))
+    products = [*filter(None, map(code_books.op, ("gemm_4bit", "gemv_4bit")))]
+    return *linear.ANCHORS, *products, *([functions.APPLY] if products else [])
 
 
 def recognise(node: Node, options: Options) -> Iterator[Match]:
-    if node.target is _bitsandbytes_op("gemm_4bit"):
-        yield _bitsandbytes(node)
-    elif node.target is _bitsandbytes_op("gemv_4bit"):
+    if node.target is code_books.op("gemm_4bit"):
+        yield code_books.match_of(nodes.arguments(node), node)
+    elif node.target is functions.APPLY:
+        yield from code_books.in_training(node)
+    elif node.target is code_books.op("gemv_4bit"):
         raise NearMiss("bitsandbytes is older than 0.50, or has repacked this weight for the CPU")
     elif spelling := linear.read_linear(node):
         weight = nodes.value(spelling.weight)
@@ -191,44 +185,6 @@ def _torchao(spelling: Spelling, weight: Any) -> Match:
         like_torchao=True,
         required=required,
     )
-
-
-def _bitsandbytes(node: Node) -> Match:
-    given = nodes.arguments(node)
-    (n, k), block = (nodes.constant(given[name], name) for name in ("shapeB", "blocksize"))
-    if block % BLOCK:
-        raise NearMiss(f"its block size, {block}, is not a multiple of {BLOCK}")
-    if k % block:  # bitsandbytes' own back ends disagree about blocks that cross rows
-        raise NearMiss(f"K={k} is not a multiple of its block size, {block}")
-    book = _code_book(given["quant_type"])
-    # With double quantisation, the op's `absmax` is the scales of the real one.
-    scales = ("absmax",) if given["absmax_8bit"] is None else _DOUBLE_QUANTISED
-    names = ["A", "B", *scales, *(["bias"] if given["bias"] is not None else [])]
-
-    def describe(x: Tensor, codes: Tensor, *rest: Tensor) -> Linear4bit:
-        codes = codes if codes.dtype == torch.uint8 else codes.view(torch.uint8)
-        absmax, *nested = rest[: len(scales)]
-        if codes.numel() * 2 != n * k or absmax.numel() != n * k // block:
-            raise NearMiss(
-                f"{codes.numel()} bytes of codes and {absmax.numel()} scales do not fit "
-                f"a weight of {n} x {k} in blocks of {block}"
-            )
-        weight = CodeBookWeight(codes.reshape(n, k // 2), book, block, absmax, *nested)
-        return Linear4bit(x.reshape(-1, k), weight, rest[-1] if "bias" in names else None)
-
-    def finish(results: tuple[Tensor, ...], x: Tensor, *rest: Tensor) -> tuple[Tensor]:
-        return (results[0].reshape(*x.shape[:-1], n),)
-
-    return Match(tuple(given[name] for name in names), (node,), describe, finish)
-
-
-@functools.cache
-def _code_book(name: str) -> tuple[float, ...]:
-    if name not in ("nf4", "fp4"):
-        raise NearMiss(f"its quant_type is {name!r}, not 'nf4' or 'fp4'")
-    with _torch.unset_fake_temporarily():
-        book = sys.modules["bitsandbytes.functional"].get_4bit_type(name, device="cpu")
-        return tuple(book.tolist())
 
 
 PASS = Pass("linear_4bit", nodes.Late(_anchors), recognise)

@@ -21,6 +21,8 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
     first = linear.read_linear(node)
     if first is None or not first.has_plain_bias or nodes.excluding(node, options):
         return
+    if first.trains_weight:  # the `linear` pass says so
+        return
     later = (linear.read_linear(user) for user in sorted(first.x.users) if node < user)
     siblings = [each for each in later if each and _can_join(first, each, options)]
     group = [first, *siblings][:MOST_SIBLINGS]
@@ -37,6 +39,7 @@ def _can_join(first: Spelling, other: Spelling, options: Options) -> bool:
     if (
         kind(first) != kind(other)
         or not other.has_plain_bias
+        or other.trains_weight
         or nodes.excluding(other.node, options)
     ):
         return False

@@ -9,6 +9,9 @@ from rocmfx.passes import nodes
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.linear import Spelling
 from rocmfx.problems import HALVES
+from rocmfx.problems.linear_gradients import BEING_TRAINED, ROUNDS_ITS_INPUT
+
+_WEIGHT_ONLY = {"mxfp4": "mxfp4_w4a16", "fp8": "fp8_w8a16"}
 
 
 def scheme_for(spelling: Spelling, options: Options, family: str) -> str | None:
@@ -17,6 +20,10 @@ def scheme_for(spelling: Spelling, options: Options, family: str) -> str | None:
         return None
     source, dtype = before_views(spelling.weight), nodes.value(spelling.weight).dtype
     if retrace.is_parameter(source):
+        if spelling.trains_weight:
+            raise NearMiss(BEING_TRAINED)
+        if spelling.trains and options.quantize != _WEIGHT_ONLY[family]:
+            raise NearMiss(f'{ROUNDS_ITS_INPUT}: use quantize="{_WEIGHT_ONLY[family]}"')
         if dtype not in HALVES:
             raise NearMiss(f"quantize takes bf16 and fp16 layers, not {dtype}: cast the model")
         return options.quantize

@@ -73,6 +73,15 @@ class Linear4bit(Problem):
         rows = self.weight.values if isinstance(self.weight, DenseWeight) else self.weight.codes
         return self.x.shape[0], rows.shape[0], self.x.shape[1]
 
+    @property
+    def widths(self) -> list[int]:
+        """With `biases`, as the problems of several weights have them."""
+        return [self.sizes[1]]
+
+    @property
+    def biases(self) -> tuple[Tensor | None]:
+        return (self.bias,)
+
     def samples(self) -> Fills:
         weight = self.weight
         return [(weight.scales, values.scale_bytes)] if isinstance(weight, Mxfp4Weight) else []

@@ -1,6 +1,7 @@
 """Linear: aiter's preshuffled GEMMs, our few-row GEMM, and a merged product in plain PyTorch."""
 
 from rocmfx.kernels.base import Operation
+from rocmfx.kernels.linear import backward
 from rocmfx.kernels.linear.aiter_kernel import AiterAssemblyGemm, AiterHipbMm
 from rocmfx.kernels.linear.aten_kernel import MergedLinear
 from rocmfx.kernels.linear.examples import examples
@@ -15,4 +16,5 @@ OPERATION = Operation(
     [AiterHipbMm(), AiterAssemblyGemm(), ShuffledLinear(), InPlaceLinear(), MergedLinear()],
     examples,
     GATE,
+    backward=backward.OPERATION,
 )

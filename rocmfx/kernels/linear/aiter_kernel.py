@@ -14,7 +14,7 @@ import torch
 from rocmfx import _torch
 from rocmfx.kernels.aiter_base import AiterKernel, Variant
 from rocmfx.kernels.base import Tensors, Tile, dtype_name
-from rocmfx.kernels.linear import aiter_assembly, aiter_hipblaslt, layout, stacking
+from rocmfx.kernels.linear import aiter_assembly, aiter_hipblaslt, frozen, layout, stacking
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
 
@@ -39,6 +39,9 @@ class _AiterGemm(AiterKernel[Linear]):
     def why_by_default(self, problem: Linear, target: Target) -> str:
         size = layout.why_large_enough(sum(problem.widths), problem.x.shape[1])
         return f"{size}, enough to gain from a preshuffled weight"
+
+    def why_not_trained(self, problem: Linear, target: Target) -> str | None:
+        return frozen.PACK_GOES_STALE
 
     def pack(self, problem: Linear, target: Target) -> Tensors:
         weight, *bias = stacking.stacked(problem)

@@ -12,6 +12,7 @@ _MOST_ROWS = 512
 
 class MergedLinear(Kernel[Linear]):
     name = "aten.merged_linear"
+    is_differentiable = True  # and the backward reads the pack, not the weights
 
     def is_relevant(self, problem: Linear, target: Target) -> bool:
         return len(problem.weights) > 1

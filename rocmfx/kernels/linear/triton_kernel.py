@@ -10,7 +10,7 @@ from rocmfx.kernels.base import (
     why_no_matrix_product,
     why_not_gpu,
 )
-from rocmfx.kernels.linear import launching, layout
+from rocmfx.kernels.linear import frozen, launching, layout
 from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
 from rocmfx.kernels.linear.tiles import FEW_ROWS, tiles
 from rocmfx.problems.linear import Linear
@@ -75,6 +75,9 @@ class ShuffledLinear(_TritonLinear):
             "a packed copy is no faster on NVIDIA GPUs" if in_place else None
         )
 
+    def why_not_trained(self, problem: Linear, target: Target) -> str | None:
+        return frozen.PACK_GOES_STALE
+
     def pack(self, problem: Linear, target: Target) -> Tensors:
         return tuple(map(layout.shuffle_weight, problem.weights))
 
@@ -97,3 +100,6 @@ class InPlaceLinear(_TritonLinear):
         if any(stride > WIDEST_STRIDE for stride in strides):
             return f"the weight's strides {strides} are over {WIDEST_STRIDE}"
         return None
+
+    def why_not_trained(self, problem: Linear, target: Target) -> str | None:
+        return frozen.why_not_bare(problem) or frozen.why_too_long(problem.x.shape[0])

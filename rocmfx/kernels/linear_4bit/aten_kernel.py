@@ -2,7 +2,7 @@
 
 import torch.nn.functional as F
 
-from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.base import Tensors, Tile
 from rocmfx.kernels.linear_4bit import operands
 from rocmfx.kernels.linear_4bit.reference import decoded
 from rocmfx.kernels.mxfp4_quant import reference as mxfp4
@@ -10,7 +10,7 @@ from rocmfx.problems.linear_4bit import DenseWeight, Linear4bit
 from rocmfx.targets import Target
 
 
-class AtenLinear4bit(Kernel[Linear4bit]):
+class AtenLinear4bit(operands.Trainable):
     """Decodes the whole weight on each call. It lets `quantize` mean the same on a CPU."""
 
     name = "aten.linear_4bit"
@@ -22,9 +22,6 @@ class AtenLinear4bit(Kernel[Linear4bit]):
         if not isinstance(problem.weight, DenseWeight):
             return "the graph already does this"
         return None
-
-    def pack(self, problem: Linear4bit, target: Target) -> Tensors:
-        return operands.pack(problem)
 
     def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         x, dtype = problem.x, operands.product_dtype(problem)

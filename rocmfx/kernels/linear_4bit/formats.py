@@ -40,6 +40,12 @@ def flattened(weight: Mxfp4Weight | CodeBookWeight) -> Flattened:
     return Flattened(weight.tensors(), weight.block, False, list(weight.code_book))
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, copied if it is off a 16-byte boundary. A graph does not know where it starts."""
+    is_aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0
+    return tensor if is_aligned else tensor.clone()
+
+
 @functools.cache
 def format_of(block: int, swizzled: bool, book: tuple[float, ...], dtype: torch.dtype) -> Format:
     if not book:

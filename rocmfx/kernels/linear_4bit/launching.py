@@ -6,16 +6,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from rocmfx import _triton, targets
+from rocmfx import _torch, _triton, targets
 from rocmfx.kernels import overlap
-from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.base import Tensors, Tile
 from rocmfx.kernels.linear_4bit import expanding, formats, operands, splitting
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
 
 _MOST_ROWS_WORTH_TIMING = 1024
-_MOST_ROWS_THAT_PAY = 128
+MOST_ROWS_THAT_PAY = 128
 
 
 class Call(NamedTuple):
@@ -81,7 +81,7 @@ def as_op(name: str, launch: Callable[[Call, Target, list[int]], None]) -> Calla
         tile: list[int],
     ) -> Tensor:
         out = _allocate(x, weight, dtype)
-        x, codes, scales, *nested = map(_aligned, (x, *weight))
+        x, codes, scales, *nested = map(formats.aligned, (x, *weight))
         constants = formats.format_of(block, swizzled, tuple(book), x.dtype)
         call = Call(x, codes.view(torch.int32), scales, tuple(nested), constants, bias, out)
         launch(call, targets.of_key(target), tile)
@@ -90,13 +90,7 @@ def as_op(name: str, launch: Callable[[Call, Target, list[int]], None]) -> Calla
     return op
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    """`tensor`, copied if it is off a 16-byte boundary. A graph does not know where it starts."""
-    is_aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0
-    return tensor if is_aligned else tensor.clone()
-
-
-class DecodingKernel(Kernel[Linear4bit]):
+class DecodingKernel(operands.Trainable):
     op: ClassVar[Callable[..., Tensor]]
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
@@ -106,14 +100,19 @@ class DecodingKernel(Kernel[Linear4bit]):
         return _why_not_worth_it(problem, _MOST_ROWS_WORTH_TIMING)
 
     def why_not_by_default(self, problem: Linear4bit, target: Target) -> str | None:
-        return _why_not_worth_it(problem, _MOST_ROWS_THAT_PAY)
+        return _why_not_worth_it(problem, MOST_ROWS_THAT_PAY)
 
     def why_by_default(self, problem: Linear4bit, target: Target) -> str:
-        rows = f"M={problem.sizes[0]} is at most {_MOST_ROWS_THAT_PAY} rows"
+        rows = f"M={problem.sizes[0]} is at most {MOST_ROWS_THAT_PAY} rows"
         return f"{rows}, so decoding the weight in each tile costs less than storing it decoded"
 
-    def pack(self, problem: Linear4bit, target: Target) -> Tensors:
-        return operands.pack(problem)
+    def why_not_trained(self, problem: Linear4bit, target: Target) -> str | None:
+        """It binds `quantize` too, which no advice does."""
+        if reason := operands.why_not_trained(problem):
+            return reason
+        if _torch.is_symbolic(problem.x.shape[0]):
+            return "it trains on changing lengths, and is slow on long ones"
+        return _why_not_worth_it(problem, _MOST_ROWS_WORTH_TIMING)
 
     def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         if problem.input_scale_mode:

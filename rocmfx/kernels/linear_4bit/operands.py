@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rocmfx.kernels.base import Tensors, why_not_gpu, why_not_half
+from rocmfx.kernels.base import Kernel, Tensors, Tile, why_not_gpu, why_not_half
 from rocmfx.problems.linear_4bit import (
     OUR_SCALE_MODE,
     CodeBookWeight,
@@ -11,6 +11,7 @@ from rocmfx.problems.linear_4bit import (
     Linear4bit,
     Mxfp4Weight,
 )
+from rocmfx.problems.linear_gradients import ROUNDS_ITS_INPUT
 from rocmfx.problems.mxfp4_quant import QUANTIZE
 from rocmfx.targets import Target
 
@@ -20,6 +21,30 @@ def pack(problem: Linear4bit) -> Tensors:
     if isinstance(problem.weight, DenseWeight):
         return tuple(QUANTIZE(problem.weight.values, OUR_SCALE_MODE, False, False))
     return ()
+
+
+class Trainable(Kernel[Linear4bit]):
+    """A kernel that reads `pack`, and keeps it, so that the backward has the same weight."""
+
+    def why_not_trained(self, problem: Linear4bit, target: Target) -> str | None:
+        return why_not_trained(problem)
+
+    def pack(self, problem: Linear4bit, target: Target) -> Tensors:
+        return pack(problem)
+
+    def apply_keeping(
+        self,
+        problem: Linear4bit,
+        wanted: tuple[bool, ...],
+        packs: Tensors,
+        target: Target,
+        tile: Tile,
+    ) -> tuple[Tensors, Tensors]:
+        return self.apply(problem, packs, target, tile), packs
+
+
+def why_not_trained(problem: Linear4bit) -> str | None:
+    return ROUNDS_ITS_INPUT if problem.input_scale_mode else None
 
 
 def weight_of(problem: Linear4bit, packs: Tensors) -> Mxfp4Weight | CodeBookWeight:

@@ -129,6 +129,9 @@ class TritonW4A4(Kernel[Linear4bit]):
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
         return tiles.for_scaled(*problem.sizes, target)
 
+    def why_not_trained(self, problem: Linear4bit, target: Target) -> str | None:
+        return operands.why_not_trained(problem)
+
     def pack(self, problem: Linear4bit, target: Target) -> Tensors:
         return operands.pack(problem)
 

@@ -1,7 +1,7 @@
 """Linear on FP8 and INT8 weights: aiter's GEMMs, our own, and PyTorch's for `quantize`."""
 
 from rocmfx.kernels.base import Operation
-from rocmfx.kernels.linear_8bit import aiter_kernel
+from rocmfx.kernels.linear_8bit import aiter_kernel, backward
 from rocmfx.kernels.linear_8bit.aten_kernel import AtenLinear8bit
 from rocmfx.kernels.linear_8bit.examples import examples
 from rocmfx.kernels.linear_8bit.gate import GATE
@@ -16,4 +16,5 @@ OPERATION = Operation(
     [*aiter_kernel.KERNELS, HopperLinear8bit(), TritonLinear8bit(), AtenLinear8bit()],
     examples,
     GATE,
+    backward=backward.OPERATION,
 )

@@ -94,6 +94,9 @@ class _AiterGemm(AiterKernel[Linear8bit]):
     def why_not_timed(self, problem: Linear8bit, target: Target) -> str | None:
         return layout.why_too_small(sum(problem.widths), problem.depth)
 
+    def why_not_trained(self, problem: Linear8bit, target: Target) -> str | None:
+        return operands.why_not_trained(problem)
+
     def why_not_by_default(self, problem: Linear8bit, target: Target) -> str | None:
         return f'{_ONLY_IF_FASTER}, by select="measure"'
 

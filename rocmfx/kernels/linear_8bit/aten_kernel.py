@@ -1,6 +1,6 @@
 """Plain PyTorch on 8-bit packs, for the `quantize` option."""
 
-from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.base import Tensors, Tile
 from rocmfx.kernels.linear.reference import activated
 from rocmfx.kernels.linear_8bit import operands, vendor
 from rocmfx.kernels.linear_8bit.reference import reference
@@ -8,7 +8,7 @@ from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
 from rocmfx.targets import Target
 
 
-class AtenLinear8bit(Kernel[Linear8bit]):
+class AtenLinear8bit(operands.Trainable):
     """`_scaled_mm` where it can run. Elsewhere it decodes the whole weight on each call, which lets
     `quantize` mean the same on a CPU."""
 
@@ -19,9 +19,6 @@ class AtenLinear8bit(Kernel[Linear8bit]):
 
     def refusal(self, problem: Linear8bit, target: Target) -> str | None:
         return None if operands.is_dense(problem) else "the graph already does this"
-
-    def pack(self, problem: Linear8bit, target: Target) -> Tensors:
-        return operands.pack(problem, target)
 
     def apply(self, problem: Linear8bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         coded = operands.coded(problem, packs, target)

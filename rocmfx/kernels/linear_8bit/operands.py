@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from rocmfx.kernels import codes
-from rocmfx.kernels.base import Tensors
+from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.linear import frozen
 from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.problems.linear_gradients import ROUNDS_ITS_INPUT
 from rocmfx.targets import Target
 
 
@@ -20,6 +22,32 @@ def pack(problem: Linear8bit, target: Target) -> Tensors:
     """The codes and scales of each 16-bit weight. 8-bit weights are read where they lie."""
     dense = (codes.quantized(x, target) for x in problem.weights if isinstance(x, Tensor))
     return tuple(tensor for weight in dense for tensor in weight.tensors())
+
+
+class Trainable(Kernel[Linear8bit]):
+    """A kernel that reads `pack`, and keeps it, so that the backward has the same weights."""
+
+    def why_not_trained(self, problem: Linear8bit, target: Target) -> str | None:
+        too_long = None if is_dense(problem) else frozen.why_too_long(problem.rows)
+        return why_not_trained(problem) or too_long
+
+    def pack(self, problem: Linear8bit, target: Target) -> Tensors:
+        return pack(problem, target)
+
+    def apply_keeping(
+        self,
+        problem: Linear8bit,
+        wanted: tuple[bool, ...],
+        packs: Tensors,
+        target: Target,
+        tile: Tile,
+    ) -> tuple[Tensors, Tensors]:
+        return self.apply(problem, packs, target, tile), packs
+
+
+def why_not_trained(problem: Linear8bit) -> str | None:
+    is_rounded = problem.quantizes_x or isinstance(problem.x, Weight8bit)
+    return ROUNDS_ITS_INPUT if is_rounded else frozen.why_not_bare(problem)
 
 
 def coded(problem: Linear8bit, packs: Tensors, target: Target) -> Linear8bit:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from rocmfx.kernels.base import (
     DynamicSizes,
-    Kernel,
     Tensors,
     Tile,
     why_no_matrix_product,
@@ -26,7 +25,7 @@ _DEEPEST_INT8 = 2**17 - 1  # products of -128 that an int32 can sum
 _TOO_MANY_TO_DECODE = 8 * vendor.DECODING_ROWS
 
 
-class TritonLinear8bit(Kernel[Linear8bit]):
+class TritonLinear8bit(operands.Trainable):
     name = "triton.linear_8bit"
     uses_matrix_unit = True
 
@@ -74,9 +73,6 @@ class TritonLinear8bit(Kernel[Linear8bit]):
         """With `quantize`, many rows may also go to the vendor: there is no original to do that."""
         ours = tiles(problem, target)
         return [(), *ours] if operands.is_dense(problem) and problem.rows > FEW_ROWS else ours
-
-    def pack(self, problem: Linear8bit, target: Target) -> Tensors:
-        return operands.pack(problem, target)
 
     def apply(self, problem: Linear8bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         return tuple(launching.solve(operands.coded(problem, packs, target), target, tile))

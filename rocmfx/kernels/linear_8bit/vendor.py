@@ -56,7 +56,7 @@ def solve(problem: Linear8bit, target: Target) -> list[Tensor]:
     """On real tensors, for a problem that `is_faster` here."""
     x, weights = problem.x, [each for each in problem.weights if isinstance(each, Weight8bit)]
     products = [
-        F.linear(x, _expanded(weight, x.dtype, target), None if bias is None else bias.to(x.dtype))
+        F.linear(x, expanded(weight, x.dtype, target), None if bias is None else bias.to(x.dtype))
         if isinstance(x, Tensor)
         else scaled_mm(x, weight, bias)
         for weight, bias in zip(weights, problem.biases)
@@ -68,7 +68,8 @@ def solve(problem: Linear8bit, target: Target) -> list[Tensor]:
     return outs
 
 
-def _expanded(weight: Weight8bit, dtype: torch.dtype, target: Target) -> Tensor:
+def expanded(weight: Weight8bit, dtype: torch.dtype, target: Target) -> Tensor:
+    """The weight in 16 bits. Its scales are contiguous."""
     (width, depth), size = weight.codes.shape, weight.block[1]
     out, step = weight.codes.new_empty(width, depth, dtype=dtype), min(size & -size or 256, 256)
     _triton.launch(
