@@ -15,6 +15,7 @@ _HOMES = {
     "explain": "rocmfx.dry_run",
     "quantize_mxfp4": "rocmfx.mxfp4",
     "refresh": "rocmfx.runtime.packs",
+    "register_with_accelerate": "rocmfx.trainer",
     "report": "rocmfx.reporting.decisions",
     "reset": "rocmfx.reporting.decisions",
     "shuffle_weight": "rocmfx.kernels.linear.layout",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from rocmfx.reporting.decisions import reset as reset
     from rocmfx.runtime.packs import refresh as refresh
     from rocmfx.swizzle import apply_swizzle as apply_swizzle
+    from rocmfx.trainer import register_with_accelerate as register_with_accelerate
 
 
 def __getattr__(name: str) -> Any:

@@ -46,6 +46,7 @@ def dry_run(
     kwargs: dict[str, Any],
     target: Target | None,
     options: Mapping[str, Any] | None,
+    trains: bool = False,
 ) -> Report:
     """`explain`, for a model whose own keywords may be called `target` or `options`."""
     chosen, model = read_options(options), dynamo.unwrapped(model)
@@ -54,7 +55,7 @@ def dry_run(
             f"rocmfx: explain needs a module or a function, not a {type(model).__name__}"
         )
     where = target or _default_target(chosen)
-    run = functools.partial(_run, model, args, kwargs, where, dict(options or {}))
+    run = functools.partial(_run, model, args, kwargs, where, dict(options or {}), trains)
     try:
         # Dynamo fails on meta tensors in common models, and fake GPU tensors need a driver.
         with _torch.FakeTensorMode(allow_non_fake_inputs=True) as mode:
@@ -62,6 +63,8 @@ def dry_run(
     except Exception as error:  # the model branches on values, or holds tensors out of our reach
         report = _run_for_real(run, error)
     report.note(f"a dry run for {where.name}. On a GPU, rocmfx checks and times each choice first.")
+    if trains:
+        report.note("the shares are of the forward's arithmetic.")
     if where.vendor == "amd" and "aiter" in chosen.providers:
         report.note("it assumes that aiter is installed; leave it out of `providers` if it is not.")
     return report
@@ -115,6 +118,7 @@ def _run(
     kwargs: dict[str, Any],
     target: Target,
     options: dict[str, Any],
+    trains: bool,
     stand_in: StandIn,
 ) -> Report:
     """Trace the model with `stand_in(t)` in the place of each of its tensors and inputs."""
@@ -127,7 +131,7 @@ def _run(
         return made[id(tensor)]
 
     modules = _modules_of(model, args, kwargs)
-    with dynamo.leaving_no_trace(), torch.no_grad(), _standing_in(modules, once):
+    with dynamo.leaving_no_trace(), torch.set_grad_enabled(trains), _standing_in(modules, once):
         args, kwargs = _torch.tree_map(functools.partial(_argument, stand_in=once), (args, kwargs))
         entry = types.FunctionType(_call.__code__.replace(), globals())  # with no history in Dynamo
         backend = Backend(

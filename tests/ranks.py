@@ -4,11 +4,16 @@
 outcome to FOLDER.
 """
 
+import contextlib
 import copy
 import datetime
+import functools
 import gc
+import itertools
 import json
+import os
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -35,7 +40,7 @@ from rocmfx.backend import Backend
 from rocmfx.checks import timing
 from rocmfx.runtime import packs
 from rocmfx.selection.time_site import Measurer
-from tests.support import applied, assert_as_accurate, compiled, normal, refused
+from tests.support import applied, assert_as_accurate, compiled, normal, refused, trained
 
 CASES = {}
 
@@ -67,10 +72,10 @@ class Gated(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, hidden=128):
         super().__init__()
         self.first, self.second = nn.LayerNorm(64), nn.LayerNorm(64)
-        self.attention, self.mlp = Attention(), Gated()
+        self.attention, self.mlp = Attention(), Gated(hidden)
 
     def forward(self, x):
         x = x + self.attention(self.first(x))
@@ -102,6 +107,25 @@ def agree(got, eager, whole, x):
 def assert_all_of_a_block_is_rewritten():
     counts = [len(applied(name)) for name in ("merge_linears", "linear", "attention")]
     assert counts == [5, 2, 1], rocmfx.report()
+
+
+@contextlib.contextmanager
+def pretending_to_measure():
+    times = iter(1e6 * 0.8**count for count in itertools.count())
+
+    def time_calls(calls):  # each is faster than the last
+        calls[0]()
+        return timing.Timing(next(times), 0.0, 0.0)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, ROCMFX_CACHE_DIR=folder),
+        mock.patch.object(timing, "time_calls", time_calls),
+        mock.patch.object(timing, "cold_copies", lambda nbytes, device: 2),
+        mock.patch.object(inductor, "compile_aside", lambda module, inputs, settings: module),
+        mock.patch.object(Measurer, "can_measure", staticmethod(lambda device: True)),
+    ):
+        yield
 
 
 def collectives_so_far():
@@ -205,19 +229,9 @@ def measuring_runs_no_collective_and_ranks_may_disagree(mesh):
     plan["gate"] = ColwiseParallel(input_layouts=Shard(-1))
     plan["up"] = ColwiseParallel(input_layouts=Shard(-1))
     model = parallelize_module(copy.deepcopy(whole), mesh, plan)
-    mine, times = x.chunk(2, -1)[dist.get_rank()].clone(), iter(range(1000, 0, -100))
-
-    def time_calls(calls):  # each is faster than the last
-        calls[0]()
-        return timing.Timing(next(times), 0.0, 0.0)
-
+    mine = x.chunk(2, -1)[dist.get_rank()].clone()
     options = {"select": "measure"} if dist.get_rank() == 0 else {"exclude": ["*"]}
-    with (
-        mock.patch.object(timing, "time_calls", time_calls),
-        mock.patch.object(timing, "cold_copies", lambda nbytes, device: 2),
-        mock.patch.object(inductor, "compile_aside", lambda module, inputs, settings: module),
-        mock.patch.object(Measurer, "can_measure", staticmethod(lambda device: True)),
-    ):
+    with pretending_to_measure():
         ours, got = collectives_in(compiled(model, with_inductor=True, **options), mine)
     theirs, eager = collectives_in(model, mine)
     agree(got, eager, whole, x)
@@ -265,8 +279,68 @@ def ddp_with_many_buckets(mesh):
     whole, x = Gated(8192).bfloat16(), normal(3, 64)
     model = DistributedDataParallel(whole, bucket_cap_mb=1)
     agree(compiled(model)(x), whole(x), whole, x)
-    assert "compile the module inside" in refused("graph")[0]
-    assert not applied("linear")
+    assert set(applied("linear")) == {"triton.linear_in_place"} and packs.total_bytes() == 0
+    assert "DDP has cut up the graph" in str(rocmfx.report().decisions)
+
+
+def trains_as_one_rank_does(spread, hidden=128, select="force"):
+    """Two steps of two accumulated batches. Each rank has half of every batch."""
+    whole = nn.Sequential(Block(hidden), Block(hidden))
+    models = spread(copy.deepcopy(whole)), whole, copy.deepcopy(whole).double()
+    split = torch._dynamo.lookup_backend("aot_eager")
+    backend = Backend(lambda graph, inputs, settings: split(graph, inputs))
+    options = {"emulate": "gfx942", "select": select, "strict": True, "providers": "triton"}
+    runs = torch.compile(models[0], backend=backend, options=options), *models[1:]
+    batches = torch.randn(2, 2, 2, 4, 64)
+    inputs = batches.chunk(2, 2)[dist.get_rank()], batches, batches.double()
+    start, changes = [x.clone() for x in whole.parameters()], []
+    for model, run, steps in zip(models, runs, inputs):
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
+        for step in steps:
+            for x in step:
+                with torch.enable_grad():
+                    with torch.autocast("cpu", torch.bfloat16):
+                        y = run(x)
+                    y.square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        with FullyShardedDataParallel.summon_full_params(model):
+            ends = [x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters()]
+            changes.append(torch.cat([(a - b).flatten() for a, b in zip(ends, start, strict=True)]))
+    assert_as_accurate(*changes)
+    assert set(trained("attention")) == {"triton.attention_backward"} and not refused("graph")
+    assert not refused("attention") and packs.total_bytes() == 0
+
+
+@case
+def training_under_ddp_with_many_buckets(mesh):
+    graphs = torch._dynamo.utils.counters["aot_autograd"]
+    before = graphs["total"]
+    spread = functools.partial(DistributedDataParallel, bucket_cap_mb=1)
+    with pretending_to_measure():
+        trains_as_one_rank_does(spread, hidden=1400, select="measure")
+    assert graphs["total"] - before >= 2
+
+
+@case
+def training_under_fully_shard(mesh):
+    def spread(model):
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        return model
+
+    trains_as_one_rank_does(spread)
+
+
+@case
+def training_under_fsdp_with_flat_parameters(mesh):
+    settings = {"use_orig_params": True, "device_id": torch.device("cpu")}
+
+    def spread(model):
+        blocks = (FullyShardedDataParallel(block, **settings) for block in model)
+        return FullyShardedDataParallel(nn.Sequential(*blocks), **settings)
+
+    trains_as_one_rank_does(spread)
 
 
 @case

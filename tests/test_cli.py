@@ -34,6 +34,8 @@ def script(tmp_path):
             return torch.nn.Linear(1024, 1024), (torch.randn(4, 1024),)
         def misfit():
             return torch.nn.Linear(8, 8), (torch.randn(4, 9),)
+        def frozen():
+            return torch.nn.Linear(8, 8).requires_grad_(False), (torch.randn(4, 8),)
         def no_inputs():
             return torch.nn.Linear(8, 8)
     """
@@ -94,6 +96,14 @@ def test_the_step_that_bench_decodes_repeats_the_last_token_of_a_forward_call(tm
         torch.testing.assert_close(step.model(*step.args), expected)
 
 
+def test_explain_trains(tmp_path, capsys):
+    model = folder_with(tmp_path, LLAMA | {"num_hidden_layers": 1})
+    arguments = "--phase", "train", "--target", "mi300x", "-o", "select=force", "--json"
+    assert main(["explain", model, *arguments, "-o", "providers=triton"]) == 0
+    taken = [x for x in json.loads(capsys.readouterr().out)["decisions"] if x["applied"]]
+    assert [x["backward_kernel"] for x in taken] == ["triton.attention_backward"]
+
+
 def test_an_encoder_cannot_decode(tmp_path, capsys):
     model = folder_with(tmp_path, {"model_type": "bert", "num_hidden_layers": 1})
     assert_one_line(capsys, ["explain", model, "--phase", "decode"], "takes only a decoder")
@@ -131,6 +141,7 @@ def assert_one_line(capsys, arguments, message):
         ("explain SCRIPT:no_inputs", "must return (model, args)"),
         ("explain SCRIPT:misfit", "[4, 9]"),
         ("explain timm:resnet18 --phase decode", "takes only a decoder of text from hf:"),
+        ("explain SCRIPT:frozen --phase train", "needs a weight or an input that requires"),
         ("bench --phase decode", "give a MODEL for --phase"),
         ("kernels --target h100", "not an AMD target"),
         pytest.param("bench timm:resnet18", "bench needs a GPU", marks=no_gpu),

@@ -35,6 +35,22 @@ def test_example(name, tmp_path):
     assert EXPECTED[name] in run(name, str(tmp_path), ROCMFX_STRICT="1")
 
 
+def test_fine_tuning_through_the_trainer(tmp_path):
+    """On a folder's model of one layer, as a pretrained one takes minutes to compile for a CPU."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0, "the": 1, "a": 2, "is": 3}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 8}
+    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=1)
+    LlamaForCausalLM(config).save_pretrained(tmp_path)
+    text = run("fine_tune", str(tmp_path), "--steps=4", ROCMFX_STRICT="1")
+    first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", text))
+    assert "triton.attention_backward" in text and last < first
+
+
 def test_quickstart_with_no_model_hub_says_that_its_weights_are_random(tmp_path):
     text = run("quickstart", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), ROCMFX_STRICT="1")
     assert "the weights are random" in text and "N=2 is not a multiple of 16" in text

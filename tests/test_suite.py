@@ -22,6 +22,7 @@ from rocmfx.bench.suite import (
     mxfp4,
     never_slower,
     runner,
+    training,
     workers,
 )
 from rocmfx.bench.suite.record import Goal, Outcome, Record, gain_over, time_over
@@ -130,6 +131,14 @@ def test_an_8_bit_step_is_held_to_its_codes(format, goals, no_gpu_needed, monkey
     found, weights = record.comparisons[0], 64 * (2 * 64 + 2 * 16 + 3 * 32 + 16)
     assert weights < found.beside_us[linear_8bit.LIMIT] < 1.25 * weights
     assert 0 < found.results["rocmfx"].error < 0.1
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_training_row_compares_gradients_too(rank, no_gpu_needed):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 1}
+    found = training.decoder(training.QWEN3_SMALL | sizes, (5, 3), rank, "")
+    assert 1e-3 < found.results["rocmfx"].error == found.results["eager"].error < 0.1
+    assert training.gain_on_gpu()(found) == 1
 
 
 def test_block_scaled_rows_reach_the_pass_and_stand_beside_bf16(no_gpu_needed):

@@ -288,7 +288,9 @@ def fake_on_cpu(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
     else:
         return mode.from_tensor(tensor)
     is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+    if is_parameter:
+        return torch.nn.Parameter(fake, tensor.requires_grad)
+    return fake.requires_grad_() if tensor.requires_grad else fake
 
 
 def scaled_mm_takes_mxfp4(device: torch.device) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rocmfx import _torch, _triton, accuracy, messages, strided
 from rocmfx.backend import backend
 from rocmfx.bench import replays
+from rocmfx.bench.training import Step, Stepped
 from rocmfx.checks import timing
 from rocmfx.reporting import decisions
 from rocmfx.runtime import packs
@@ -52,7 +53,8 @@ class Comparison:
 
     @property
     def kernels(self) -> dict[str, int]:
-        return dict(collections.Counter(x.kernel for x in self.report.decisions if x.kernel))
+        names = (name for x in self.report.decisions for name in (x.kernel, x.backward_kernel))
+        return dict(collections.Counter(filter(None, names)))
 
     @property
     def gain_by_pass(self) -> dict[str, float]:
@@ -113,6 +115,7 @@ def compare(
     gpu_time: bool = False,
     truth: Any = None,
     first_args: Sequence[Any] | None = None,
+    trains: bool = False,
 ) -> Comparison:
     """Time `model(*args)` in eager, under Inductor, under rocmfx, and as `peers` do it.
 
@@ -121,20 +124,20 @@ def compare(
     instead replayed in a CUDA graph, on enough copies of `args` (modules too) to defeat the
     cache. `gpu_time` puts beside them each compiled call's time when it need not wait for the host.
     `truth` replaces the result in fp32. With `first_args`, the model is compiled with
-    `dynamic=True` by a call on those.
+    `dynamic=True` by a call on those. If it `trains`, each call also computes every gradient.
     """
     torch.compiler.reset()
     options = {"mode": mode, **(options or {})}
     if kernel_only:  # decide as for CUDA graphs, but leave capturing them to the timer
         options |= {"mode": mode or "reduce-overhead", "inductor": {"triton.cudagraphs": False}}
     kwargs = dict(kwargs or {})
-    truths = _tensors(_in_fp32(model, args, kwargs) if truth is None else truth)
+    truths = _tensors(_in_fp32(model, args, kwargs, trains) if truth is None else truth)
     torch.cuda.empty_cache()
     calls, facts, notes, dynamic = {}, {}, [], first_args is not None
 
     def enter(name: str, contender: Callable[..., Any]) -> None:
         messages.progress(f"{label}: running {name}")
-        calls[name] = functools.partial(contender, **kwargs)
+        calls[name] = functools.partial(Step(contender, model) if trains else contender, **kwargs)
         packed_before, began = packs.total_bytes(), time.perf_counter()
         calls[name](*(args if first_args is None else first_args))
         torch.cuda.synchronize()
@@ -228,20 +231,27 @@ def _replayed(
 
 
 def _tensors(result: Any) -> list[Tensor]:
+    if isinstance(result, Stepped):
+        return result.compared()
     return [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, Tensor)]
 
 
-def _in_fp32(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _in_fp32(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], trains: bool
+) -> Any:
     def widened(given: Any) -> Any:
         if isinstance(given, nn.Module):
             return copy.deepcopy(given).float()
-        return accuracy.widened(given) if isinstance(given, Tensor) else given
+        if not isinstance(given, Tensor):
+            return given
+        return accuracy.widened(given).detach().requires_grad_(given.requires_grad)
 
     args, kwargs = _torch.tree_map(widened, (tuple(args), kwargs))
     cudnn = torch.backends.cudnn
     autotunes, cudnn.benchmark = cudnn.benchmark, False  # this call is not timed
     try:
-        return widened(model)(*args, **kwargs)
+        wide = widened(model)
+        return (Step(wide, wide) if trains else wide)(*args, **kwargs)
     finally:
         cudnn.benchmark = autotunes
 

@@ -71,9 +71,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument(
             "--phase",
-            choices=("forward", "decode"),
+            choices=("forward", "decode", "train"),
             default="forward",
-            help="for hf: all the tokens at once, or one on a static cache of --length (forward)",
+            help="inference; for hf:, a token on a static cache of --length; or training (forward)",
         )
         sub.add_argument("--dtype", help="bf16, fp16 or fp32 (bf16; a FILE.py model's own)")
         sub.add_argument(

@@ -63,6 +63,7 @@ def _compare(arguments: argparse.Namespace, options: dict[str, Any]) -> bench.Co
         mode=read_options(options).mode,
         options=options,
         by_pass=True,
+        trains=arguments.phase == "train",
     )
     comparison.notes.extend(loaded.notes)
     print(comparison)

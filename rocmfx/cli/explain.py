@@ -18,7 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr), collecting_seldom():  # a model may print
         loaded = models.load(arguments, "meta")
         messages.progress(f"tracing {arguments.model}")
-        report = dry_run(loaded.model, loaded.args, loaded.kwargs, target, options)
+        trains = arguments.phase == "train"
+        report = dry_run(loaded.model, loaded.args, loaded.kwargs, target, options, trains)
     for text in loaded.notes:
         report.note(text)
     print(report.to_json() if arguments.json else report)

@@ -3,14 +3,17 @@
 import argparse
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from rocmfx import _torch, messages
+from rocmfx._torch.autograd import any_needs_gradient
 from rocmfx.cli import decoding, hub_models
 from rocmfx.cli.loading import Loaded, Request
 from rocmfx.messages import UsageError, unknown
@@ -21,6 +24,21 @@ _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values
 
 def load(arguments: argparse.Namespace, device: str) -> Loaded:
     """Library models are built from their configuration alone, with random weights."""
+    loaded = _for_inference(arguments, device)
+    if arguments.phase != "train":
+        return loaded
+    weights = list(loaded.model.train().parameters()) if isinstance(loaded.model, nn.Module) else []
+    if not any_needs_gradient((weights, loaded.args, loaded.kwargs)):
+        raise UsageError("--phase train needs a weight or an input that requires gradients")
+    uncached = {"use_cache": False} if arguments.model.startswith("hf:") and _caches(loaded) else {}
+    return replace(loaded, kwargs=loaded.kwargs | uncached)
+
+
+def _caches(loaded: Loaded) -> bool:
+    return "use_cache" in inspect.signature(loaded.model.forward).parameters
+
+
+def _for_inference(arguments: argparse.Namespace, device: str) -> Loaded:
     if arguments.dtype and arguments.dtype.lower() not in _DTYPES:
         raise unknown("dtype", arguments.dtype, _DTYPES)
     dtype = _DTYPES[arguments.dtype.lower()] if arguments.dtype else None
@@ -83,7 +101,7 @@ def moved(loaded: Loaded, device: str | None, dtype: torch.dtype | None) -> Load
     def move(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
 
-    if isinstance(loaded.model, torch.nn.Module):
-        torch.nn.Module.to(loaded.model, device=device, dtype=dtype).eval()
+    if isinstance(loaded.model, nn.Module):
+        nn.Module.to(loaded.model, device=device, dtype=dtype).eval()
     args, kwargs = _torch.tree_map_only(torch.Tensor, move, (loaded.args, loaded.kwargs))
     return replace(loaded, args=args, kwargs=kwargs)

@@ -23,7 +23,9 @@ def test_a_site_with_a_backward_is_taken_and_the_rest_say_why_not():
     report = rocmfx.report()
     assert f"triton.attention + {BACKWARD}" in str(report)
     rows = json.loads(report.to_json())["decisions"]
-    assert [x["backward_kernel"] for x in rows] == [BACKWARD if x["applied"] else None for x in rows]
+    assert [x["backward_kernel"] for x in rows] == [
+        BACKWARD if x["applied"] else None for x in rows
+    ]
 
 
 @pytest.mark.parametrize("stop", ["frozen", "no_grad", "detach"])

@@ -28,7 +28,7 @@ Groups = Mapping[str, Mapping[str, Row]]
 
 SUITE = (
     *("models", "linear", "attention", "experts", "mxfp4", "linear_8bit"),
-    *("grouped_conv", "never_slower"),
+    *("grouped_conv", "training", "never_slower"),
 )
 
 _SHARE_OF_MEMORY = 0.9
