@@ -108,7 +108,7 @@ class Experts(Problem):
     is_result_wide: bool = False
     """The result is in fp32, and not in the dtype of `x`."""
     gate_half: int | None = None
-    """One bank holds both: this half of its outputs, 0 or 1, is the gate, and the other up.
+    """One 16-bit bank holds both: this half of its outputs, 0 or 1, is the gate, and the other up.
 
     As two slices they would have two gradients, which autograd would copy into one.
     """

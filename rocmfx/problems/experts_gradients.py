@@ -13,6 +13,7 @@ class ExpertsGradients(Gradients[Experts]):
 
     They are as the first product and its bias give them, but with an infinity for each value that
     is past a bound of its clamp. The rows of slots that have no expert may hold anything.
+    After them come the codes and the scales of each bank that has a `quantisation`.
     """
 
     def corner(self, parts: int, last: bool) -> "ExpertsGradients":
@@ -21,20 +22,19 @@ class ExpertsGradients(Gradients[Experts]):
         if parts == 1 or any(x.weight or x.scales or x.bias for x in needs.banks):
             return self
         forward = self.forward.corner(parts, last)
-        tokens, k = forward.ids.shape
         rows = needs.x, False, needs.shares
         return replace(
             self,
             forward=forward,
             wanted=rows + (False,) * (len(forward.tensors()) - len(rows)),
-            upstream=tuple(cut(x, [tokens], last) for x in self.upstream),
-            kept=tuple(cut(x, [tokens * k], last) for x in self.kept),
+            upstream=tuple(cut(x, [len(forward.x)], last) for x in self.upstream),
+            kept=(),  # which the reference does not read
         )
 
 
 @dataclass(frozen=True, eq=False)
 class RoutedLinearGradients(Gradients[RoutedLinear]):
-    """Nothing is kept."""
+    """`kept` is the codes and the scales of a bank that has a `quantisation`, and else empty."""
 
     def corner(self, parts: int, last: bool) -> "RoutedLinearGradients":
         """A shorter K, on which only the rows and the weight depend."""

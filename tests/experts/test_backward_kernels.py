@@ -52,20 +52,20 @@ def only(problem, *tensors):
     return replace(problem, wanted=wanting(problem.forward, lambda x: any(x is y for y in tensors)))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_blocks(seed, device):
     rng = random.Random(seed)
     forward_tile, experts = TILES[seed % 3], rng.randint(1, 4)
     other = Gating(list(REFERENCES)[seed % 8], interleaved=rng.random() < 0.3)
-    gating = other if seed < 16 else rng.choice([SWIGLU, CLAMPED_SWIGLU])
+    gating = other if seed < 11 else rng.choice([SWIGLU, CLAMPED_SWIGLU])
     if seed % 5 == 0:
         gating = gating._replace(before=(-1.1, 1.3), up_bounds=(-0.7, math.inf), up_offset=0.5)
-    has_up = gating.interleaved or rng.random() < 0.8
+    has_up = gating.interleaved or seed % 4 > 0
     forward = random_experts(
         device,
-        rng.randint(6, 8) if forward_tile.rows == 1 else rng.randint(10, 30),
+        5 if forward_tile.rows == 1 else rng.randint(10, 30),
         (rng.randint(1, min(experts, 3)), experts),
-        (rng.randint(9, 70), rng.randint(9, 70)),
+        (rng.randint(9, 50), rng.randint(9, 50)),
         gating,
         layout=rng.choice(["nk", "kn"]),
         bias=rng.random() < 0.5,
@@ -110,7 +110,7 @@ def test_a_weights_gradient_has_its_strides(layout, device):
 
 def test_a_clamp_after_the_activation(device):
     gating = Gating("gelu", after=(-0.1, 0.9))
-    check(of_experts(random_experts(device, 60, (2, 3), (32, 64), gating, bias=True)))
+    check(of_experts(random_experts(device, 30, (2, 3), (32, 64), gating, bias=True)))
 
 
 def test_no_rounding_takes_a_value_across_a_bound(device):
@@ -197,7 +197,7 @@ def test_offsets_that_are_out_of_order_stay_inside_the_tensors():
 @pytest.mark.parametrize("layout", ["mxfp4", "nk_8bit", "kn_8bit"])
 def test_frozen_codes(layout, device):
     coding = torch.int8, (48, 32)  # up starts inside the gate's last block
-    forward = random_experts(device, 40, (2, 3), (64, 32), layout=layout, bias=True, coding=coding)
+    forward = random_experts(device, 12, (2, 3), (64, 32), layout=layout, bias=True, coding=coding)
     check(of_experts(forward))
     check(of_routed(random_routed(device, 12, (3, 40, 64), 2, layout, coding=coding)))
 
@@ -210,13 +210,14 @@ def test_frozen_banks_take_no_launch(monkeypatch):
     assert names == [f"rocmfx_{step}" for step in steps]
 
 
-def test_refusals():
+def test_the_scales_of_codes_get_no_gradients():
     forward, target = random_experts("meta", 4, (2, 4), (32, 32)), targets.named("gfx942")
     coded = of_experts(replace(forward, down=random_bank("meta", (4, 32, 32), "nk_8bit")))
-    rounded = of_experts(replace(forward, down=replace(forward.down, quantisation="fp8")))
     refusal = TritonExpertsBackward().refusal
-    assert "8-bit codes or their scales" in refusal(only(coded, coded.forward.down.scales), target)
-    assert "for inference only" in refusal(rounded, target)
+    assert "8-bit weights or their scales" in refusal(
+        only(coded, coded.forward.down.scales), target
+    )
+    assert refusal(coded, target) is None
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -46,18 +46,18 @@ class TritonExperts(Kernel[Experts]):
         return self._solve(problem, packs, target, tile, keeps=0)
 
     def why_not_trained(self, problem: Experts, target: Target) -> str | None:
-        return why_not_trained(problem.banks)
+        return None
 
     def apply_keeping(
         self, problem: Experts, wanted: tuple[bool, ...], packs: Tensors, target: Target, tile: Tile
     ) -> tuple[Tensors, Tensors]:
         results = self._solve(problem, packs, target, tile, keeps=1 + problem.has_up)
-        return results[:1], results[1:]
+        return results[:1], (*results[1:], *packs)
 
     def _solve(
         self, problem: Experts, packs: Tensors, target: Target, tile: Tile, keeps: int
     ) -> Tensors:
-        banks = _with_packs(problem.apart().banks, packs)
+        banks = with_packs(problem.apart().banks, packs)
         results = launching.experts(
             problem.x,
             ids=problem.live_ids(),
@@ -97,7 +97,7 @@ class TritonRoutedLinear(Kernel[RoutedLinear]):
         return _quantised([problem.bank], target)
 
     def apply(self, problem: RoutedLinear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        banks = _with_packs([problem.bank], packs)
+        banks = with_packs([problem.bank], packs)
         rows = launching.routed_linear(
             problem.x,
             bank=launching.flat_banks(banks),
@@ -110,13 +110,17 @@ class TritonRoutedLinear(Kernel[RoutedLinear]):
         return (rows,)
 
     def why_not_trained(self, problem: RoutedLinear, target: Target) -> str | None:
-        return why_not_trained([problem.bank])
+        return None
 
-
-def why_not_trained(banks: Sequence[Bank]) -> str | None:
-    if any(bank.quantisation for bank in banks):
-        return "experts that the quantize option rounds are for inference only"
-    return None
+    def apply_keeping(
+        self,
+        problem: RoutedLinear,
+        wanted: tuple[bool, ...],
+        packs: Tensors,
+        target: Target,
+        tile: Tile,
+    ) -> tuple[Tensors, Tensors]:
+        return self.apply(problem, packs, target, tile), packs
 
 
 def why_too_old() -> str | None:
@@ -169,6 +173,6 @@ def _quantised(banks: Sequence[Bank], target: Target) -> Tensors:
     return tuple(x.contiguous() for x in packs)
 
 
-def _with_packs(banks: Sequence[Bank], packs: Tensors) -> list[Bank]:
+def with_packs(banks: Sequence[Bank], packs: Tensors) -> list[Bank]:
     packed, rows = iter(packs), (1, WHOLE)
     return [Bank(next(packed), next(packed), x.bias, rows) if x.quantisation else x for x in banks]

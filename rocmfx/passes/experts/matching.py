@@ -14,7 +14,6 @@ from rocmfx.passes.base import Match, NearMiss
 from rocmfx.passes.experts import rows
 from rocmfx.passes.experts.block import Block, Layer
 from rocmfx.passes.experts.products import Product
-from rocmfx.passes.experts.weights import Weight
 from rocmfx.passes.nodes import name_of, value
 from rocmfx.passes.reading import Inputs, Values, readers, use_by
 from rocmfx.problems.experts import Bank, Experts, Quantisation, RoutedLinear
@@ -22,7 +21,7 @@ from rocmfx.problems.experts import Bank, Experts, Quantisation, RoutedLinear
 
 def of_block(block: Block, options: Options) -> Match:
     routing, inputs, dtype, k = block.routing, Inputs(), block.down.product.dtype, block.k
-    quantisation, note = _quantising([layer.product.weight for layer in block.layers], options)
+    quantisation, note = _quantising([layer.product for layer in block.layers], options)
     x, ids, shares = map(inputs.read, (block.tokens, routing.ids, block.shares.node))
     mask = inputs.read(routing.mask) if routing.mask else None
     gate_half = None if quantisation else _gate_half(block)
@@ -64,7 +63,7 @@ def of_block(block: Block, options: Options) -> Match:
 def of_product(product: Product, options: Options, why_alone: str | None) -> Match:
     assert product.routes is not None
     inputs, is_sorted = Inputs(), product.spelling == "sorted"
-    quantisation, note = _quantising([product.weight], options)
+    quantisation, note = _quantising([product], options)
     x, routes = map(inputs.read, (product.rows, product.routes))
     bank = _bank(Layer(product, None), inputs, quantisation)
     repeat = nodes.constant(product.repeat, "the experts of a token")
@@ -89,15 +88,17 @@ def _gate_half(block: Block) -> int | None:
         return None
     every = range(weight.sizes[1])
     halves = every[: len(every) // 2], every[len(every) // 2 :]
-    return {halves: 0, halves[::-1]: 1}.get((gate.taken, up.taken))  # type: ignore[arg-type]
+    taken = gate.taken, up.taken
+    return 0 if taken == halves else 1 if taken == halves[::-1] else None
 
 
-def _quantising(weights: Sequence[Weight], options: Options) -> tuple[Quantisation | None, str]:
-    """What `quantize` makes of these, and else why it does not apply."""
-    if not (options.quantize and (wide := [x for x in weights if not x.is_coded])):
+def _quantising(products: Sequence[Product], options: Options) -> tuple[Quantisation | None, str]:
+    """What `quantize` makes of their weights, and else why it does not apply."""
+    if not (options.quantize and (wide := [x for x in products if not x.weight.is_coded])):
         return None, ""
     wanted: Quantisation = "fp8" if options.quantize.startswith("fp8") else "mxfp4"
-    if reason := next(filter(None, (weight.why_not_quantisable(wanted) for weight in wide)), None):
+    reasons = (x.weight.why_not_quantisable(wanted, rows.trains(x.node)) for x in wide)
+    if reason := next(filter(None, reasons), None):
         return None, f"quantize does not apply: {reason}"
     return wanted, ""
 

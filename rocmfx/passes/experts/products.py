@@ -19,6 +19,7 @@ from rocmfx.passes import contractions, nodes
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.contractions import Factor, Labels
 from rocmfx.passes.experts import weights
+from rocmfx.passes.experts.rows import trains
 from rocmfx.passes.experts.weights import Weight
 from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.passes.reading import is_one, same
@@ -94,7 +95,7 @@ def _batched(node: Node, x: Factor, w: Factor, result: Labels) -> Product | None
     if [*own][-1:] != [summed]:
         return None
     is_by_slot = [*results] == [*slots, output] and rows == slots[: len(rows)]
-    if is_by_slot and (found := weights.gathered(w.node, is_transposed)):
+    if is_by_slot and (found := weights.gathered(w.node, is_transposed, trains(node))):
         repeat = math.prod(theirs[label] for label in slots[len(rows) :])
         return Product(node, "gathered", x.node, *found, repeat=repeat)
     tokens = [label for label in rows if label not in theirs]

@@ -51,6 +51,8 @@ def recognise(top: Node, options: Options) -> Iterator[Match]:
     shares = _read_shares(_Shares(highest, may_pin), may_have_softmax=not is_first)
     if not (is_first or shares.has_softmax):
         return
+    if rows.trains(highest):
+        raise NearMiss("its shares need gradients, and the router's kernel has no backward")
     if not may_pin and (varies(given["k"]) or _torch.is_symbolic(value(scores).shape[-1])):
         raise NearMiss("its k or its number of scores may change")
     k = nodes.constant(given["k"], "k")

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
+from rocmfx._torch import autograd
 from rocmfx.passes import nodes
 from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.passes.reading import ALIASES, RESHAPES, is_one, number_in, same
@@ -35,6 +36,11 @@ _RESIZES = aten.select.int, aten.slice.Tensor, aten.expand.default
 
 def is_tensor(argument: Any) -> bool:
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
+
+
+def trains(node: Node) -> bool:
+    """Whether gradients flow through it."""
+    return node.meta.get(autograd.NEEDS_GRADIENT, False)
 
 
 def count(node: Node) -> int:

@@ -27,6 +27,8 @@ class Weight:
     """It is `[E, K, N]`."""
     decoded: tuple[Node, Node] | None = None
     """Where 8-bit codes are gathered first: the weights that are made of them, and the ids."""
+    rounded: torch.dtype | None = None
+    """The dtype that the graph rounds it to after gathering, as autocast does."""
 
     def reader(self, inputs: Inputs) -> Callable[[Values], Bank]:
         """Add its nodes to a match's inputs. The function takes the values of those."""
@@ -40,9 +42,14 @@ class Weight:
 
             return bank
         parts = list(map(inputs.read, self.nodes))
-        if is_transposed:
-            return lambda values: Bank(parts[0](values).mT)
-        return lambda values: Bank(*(part(values) for part in parts))
+        if self.is_4bit:
+            return lambda values: Bank(*(part(values) for part in parts))
+
+        def plain(values: Values) -> Bank:
+            weight = parts[0](values).to(self.rounded) if self.rounded else parts[0](values)
+            return Bank(weight.mT if is_transposed else weight)
+
+        return plain
 
     def in_8_bits(self) -> Dequantised | None:
         """It pins the weight's sizes, so it is asked only of what are known to be experts."""
@@ -65,12 +72,15 @@ class Weight:
     def is_coded(self) -> bool:
         return self.is_4bit or self.in_8_bits() is not None
 
-    def why_not_quantisable(self, quantisation: Quantisation) -> str | None:
+    def why_not_quantisable(self, quantisation: Quantisation, trains: bool) -> str | None:
+        """`trains` is said of its product."""
         root = self.nodes[0]
         while _torch.is_view(root):
             root = operand(root)
         if not retrace.is_parameter(root):
             return "it takes parameters, and this weight is a buffer, computed or passed in"
+        if trains and rows.trains(self.nodes[0]):
+            return "its weights are being trained"
         if (dtype := value(self.nodes[0]).dtype) not in HALVES:
             return f"it takes bf16 and fp16 layers, not {dtype}"
         return why_not_blocks(self.sizes[2]) if quantisation == "mxfp4" else None
@@ -84,11 +94,19 @@ def whole(node: Node, is_transposed: bool) -> Weight:
     return Weight((node,), is_transposed)
 
 
-def gathered(node: Node, is_transposed: bool) -> tuple[Weight, Node] | None:
-    """The weight and the ids, for an operand that is `weight[ids]`."""
+def gathered(node: Node, is_transposed: bool, trains: bool) -> tuple[Weight, Node] | None:
+    """The weight and the ids, for an operand that is `weight[ids]`.
+
+    If its product `trains`, it may then be rounded. Rounding every expert first would not pay for
+    the few tokens of a decoding step.
+    """
     if lookup := coded.lookup_behind(node):
         return Weight(lookup[:1], is_transposed, decoded=(node, lookup[1])), lookup[1]
     root, swaps = _untransposed(node)
+    if trains and nodes.is_cast(root) and value(operand(root)).dtype == torch.float32:
+        wide = gathered(operand(root), is_transposed != swaps, trains=False)
+        if wide and not wide[0].is_coded:
+            return replace(wide[0], rounded=value(node).dtype), wide[1]
     is_4bit = is_call(root, DEQUANTIZE) and swaps == is_transposed
     pairs = [rows.looked_up(x) for x in ((operand(root), operand(root, 1)) if is_4bit else [root])]
     found = [pair for pair in pairs if pair and value(pair[0]).dim() == 3]

@@ -16,7 +16,7 @@ from rocmfx.problems.gradients import wanting
 
 
 def of_experts(forward: Experts) -> ExpertsGradients:
-    """With a random upstream gradient, and everything wanted that can be."""
+    """With a random upstream gradient, and all wanted that can be. No bank has `quantisation`."""
     dtype = torch.float32 if forward.is_result_wide else forward.x.dtype
     upstream = forward.x.new_empty(len(forward.x), forward.down.sizes[1], dtype=dtype).normal_()
     return ExpertsGradients(forward, _trained(forward, forward.banks), (upstream,), _kept(forward))

@@ -16,6 +16,7 @@ from rocmfx.kernels import overlap
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.experts import launching, slots
 from rocmfx.kernels.experts.backward import banks, hidden
+from rocmfx.kernels.experts.backward.rows import rocmfx_sort_rows
 from rocmfx.kernels.experts.backward.tiles import WeightTile, product_tile, weight_tiles
 from rocmfx.kernels.experts.tiles import Tile
 from rocmfx.kernels.ops import launcher
@@ -23,6 +24,7 @@ from rocmfx.problems.experts import Bank
 
 _constants = functools.cache(Constants)
 _GATING_TILE = 2, 512  # slots and columns
+_ROWS_TILE = 8, 512
 _BIAS_TILE = 64, 64
 
 
@@ -33,6 +35,36 @@ def _empty_order(ids: Tensor, experts: int, *unused: object) -> list[Tensor]:
 @launcher("sort_slots", _empty_order)
 def sort(ids: Tensor, experts: int, wraps: bool, target: str) -> list[Tensor]:
     return list(slots.sort(ids.contiguous(), experts, wraps, targets.of_key(target)))
+
+
+def _empty_rows(tokens: Tensor, order: Tensor, *unused: object) -> Tensor:
+    return tokens.new_empty(order.shape[0], tokens.shape[1])
+
+
+@launcher("sort_rows", _empty_rows)
+def sort_rows(
+    tokens: Tensor, order: Tensor, ends: Tensor, shares: Tensor | None, target: str
+) -> Tensor:
+    out, gpu = _empty_rows(tokens, order), targets.of_key(target)
+    (count, width), (rows, columns), (tokens, stride) = out.shape, _ROWS_TILE, _matrix(tokens)
+    _triton.launch(
+        rocmfx_sort_rows,
+        (-(-count // rows), -(-width // columns)),
+        out,
+        tokens,
+        None if shares is None else shares.contiguous(),
+        order,
+        ends,
+        stride,
+        EXPERTS=len(ends) - 1,
+        K=count // max(len(tokens), 1),
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=4,
+        **overlap.options(gpu),
+    )
+    return out
 
 
 def _empty_product(x: Tensor, weight: Tensor, order: Tensor, *unused: object) -> Tensor:
@@ -118,7 +150,7 @@ def gating_gradients(
     _triton.launch(
         hidden.rocmfx_gating_gradients,
         (-(-count // rows),),
-        upstream,
+        upstream.contiguous(),
         kept[0].contiguous(),
         kept[1].contiguous() if len(kept) > 1 else None,
         None if shares is None else shares.contiguous(),

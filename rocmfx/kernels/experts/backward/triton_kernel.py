@@ -5,22 +5,23 @@ The gradients of rows go through the forward's routed product, on transposed vie
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocmfx import strided
 from rocmfx.kernels.base import Kernel, Tensors, Tile
-from rocmfx.kernels.experts import reference
 from rocmfx.kernels.experts.backward import launching
 from rocmfx.kernels.experts.backward.banks import WIDEST_ROW
+from rocmfx.kernels.experts.backward.steps import Slots, Stretches, transposed
 from rocmfx.kernels.experts.backward.tiles import parts, tiles
 from rocmfx.kernels.experts.launching import gating_numbers
-from rocmfx.kernels.experts.triton_kernel import TritonExperts, TritonRoutedLinear, why_not_trained
+from rocmfx.kernels.experts.triton_kernel import TritonExperts, TritonRoutedLinear, with_packs
+from rocmfx.problems import Problem
 from rocmfx.problems.experts import Bank, Experts, RoutedLinear
 from rocmfx.problems.experts_gradients import ExpertsGradients, RoutedLinearGradients
+from rocmfx.problems.gradients import Gradients
 from rocmfx.targets import Target
 
 _WIDEST = WIDEST_ROW // 2  # the gradients of a gate and of up share a row
@@ -31,9 +32,8 @@ class TritonExpertsBackward(Kernel[ExpertsGradients]):
     uses_matrix_unit = True
 
     def refusal(self, problem: ExpertsGradients, target: Target) -> str | None:
-        forward = problem.forward
-        reason = TritonExperts().refusal(forward, target)
-        return reason or _why_not(forward.banks, problem.needs.banks)
+        reason = TritonExperts().refusal(problem.forward, target)
+        return reason or _why_not(problem.forward.banks, problem.needs.banks)
 
     def tiles(self, problem: ExpertsGradients, target: Target) -> Sequence[Tile]:
         return tiles(problem.forward.ids.numel(), problem.forward.down.sizes[0], target)
@@ -41,31 +41,29 @@ class TritonExpertsBackward(Kernel[ExpertsGradients]):
     def apply(
         self, problem: ExpertsGradients, packs: Tensors, target: Target, tile: Tile
     ) -> Tensors:
-        p, needs = problem.forward, problem.needs
-        slots = _Slots.sorted(p.live_ids(), p.down.sizes[0], p.wraps, target, tile)
+        p, needs, count = problem.forward, problem.needs, 1 + problem.forward.has_up
+        *firsts, down = with_packs(p.banks, problem.kept[count:])
+        slots = Slots.sorted(p.live_ids(), down.sizes[0], p.wraps, target, tile)
         upstream = problem.upstream[0].to(p.x.dtype).contiguous()
         before, after = (p.shares, None) if p.shares_scale_input else (None, p.shares)
-        needs_rows = needs.x or (needs.shares and before is not None)
-        needs_first = [x.weight or x.bias for x in needs.banks[:-1]]
-        wanted = [
-            needs_rows or any(needs_first),
-            needs.down.weight,
-            needs.shares and not p.shares_scale_input,
-        ]
-        first, hidden, sums = _through_down(problem, upstream, after, slots, wanted)
+        needs_rows = needs.x or (needs.shares and p.shares_scale_input)
+        needs_first = needs_rows or any(x.weight or x.bias for x in needs.banks[:-1])
+        wanted = [needs_first, needs.down.weight, needs.shares and not p.shares_scale_input]
+        first, hidden, sums = _through_down(p, down, upstream, problem.kept[:count], slots, wanted)
 
         found: dict[str, Any] = {}
         if needs.down.weight or needs.down.bias:
-            found["down"] = slots.bank(p.down, needs.down, slots.rows(upstream, after), hidden)
+            found["down"] = slots.of_bank(p.down, needs.down, slots.rows(upstream, after), hidden)
         if sums is not None:
-            found["shares"] = _of_shares(sums, upstream, p.down.bias, slots)
+            found["shares"] = _of_shares(sums, upstream, down.bias, slots)
         if first is not None:
             halves = first.chunk(2, 1) if p.up else [first]
             if needs_rows:
-                found |= _of_rows(problem, halves, slots)
+                rows = [slots.back_through(*each, gathers=False) for each in zip(firsts, halves)]
+                found |= _of_inputs(p, needs, rows, slots)
             x = slots.rows(p.x, before) if any(x.weight for x in needs.banks[:-1]) else None
-            for name, half in zip(("gate", "up"), halves):
-                found[name] = slots.bank(getattr(p, name), getattr(needs, name), half, x)
+            for name, bank, need, half in zip(("gate", "up"), p.banks, needs.banks, halves):
+                found[name] = slots.of_bank(bank, need, half, x)
         return _wanted(problem, replace(p, **found))
 
 
@@ -87,102 +85,36 @@ class TritonRoutedLinearBackward(Kernel[RoutedLinearGradients]):
         self, problem: RoutedLinearGradients, packs: Tensors, target: Target, tile: Tile
     ) -> Tensors:
         p, needs, upstream = problem.forward, problem.needs, problem.upstream[0].contiguous()
-        experts, x = p.bank.sizes[0], p.x
-        if p.ids is None:
-            assert p.ends is not None
+        (bank,), experts, x = with_packs([p.bank], problem.kept), p.bank.sizes[0], p.x
+        if p.ends is not None:
             if needs.x:
-                back = RoutedLinear(upstream, Bank(_transposed(p.bank, x.dtype)), ends=p.ends)
+                back = RoutedLinear(upstream, Bank(transposed(bank, x.dtype)), ends=p.ends)
                 (x,) = TritonRoutedLinear().apply(back, (), target, parts(tile)[0])
-            bank = _Stretches(p.ends, experts, target, tile).bank(p.bank, needs.bank, upstream, p.x)
+            stretches = Stretches(p.ends, experts, target, tile)
+            found = stretches.of_bank(p.bank, needs.bank, upstream, p.x)
         else:
-            slots = _Slots.sorted(p.ids, experts, True, target, tile)
-            upstream = upstream[slots.order]
+            slots = Slots.sorted(p.slot_ids(), experts, True, target, tile)
+            upstream = slots.rows(upstream)
             if needs.x:
-                x = slots.add_up(slots.product(upstream, p.bank, gathers=False))
+                x = slots.add_up(slots.back_through(bank, upstream, gathers=False))
             rows = slots.rows(p.x) if needs.bank.weight else None
-            bank = slots.bank(p.bank, needs.bank, upstream, rows)
-        return _wanted(problem, replace(p, x=x, bank=bank))
-
-
-@dataclass(frozen=True)
-class _Stretches:
-    """Where each expert's rows end, among rows that are sorted."""
-
-    ends: Tensor
-    experts: int
-    target: Target
-    tile: Tile
-
-    def bank(self, bank: Bank, needs: Any, upstream: Tensor, x: Tensor | None) -> Bank:
-        """The bank with a gradient in place of each tensor that `needs` one."""
-        where = self.ends, self.experts
-        if needs.bias:
-            assert bank.bias is not None
-            bias = launching.bias_gradient(upstream, *where, bank.bias.dtype, self.target.key)
-            bank = replace(bank, bias=bias)
-        if not needs.weight:
-            return bank
-        assert x is not None
-        order = strided.axis_order(bank.weight)
-        is_along_k = order.index(2) > order.index(1)
-        left, right = (upstream, x) if is_along_k else (x, upstream)
-        found = launching.weight_gradient(left, right, *where, self.target.key, parts(self.tile)[1])
-        return replace(bank, weight=found if is_along_k else found.mT)
-
-
-@dataclass(frozen=True)
-class _Slots(_Stretches):
-    """The slots in the order of their experts, and the steps that go into and out of that order."""
-
-    order: Tensor
-    ids: Tensor
-    wraps: bool
-
-    @staticmethod
-    def sorted(ids: Tensor, experts: int, wraps: bool, target: Target, tile: Tile) -> "_Slots":
-        order, ends = launching.sort(ids, experts, wraps, target.key)
-        return _Slots(ends, experts, target, tile, order, ids, wraps)
-
-    def rows(self, tokens: Tensor, shares: Tensor | None = None) -> Tensor:
-        """Each slot's token, times its share, sorted."""
-        rows = tokens[self.order // self.ids.shape[1]]
-        return (
-            rows if shares is None else (rows * shares.flatten()[self.order, None]).to(rows.dtype)
-        )
-
-    def product(self, rows: Tensor, bank: Bank, gathers: bool) -> Tensor:
-        """The gradient of the bank's inputs, from that of its outputs."""
-        weight, tile = _transposed(bank, rows.dtype), parts(self.tile)[0]
-        return launching.product(
-            rows, weight, self.order, self.ends, gathers, self.target.key, tile
-        )
-
-    def add_up(self, rows: Tensor, shares: Tensor | None = None, is_wide: bool = False) -> Tensor:
-        key = self.target.key
-        return launching.add_up(rows, self.ids, is_wide, shares, self.experts, self.wraps, key)
-
-    def is_live(self) -> Tensor:
-        return (self.ids >= (-self.experts if self.wraps else 0)) & (self.ids < self.experts)
+            found = slots.of_bank(p.bank, needs.bank, upstream, rows)
+        return _wanted(problem, replace(p, x=x, bank=found))
 
 
 def _through_down(
-    problem: ExpertsGradients,
-    upstream: Tensor,
-    shares: Tensor | None,
-    slots: _Slots,
-    wanted: list[bool],
+    p: Experts, down: Bank, upstream: Tensor, kept: Tensors, slots: Slots, wanted: list[bool]
 ) -> list[Tensor | None]:
     """What `launching.gating_gradients` gives, with None for what is not `wanted`."""
-    p = problem.forward
     if not any(wanted):
         return [None] * len(wanted)
     # The hidden rows do not depend on their gradient, for which any rows will then do.
-    needs_gradient = wanted[0] or wanted[2]
+    only_hidden = wanted == [False, True, False]
     results = launching.gating_gradients(
-        slots.product(upstream, p.down, gathers=True) if needs_gradient else problem.kept[0],
-        kept=list(problem.kept),
+        kept[0] if only_hidden else slots.back_through(down, upstream, gathers=True),
+        kept=list(kept),
         wanted=wanted,
-        shares=shares,
+        shares=None if p.shares_scale_input else p.shares,
         order=slots.order,
         ends=slots.ends,
         activation=p.gating.activation,
@@ -195,38 +127,31 @@ def _through_down(
     return [next(each) if is_wanted else None for is_wanted in wanted]
 
 
-def _of_shares(sums: Tensor, upstream: Tensor, bias: Tensor | None, slots: _Slots) -> Tensor:
+def _of_shares(sums: Tensor, upstream: Tensor, bias: Tensor | None, slots: Slots) -> Tensor:
     """For shares that scale the results: each result times its gradient. `sums` lack the bias."""
-    sums, is_live = sums.view(slots.ids.shape), slots.is_live()
-    if bias is not None:
-        biases = bias[torch.where(is_live, slots.ids, 0)]
-        sums = sums + (upstream[:, None].float() * biases.float()).sum(2)
-    return torch.where(is_live, sums, 0)
+    sums = sums.view(slots.ids.shape)
+    if bias is None:
+        return sums
+    is_live, by_expert = slots.is_live(), upstream @ bias.to(upstream.dtype).T
+    experts = torch.where(is_live, slots.ids % slots.experts, 0).long()
+    return torch.where(is_live, sums + by_expert.gather(1, experts), 0)
 
 
-def _of_rows(problem: ExpertsGradients, halves: Sequence[Tensor], slots: _Slots) -> dict[str, Any]:
-    """The gradients of the tokens, and of shares that scale those."""
-    p, needs, found = problem.forward, problem.needs, {}
-    rows = [slots.product(x, bank, gathers=False) for x, bank in zip(halves, p.banks)]
+def _of_inputs(p: Experts, needs: Any, rows: Sequence[Tensor], slots: Slots) -> dict[str, Tensor]:
+    """The gradients of the tokens and of shares that scale them, from each first bank's `rows`."""
+    found = {}
     if needs.x:
         shares = p.shares if p.shares_scale_input else None
         first, *others = (slots.add_up(x, shares, is_wide=len(rows) > 1) for x in rows)
         found["x"] = sum(others, first)
     if needs.shares and p.shares_scale_input:
         shape, x = (*p.ids.shape, p.x.shape[1]), p.x[:, None].float()
-        first, *others = ((each.view(shape).float() * x).sum(2) for each in rows)
+        first, *others = ((each.view(shape) * x).sum(2) for each in rows)
         found["shares"] = torch.where(slots.is_live(), sum(others, first), 0)
     return found
 
 
-def _transposed(bank: Bank, dtype: torch.dtype) -> Tensor:
-    """`[E, K, N]` in 16 bits. Codes are decoded into a copy, as their blocks run the other way."""
-    return reference.decoded(bank, dtype).mT
-
-
-def _wanted(
-    problem: ExpertsGradients | RoutedLinearGradients, found: Experts | RoutedLinear
-) -> Tensors:
+def _wanted(problem: Gradients[Any], found: Problem) -> Tensors:
     """`found` is the forward problem, with a gradient in place of each wanted tensor."""
     triples = zip(found.tensors(), problem.forward.tensors(), problem.wanted, strict=True)
     return tuple(gradient.to(x.dtype) for gradient, x, is_wanted in triples if is_wanted)
@@ -235,7 +160,7 @@ def _wanted(
 def _why_not(banks: Sequence[Bank], needs: Sequence[Any]) -> str | None:
     for bank, need in zip(banks, needs):
         if bank.bits < 16 and (need.weight or need.scales):
-            return f"it gives no gradients of {bank.bits}-bit codes or their scales: freeze them"
+            return f"it gives no gradients of {bank.bits}-bit weights or their scales: freeze them"
         if max(bank.sizes[1:]) > _WIDEST:
             return f"a weight's shape, {list(bank.sizes)}, has a width over {_WIDEST}"
-    return why_not_trained(banks)
+    return None
