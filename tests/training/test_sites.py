@@ -164,7 +164,7 @@ def test_a_second_derivative_fails_as_it_does_under_inductor():
     x = leaf(2, 9, 32)
     with torch.enable_grad():
         y = compiled(Block(), with_inductor=True, **TRITON)(x).float().square().sum()
-        with pytest.raises(RuntimeError, match="double backward|donated buffers"):
+        with pytest.raises(RuntimeError, match=r"double backward|donated buffers"):
             torch.autograd.grad(y, x, create_graph=True)[0].sum().backward()
     assert trained("attention") == [BACKWARD]
 
