@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch, strided
-from rocmfx._torch import inductor
+from rocmfx._torch import autograd, inductor
 from rocmfx.options import Options
 from rocmfx.passes import nodes
 from rocmfx.passes.base import Match, NearMiss, Pass
@@ -59,9 +59,12 @@ def recognise(anchor: Node, options: Options) -> Iterator[Match]:
     if nodes.constant(given["groups"], "groups") == 1:
         return
     bare = _convolution(anchor, given)
-    whole = _with_pad(_with_epilogue(bare, options), options)
+    plain, whole = (_with_pad(chain, options) for chain in _with_epilogue(bare, options))
     channels_last = _runs_channels_last(whole, options)
     yield _match(whole, channels_last)
+    if plain.length < whole.length and whole.last.meta.get(autograd.NEEDS_GRADIENT):
+        yield _match(plain, channels_last)  # the backward kernels know no BatchNorm or activation
+        whole = plain
     # Offering the bare convolution costs a second measurement, so only where it may be needed.
     if whole.length > 1 and _has_writes_within(whole):
         yield _match(bare, channels_last)
@@ -110,7 +113,9 @@ def _with_pad(chain: _Chain, options: Options) -> _Chain:
     return replace(chain, first=pad, tensors=tensors, padding=padding, length=chain.length + 1)
 
 
-def _with_epilogue(bare: _Chain, options: Options) -> _Chain:
+def _with_epilogue(bare: _Chain, options: Options) -> tuple[_Chain, _Chain]:
+    """The chain up to its BatchNorm and activation, and with them."""
+
     def reader(chain: _Chain) -> Node | None:
         node = nodes.sole_user(chain.last)
         is_next = node and node.args and node.args[0] is chain.last
@@ -119,13 +124,13 @@ def _with_epilogue(bare: _Chain, options: Options) -> _Chain:
     chain = bare
     while trimmed := _trimmed(chain, reader(chain)):
         chain = trimmed
-    is_trimmed = chain is not bare
+    plain = chain
     chain = _normalised(chain, reader(chain)) or chain
     if (node := reader(chain)) and (name := nodes.activation(node)):
         chain = chain.then(node, epilogue=chain.epilogue | {"activation": name})
     # A result that is still a slice has gaps in its strides, which a new tensor would not have.
     before, after = (_torch.storages(value(each.last)) for each in (bare, chain))
-    return bare if is_trimmed and before == after else chain
+    return (bare, bare) if plain is not bare and before == after else (plain, chain)
 
 
 def _trimmed(chain: _Chain, node: Node | None) -> _Chain | None:

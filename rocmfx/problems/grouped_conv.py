@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.corners import cut, kept
+from rocmfx.problems.gradients import Gradients
 
 Pair = tuple[int, int]
 
@@ -56,13 +57,33 @@ class GroupedConv(Problem):
         ]
         return self.x.shape[0], self.weight.shape[0], *sizes
 
+    def why_no_gradients(self) -> str | None:
+        """Why no kernel gives its gradients; None if it is a bare convolution."""
+        if self.mean is not None:
+            return "a folded BatchNorm has no backward"
+        return None if self.activation == "none" else f"a fused {self.activation} has no backward"
+
     def samples(self) -> Fills:
         return [] if self.variance is None else [(self.variance, values.positive)]
 
     def corner(self, parts: int, last: bool) -> "GroupedConv":
-        batch, groups = kept((len(self.x), self.groups), parts)
+        return self.cut_to(*kept((len(self.x), self.groups), parts), last)
+
+    def cut_to(self, batch: int, groups: int, last: bool) -> "GroupedConv":
         by_output = {
             name: cut(getattr(self, name), [groups * self.group_out], last)
             for name in ("weight", "bias", "mean", "variance", "gamma", "beta")
         }
         return replace(self, x=cut(self.x, (batch, groups * self.group_in), last), **by_output)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedConvGradients(Gradients[GroupedConv]):
+    """Those of the input, the weight and the bias. They need only the inputs: `kept` is empty."""
+
+    def corner(self, parts: int, last: bool) -> "GroupedConvGradients":
+        """Only groups are cut, since the weight's gradient sums over the batch."""
+        p = self.forward
+        batch, (groups,) = len(p.x), kept((p.groups,), parts)
+        upstream = cut(self.upstream[0], (batch, groups * p.group_out), last)
+        return replace(self, forward=p.cut_to(batch, groups, last), upstream=(upstream,))

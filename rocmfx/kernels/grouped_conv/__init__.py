@@ -1,6 +1,7 @@
 """Grouped and depthwise convolution."""
 
 from rocmfx.kernels.base import Operation
+from rocmfx.kernels.grouped_conv.backward import BACKWARD
 from rocmfx.kernels.grouped_conv.examples import examples
 from rocmfx.kernels.grouped_conv.gate import GATE
 from rocmfx.kernels.grouped_conv.reference import reference
@@ -18,4 +19,5 @@ OPERATION = Operation(
     [DepthwiseConv(), PlanarConv(), MergedConv(), StreamedConv()],
     examples,
     GATE,
+    backward=BACKWARD,
 )

@@ -129,13 +129,13 @@ def _result(layer: Layer, shape: Sequence[int]) -> tuple[Shape, Shape]:
     return result, tuple(strided.dense_strides(result, order))
 
 
-_decoded = functools.lru_cache(1024)(Request.decoded)
+decoded = functools.lru_cache(1024)(Request.decoded)
 
 
 @functools.lru_cache(1024)
-def _with_strides(text: str, strides: Shape) -> Request:
+def with_strides(text: str, strides: Shape) -> Request:
     """The request, with the weight's strides in its layer."""
-    request, (outputs, inputs, down, across) = _decoded(text), strides
+    request, (outputs, inputs, down, across) = decoded(text), strides
     layer = request.layer._replace(
         weight_out=outputs, weight_in=inputs, weight_h=down, weight_w=across
     )
@@ -144,7 +144,7 @@ def _with_strides(text: str, strides: Shape) -> Request:
 
 def _fake(x: Tensor, *rest: Any) -> Tensor:
     request = rest[-1]
-    return x.new_empty_strided(*_result(_decoded(request).layer, x.shape))
+    return x.new_empty_strided(*_result(decoded(request).layer, x.shape))
 
 
 @launcher("grouped_conv", _fake)
@@ -158,7 +158,7 @@ def grouped_conv(
     beta: Tensor | None,
     request: str,
 ) -> Tensor:
-    method, layer, key, tile = _with_strides(request, weight.stride())
+    method, layer, key, tile = with_strides(request, weight.stride())
     target, (shape, strides) = targets.of_key(key), _result(layer, x.shape)
     y = x.new_empty_strided(shape, strides)
     tile = tile or tiles.TABLES[method](layer, shape, target)[0]

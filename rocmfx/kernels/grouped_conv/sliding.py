@@ -33,7 +33,7 @@ def _patch_start(patch: tl.tensor, span: int, DILATION: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _corner(
+def patch_corner(
     patch: tl.tensor,
     out_height: int,
     out_width: int,
@@ -71,7 +71,7 @@ def _load_step(
 
 
 @triton.jit
-def _operand(values: tl.tensor, zero: tl.tensor) -> tl.tensor:
+def as_operand(values: tl.tensor, zero: tl.tensor) -> tl.tensor:
     """Loaded values, ready to multiply.
 
     `zero` has the shape of the sums: 1-D on the vector unit, 2-D for one block, 3-D for several.
@@ -84,6 +84,38 @@ def _operand(values: tl.tensor, zero: tl.tensor) -> tl.tensor:
         BLOCKS: tl.constexpr = zero.shape[0]
         result = values.reshape(values.shape[0], BLOCKS, values.shape[1] // BLOCKS).permute(1, 0, 2)
     return result
+
+
+@triton.jit
+def merged_filter(
+    weight: tl.tensor,
+    block: tl.tensor,
+    result: tl.tensor,
+    zero: tl.tensor,
+    MERGE: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    L: tl.constexpr,
+) -> tl.tuple:
+    """Each tap of the blocks' matrices, chunk by chunk, ready to multiply."""
+    taps: tl.tuple = ()
+    for down in tl.static_range(L.taps_h):
+        for across in tl.static_range(L.taps_w):
+            tap = weight + (down * L.weight_h + across * L.weight_w)
+            for chunk in tl.static_range(CHUNKS):
+                source = chunk * BLOCK_IN + tl.arange(0, BLOCK_IN)[:, None]
+                taps += (as_operand(merged_tap(tap, block, source, result, MERGE, L), zero),)
+    return taps
+
+
+@triton.jit
+def depthwise_filter(weight: tl.tensor, channel: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    taps: tl.tuple = ()
+    for down in tl.static_range(L.taps_h):
+        for across in tl.static_range(L.taps_w):
+            tap = weight + channel * L.weight_out + (down * L.weight_h + across * L.weight_w)
+            taps += (tl.load(tap).to(tl.float32),)
+    return taps
 
 
 @triton.jit
@@ -101,7 +133,7 @@ def _add_step(
     CHUNKS: tl.constexpr = ROW // L.taps_w
     operands: tl.tuple = ()
     for i in tl.static_range(len(values)):
-        operands += (_operand(values[i], zero),)
+        operands += (as_operand(values[i], zero),)
     result: tl.tuple = ()
     for age in tl.static_range((L.taps_h + L.stride_h - 1) // L.stride_h):
         for j in tl.static_range(COLUMNS):
@@ -229,7 +261,7 @@ def merged_conv(
     # Neighbouring programs share pixels, and so cache lines and DRAM pages.
     first = tl.program_id(0) % SETS * BLOCKS
     patch = tl.program_id(0) // SETS * PATCHES + tl.arange(0, PATCHES)[:, None]
-    image, top, left = _corner(patch, out_height, out_width, rows, COLUMNS, L)
+    image, top, left = patch_corner(patch, out_height, out_width, rows, COLUMNS, L)
 
     k, n = tl.arange(0, BLOCKS * BLOCK_IN)[None, :], tl.arange(0, BLOCKS * BLOCK_OUT)[None, :]
     inputs: tl.tuple = ()
@@ -246,13 +278,7 @@ def merged_conv(
         zero = tl.zeros((BLOCKS, PATCHES, BLOCK_OUT), tl.float32)
         channel = outputs[0].reshape(BLOCKS, 1, BLOCK_OUT)
     scale, shift = affine(bias, mean, variance, gamma, beta, channel, L)
-    taps: tl.tuple = ()
-    for down in tl.static_range(L.taps_h):
-        for across in tl.static_range(L.taps_w):
-            tap = weight + (down * L.weight_h + across * L.weight_w)
-            for chunk in tl.static_range(CHUNKS):
-                source = chunk * BLOCK_IN + tl.arange(0, BLOCK_IN)[:, None]
-                taps += (_operand(merged_tap(tap, block, source, result, MERGE, L), zero),)
+    taps = merged_filter(weight, block, result, zero, MERGE, BLOCK_IN, CHUNKS, L)
 
     sizes = batch, height, width, out_height, out_width, rows
     corner = image, top, left
@@ -300,15 +326,11 @@ def depthwise_conv(
     lane = tl.program_id(0) * LANES + tl.arange(0, LANES)
     if L.channels_last:
         channel = lane % CHANNELS
-        image, top, left = _corner(lane // CHANNELS, out_height, out_width, rows, COLUMNS, L)
+        image, top, left = patch_corner(lane // CHANNELS, out_height, out_width, rows, COLUMNS, L)
     else:
-        plane, top, left = _corner(lane, out_height, out_width, rows, COLUMNS, L)
+        plane, top, left = patch_corner(lane, out_height, out_width, rows, COLUMNS, L)
         image, channel = plane // CHANNELS, plane % CHANNELS
-    taps: tl.tuple = ()
-    for down in tl.static_range(L.taps_h):
-        for across in tl.static_range(L.taps_w):
-            tap = weight + channel * L.weight_out + (down * L.weight_h + across * L.weight_w)
-            taps += (tl.load(tap).to(tl.float32),)
+    taps = depthwise_filter(weight, channel, L)
     scale, shift = affine(bias, mean, variance, gamma, beta, channel, L)
     zero, live = tl.zeros((LANES,), tl.float32), image < batch
     inputs, outputs = ((channel // L.group_out, live),), (channel, live)

@@ -1,0 +1,142 @@
+"""Tile sizes of the backward kernels for each target.
+
+NVIDIA's were timed on an H200. AMD's were chosen by their machine code, as the forward's were.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rocmfx.kernels.grouped_conv import tiles
+from rocmfx.kernels.grouped_conv.layer import Layer
+from rocmfx.kernels.grouped_conv.tiles import Shape, ceil
+from rocmfx.targets import Target
+
+NEITHER, INPUT, WEIGHT = range(3)
+
+
+class DepthwiseTile(NamedTuple):
+    """For the weight's gradient. The input's takes the default of its own table."""
+
+    taps: int  # the most whose sums a lane keeps
+    vector: int  # channels in a thread
+    columns: int
+    warps: int
+    stages: int  # 0 loads the next row into registers; more is Triton's pipelining
+    waves: int  # the warps to give each compute unit
+    library: int = NEITHER  # which gradient is left to the vendor's library
+
+
+class MergedTile(NamedTuple):
+    """Likewise."""
+
+    taps: int
+    side: int  # the most channels along either side of the sums
+    patches: int
+    columns: int
+    warps: int
+    stages: int
+    waves: int
+    library: int = NEITHER
+
+
+class DepthwiseInputsTile(NamedTuple):
+    vector: int
+    rows: int
+    warps: int
+    stages: int
+
+
+class MergedInputsTile(NamedTuple):
+    blocks: int
+    patches: int
+    rows: int
+    warps: int
+    stages: int
+
+
+def part_of(layer: Layer, most: int) -> tuple[int, int]:
+    """The height and width of the equal parts, of at most `most` taps, that cover the filter."""
+    width = ceil(layer.taps_w, ceil(layer.taps_w, most))
+    return ceil(layer.taps_h, ceil(layer.taps_h, most // width)), width
+
+
+def _has_vectors(layer: Layer, vector: int) -> bool:
+    is_aligned = layer.groups % vector == layer.pitch % vector == 0
+    return layer.channels_last and layer.group_out == 1 and is_aligned
+
+
+def depthwise(layer: Layer, shape: Shape, target: Target) -> DepthwiseTile:
+    taps, width, is_amd = layer.taps_h * layer.taps_w, shape[3], target.vendor == "amd"
+    is_strided = layer.stride_h > 1 or layer.stride_w > 1
+    many = 7 if width % 7 == 0 else 8
+    if not layer.channels_last and shape[2] == 1:
+        tile = DepthwiseTile(32, 1, 8, 4, 1, 32)
+    elif not layer.channels_last:  # more columns save loads, but spread a wave over more lines
+        columns, warps = (4, 4) if width > 16 else (2, 1)
+        tile = DepthwiseTile(49, 1, columns, warps, 0, 16 if taps > 9 else 32)
+    elif width == 1:
+        tile = DepthwiseTile(32, 4 if taps <= 9 else 2, 1, 4, 0, 24)
+    elif taps > 25:
+        tile = DepthwiseTile(49, 1, 2 if is_strided else many, 2, 0, 8)
+    elif taps > 9:
+        tile = DepthwiseTile(25, *((2, 4, 4, 0, 8) if is_strided else (1, many, 4, 0, 16)))
+    else:
+        tile = DepthwiseTile(9, 4, 4, 4, 0, 8 if is_strided else 12)
+    if is_amd:  # it hides a load's latency by more waves, so these keep fewer values
+        most = 4 if tile.vector == 1 else 1 if is_strided else 2
+        tile = tile._replace(columns=min(tile.columns, most), warps=min(tile.warps, 2))
+    if layer.stride_w > 2 or layer.stride_h > 2:
+        tile = tile._replace(columns=1)
+    if not _has_vectors(layer, tile.vector):
+        tile = tile._replace(vector=1)
+    return tile
+
+
+def merged(layer: Layer, shape: Shape, target: Target) -> MergedTile:
+    width = max(layer.group_in, layer.group_out)
+    warps = 1 if width <= 16 else 2
+    columns = 2 if shape[3] > 1 and layer.stride_w <= 2 and layer.channels_last else 1
+    if target.vendor == "amd":
+        warps = warps * warps if target.lanes == 32 or not layer.channels_last else warps
+        return MergedTile(9, 32, 32 if layer.channels_last else 16, 1, warps, 1, 8)
+    if not layer.channels_last:
+        return MergedTile(9, 32, 16, 1, warps, 0, 8)
+    if min(layer.group_in, layer.group_out) > 32:
+        return MergedTile(3, 64, 32, columns, 4, 3, 12)
+    return MergedTile(9, 32, 16, columns, warps, 3, 12 if warps == 1 else 8)
+
+
+def _rows(layer: Layer, shape: Shape, warps: float, target: Target) -> int:
+    """The cells in a patch. Each column of cells gives work to this many `warps`."""
+    batch, _, height, width = shape
+    cells, columns = ceil(height, layer.stride_h), batch * ceil(width, layer.stride_w)
+    wanted = int(24 * target.compute_units / max(columns * warps, 1))
+    strips = max(ceil(cells, 7 if layer.taps_h <= 3 else 14), min(wanted, cells // 4), 1)
+    return max(ceil(cells, strips), 1)
+
+
+def depthwise_inputs(layer: Layer, shape: Shape, target: Target) -> DepthwiseInputsTile:
+    taps = layer.taps_h * layer.taps_w
+    vector = 4 if taps <= 9 else 2 if taps <= 25 else 1
+    vector = vector if _has_vectors(layer, vector) else 1
+    rows = _rows(layer, shape, shape[1] / vector / target.lanes, target)
+    return DepthwiseInputsTile(vector, rows, 4, 1)
+
+
+def merged_inputs(layer: Layer, shape: Shape, target: Target) -> MergedInputsTile:
+    block = tiles.block_of(layer, 16, target)
+    count, warps = ceil(layer.groups, block.merge), block.outputs // 16
+    is_narrow = max(layer.group_in, layer.group_out) <= 16 and layer.channels_last
+    blocks = min(4 if is_narrow else 1, 1 << (count - 1).bit_length())
+    rows = _rows(layer, shape, count * warps / 16, target)
+    return MergedInputsTile(blocks, 16, rows, blocks * warps, 3 if target.vendor == "nvidia" else 1)
+
+
+WEIGHTS: dict[str, Callable[[Layer, Shape, Target], DepthwiseTile | MergedTile]] = {
+    "depthwise": depthwise,
+    "merged": merged,
+}
+INPUTS: dict[str, Callable[[Layer, Shape, Target], Shape]] = {
+    "depthwise": depthwise_inputs,
+    "merged": merged_inputs,
+}
