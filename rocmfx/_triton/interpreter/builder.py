@@ -4,6 +4,8 @@ The stock one does arithmetic on the raw bits of bf16, truncates when it rounds 
 lets `maxnum` return NaN.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,6 +21,8 @@ _STORED_AS_BITS = {
     "fp8e5": torch.float8_e5m2,
     "fp8e5b16": torch.float8_e5m2fnuz,
 }
+
+_storage_of = functools.cache(_get_np_dtype)
 
 
 class KernelFault(Exception):
@@ -38,7 +42,7 @@ def numbers(handle: TensorHandle) -> np.ndarray:
 
 def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     """A tile of `dtype`, rounded to nearest with ties to even."""
-    storage = _get_np_dtype(dtype)
+    storage = _storage_of(dtype)
     if narrow := _STORED_AS_BITS.get(dtype.name):
         bits = torch.from_numpy(values.astype(np.float32)).to(narrow)
         return TensorHandle(bits.view(getattr(torch, storage.name)).numpy(), dtype)
@@ -47,7 +51,7 @@ def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
 
 def _fitted(handle: TensorHandle) -> TensorHandle:
     """In the width of its type. NumPy widens mixed signs, which Triton 3.5 does not undo."""
-    storage = _get_np_dtype(handle.dtype)
+    storage = _storage_of(handle.dtype.scalar)
     is_wider = handle.data.itemsize > storage.itemsize
     return TensorHandle(handle.data.astype(storage), handle.dtype) if is_wider else handle
 
@@ -65,6 +69,8 @@ class CpuBuilder(InterpreterBuilder):
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         super().__init__()
+        # Triton would redo each 32-bit sum in 64 bits, for an assertion that is turned off.
+        self.options = dataclasses.replace(self.options, sanitize_overflow=False)
         storages = [tensor.untyped_storage() for tensor in tensors]
         self._extents = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
 
