@@ -36,28 +36,29 @@ def tensors_of(call: Node) -> list[Node]:
     return [x for x in call.all_input_nodes if isinstance(x.meta.get("val"), Tensor)]
 
 
-def both_ways(call: Node) -> GraphModule:
-    """The ops that a call with one result comes down to, at the sizes of the call being compiled.
+def both_ways(call: Node, output: Node) -> GraphModule:
+    """The ops behind one of the call's results, at the sizes of the call being compiled.
 
     They take the result's gradient and then `tensors_of(call)`. They give the result, and then
     the gradient of each of those tensors that needs one.
     """
     (forward, backward), operands = graphs_of(call), tensors_of(call)
     needed = [x.meta.get(autograd.NEEDS_GRADIENT, False) for x in operands]
-    values = [tree_leaves(call.meta["val"])[0], *(x.meta["val"] for x in operands)]
+    values = [x.meta["val"] for x in (output, *operands)]
+    index: Any = 0 if output is call else output.args[1]
     kinds = [([*map(hint, x.shape)], x.dtype, x.device) for x in values]
 
     def run(upstream: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         leaves = {x: y.detach().requires_grad_(z) for x, y, z in zip(operands, tensors, needed)}
         given = map_arg(call.args[2:], lambda x: leaves[x] if x in leaves else hint(x.meta["val"]))
         with autograd.recording():
-            result = tree_leaves(APPLY(forward, backward, *given, **call.kwargs))[0]
+            result = tree_leaves(APPLY(forward, backward, *given, **call.kwargs))[index]
             sources = [x for x in leaves.values() if x.requires_grad]
             return result, *torch.autograd.grad(result, sources, upstream, materialize_grads=True)
 
     places = map_arg(call.args[2:], lambda x: operands.index(x) if x in operands else x)
     key, known = (
-        (id(backward), repr((kinds, needed, places, call.kwargs))),
+        (id(backward), repr((index, kinds, needed, places, call.kwargs))),
         _traces.setdefault(forward, {}),
     )
     if key not in known:

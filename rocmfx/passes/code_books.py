@@ -79,11 +79,11 @@ def in_training(call: Node) -> Iterator[Match]:
     forward = functions.graphs_of(call)[0].graph
     if not forward.find_nodes(op="call_function", target=op("gemm_4bit")):
         return
-    output = call if isinstance(value(call), Tensor) else nodes.sole_user(call)
-    is_first = output is call or (is_call(output, operator.getitem) and output.args[1] == 0)
-    if not (output and is_first):
+    # In torch 2.11, Dynamo adds the forward's other tensors to the results.
+    used = [call] if isinstance(value(call), Tensor) else [x for x in call.users if x.users]
+    if len(used) != 1 or not is_call(output := used[0], functions.APPLY, operator.getitem):
         raise NearMiss("its autograd.Function has other results than the 4-bit product")
-    yield match_of(_Function(call, functions.both_ways(call)).arguments(), output)
+    yield match_of(_Function(call, functions.both_ways(call, output)).arguments(), output)
 
 
 class _Function:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import rocmfx
 from rocmfx import accuracy, targets
@@ -199,7 +200,7 @@ def test_a_stacked_copy_serves_both_directions_and_is_made_once(monkeypatch):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "mxfp4"])
 def test_many_rows_are_neither_timed_nor_taken(kind, dynamic, stopwatch):
     model = linear(1024, 1024) if kind == "bf16" else Coded(1024, 1024, kind)
     x = leaf(600, 1024)
@@ -217,7 +218,7 @@ def test_many_rows_are_neither_timed_nor_taken(kind, dynamic, stopwatch):
     [
         ("fp8", 5, "triton.linear_8bit"),
         ("mxfp4", 40, "triton.linear_4bit"),
-        ("mxfp4", 1100, "triton.linear_4bit_expanded"),
+        ("mxfp4", 1030, "triton.linear_4bit_expanded"),
     ],
 )
 def test_a_weight_that_the_graph_decodes(kind, rows, kernel):
@@ -398,8 +399,22 @@ def test_a_function_is_taken_by_its_ops_alone(change):
     assert change is None or "its autograd.Function" in refused("linear_4bit")[0]
 
 
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_qlora_through_peft_and_transformers(checkpoints):
+def test_bitsandbytes_layers_under_checkpoints_autocast_and_changing_lengths():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", BF16):
+                return checkpoint(super().forward, x, use_reentrant=False)
+
+    model = Checkpointed(*(Adapted(by_bitsandbytes(64, 64), 64, 64) for _ in range(2)))
+    run = compiled(model, with_inductor=True, dynamic=None)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (140, 9):
+            torch._dynamo.mark_dynamic(x := leaf(1, rows, 64, dtype=torch.float32), 1)
+            assert_like(run, model, model, x)
+    assert applied("linear_4bit") == ["triton.linear_4bit_expanded"] * 2
+
+
+def test_qlora_through_peft_and_transformers():
     peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, use_cache=False, **sizes)
@@ -410,8 +425,6 @@ def test_qlora_through_peft_and_transformers(checkpoints):
     model.is_loaded_in_4bit = True
     lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(model, lora).train()
-    if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
 
     class Hidden(nn.Sequential):
         def forward(self, x):
@@ -419,14 +432,15 @@ def test_qlora_through_peft_and_transformers(checkpoints):
 
     model = Hidden(model)
     assert_like(compiled(model), model, model, leaf(1, 9, 64), within=0.03)
-    assert trained("linear_4bit") == ["triton.linear_4bit_backward"] * 7, str(rocmfx.report())
+    assert trained("linear_4bit") == ["triton.linear_4bit_backward"] * 7
     assert trained("attention") == [BACKWARD] and set(refused("linear")) == {BEING_TRAINED}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["bf16", "mxfp4", "fp8", *PASSES])
+@pytest.mark.parametrize("kind", ["bf16", "mxfp4", "fp8", "nf4", *PASSES])
 def test_default_options_and_changing_lengths_on_a_gpu(kind):
     base = Coded(1024, 2048, kind) if kind in ("mxfp4", "fp8") else linear(1024, 2048)
+    base = by_bitsandbytes(1024, 2048) if kind == "nf4" else base
     model, options = Adapted(base, 1024, 2048).cuda(), {"strict": True}
     original = rounded(model, kind) if kind in PASSES else model
     options |= {"quantize": kind} if kind in PASSES else {}

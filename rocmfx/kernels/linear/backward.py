@@ -21,6 +21,11 @@ class AtenLinearBackward(Kernel[LinearGradients]):
     def refusal(self, problem: LinearGradients, target: Target) -> str | None:
         return frozen.why_not_bare(problem.forward) or frozen.why_not_frozen(problem)
 
+    def why_not_by_default(self, problem: LinearGradients, target: Target) -> str | None:
+        if len(problem.forward.weights) == 1:
+            return "only timing can tell if one layer gains, since its backward does not"
+        return None
+
     def apply(
         self, problem: LinearGradients, packs: Tensors, target: Target, tile: Tile
     ) -> Tensors:

@@ -54,6 +54,13 @@ def why_too_long(rows: int) -> str | None:
     return None
 
 
+def why_not_twice(rows: int, most: int) -> str | None:
+    """For a weight that Inductor would decode once, and save for the backward."""
+    if rows > most:
+        return f"M={rows} rows: above {most}, decoding the weight a second time is not won back"
+    return None
+
+
 @opaque("copied_after", lambda tensors, upstream: list(map(torch.empty_like, tensors)))
 def copied_after(tensors: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
     """Copies that wait for `upstream`, so that what is made of them belongs to the backward.

@@ -17,6 +17,8 @@ from rocmfx.problems.linear_4bit import DenseWeight, Linear4bit, Mxfp4Weight
 from rocmfx.problems.linear_gradients import Linear4bitGradients
 from rocmfx.targets import Target
 
+_MOST_MXFP4_ROWS = 256
+
 
 class TritonLinear4bitBackward(Kernel[Linear4bitGradients]):
     """Triton expands the weight, and the vendor's GEMM multiplies by it."""
@@ -25,6 +27,13 @@ class TritonLinear4bitBackward(Kernel[Linear4bitGradients]):
 
     def refusal(self, problem: Linear4bitGradients, target: Target) -> str | None:
         return _why_not(problem) or operands.why_not(problem.forward, target)
+
+    def why_not_timed(self, problem: Linear4bitGradients, target: Target) -> str | None:
+        """Inductor decodes MXFP4 once, and saves it. bitsandbytes decodes twice, as we do."""
+        is_saved = isinstance(problem.forward.weight, Mxfp4Weight)
+        return (
+            frozen.why_not_twice(problem.forward.sizes[0], _MOST_MXFP4_ROWS) if is_saved else None
+        )
 
     def apply(
         self, problem: Linear4bitGradients, packs: Tensors, target: Target, tile: Tile

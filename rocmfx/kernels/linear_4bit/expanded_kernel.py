@@ -9,7 +9,7 @@ from rocmfx.kernels.linear_4bit.launching import MOST_ROWS_THAT_PAY
 from rocmfx.problems.linear_4bit import Linear4bit
 from rocmfx.targets import Target
 
-_MOST_ROWS_WORTH_TIMING = 8192
+_MOST_ROWS_WORTH_TIMING = 4096
 
 
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:

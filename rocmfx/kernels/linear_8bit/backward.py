@@ -36,9 +36,7 @@ class _Backward(Kernel[Linear8bitGradients]):
         return operands.why_not_trained(problem.forward) or frozen.why_not_frozen(problem)
 
     def why_not_timed(self, problem: Linear8bitGradients, target: Target) -> str | None:
-        if (rows := problem.forward.rows) > FEW_ROWS:
-            return f"M={rows} rows: above {FEW_ROWS}, decoding the weight again is not won back"
-        return None
+        return frozen.why_not_twice(problem.forward.rows, FEW_ROWS)
 
     def apply(
         self, problem: Linear8bitGradients, packs: Tensors, target: Target, tile: Tile
