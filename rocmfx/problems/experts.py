@@ -107,6 +107,8 @@ class Experts(Problem):
     """The share multiplies `x`, and not the expert's result."""
     is_result_wide: bool = False
     """The result is in fp32, and not in the dtype of `x`."""
+    is_grouped: bool = False
+    """The graph's own products are grouped ones, which do no needless work."""
     gate_half: int | None = None
     """One 16-bit bank holds both: this half of its outputs, 0 or 1, is the gate, and the other up.
 

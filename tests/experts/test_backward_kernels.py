@@ -220,6 +220,16 @@ def test_the_scales_of_codes_get_no_gradients():
     assert refusal(coded, target) is None
 
 
+def test_wide_experts_with_many_rows_are_left_to_pytorchs_grouped_gemm_on_sm_90():
+    def advice(tokens=4096, widths=(4096, 14336), name="sm_90", is_grouped=True):
+        problem = of_experts(random_experts("meta", tokens, (2, 8), widths, is_grouped=is_grouped))
+        return TritonExpertsBackward().why_not_by_default(problem, targets.named(name))
+
+    assert "1024 rows for each expert" in advice()
+    assert not (advice(512) or advice(widths=(2880, 2880)))
+    assert not (advice(name="gfx942") or advice(is_grouped=False))
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_corner_has_the_same_gradients(last):
     whole = of_experts(random_experts("cpu", 12, (2, 16), (32, 16), bias=True, gate_half=1))

@@ -11,6 +11,7 @@ from rocmfx.backend import Backend
 from tests.experts import spellings as s
 from tests.experts.spellings import Block, E, H, dense, routed
 from tests.experts.test_four_bits import WIDTHS, Stored, rounded
+from tests.experts.test_measuring import winning  # noqa: F401
 from tests.experts.test_spellings import GATINGS
 from tests.support import (
     applied,
@@ -47,7 +48,6 @@ def check(block, *args, run=None, exact=s.by_matmul, like=None):
 @pytest.mark.parametrize(
     ("spelling", "gating", "transposed"),
     [
-        (s.by_argsort, s.clamped, True),
         (s.by_index_add, GATINGS["up first"], False),
         (s.by_einsum, GATINGS["no gate"], True),
     ],
@@ -103,6 +103,13 @@ def test_quantize_leaves_experts_that_are_being_trained():
     block = Block(s.by_bmm, widths=WIDTHS)
     check(block, *leaves(width=64), run=compiled(block, quantize="mxfp4_w4a16"))
     assert "does not apply: its weights are being trained" in rocmfx.report().decisions[0].reason
+
+
+@pytest.mark.usefixtures("winning")
+def test_measuring_checks_the_gradients():
+    block = Block(s.by_sorting, s.clamped, bias=True, transposed=True)
+    check(block, *leaves(), run=compiled(block, select="measure"))
+    assert trained("experts") == WHOLE
 
 
 def test_changing_lengths_make_two_graphs_and_no_pass_over_a_weights_gradient():

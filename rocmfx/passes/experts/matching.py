@@ -48,6 +48,7 @@ def of_block(block: Block, options: Options) -> Match:
             are_ids_top_k=are_ids_top_k,
             shares_scale_input=block.is_input_scaled,
             is_result_wide=is_wide,
+            is_grouped=block.down.product.spelling == "sorted",
             gate_half=gate_half,
         )
 

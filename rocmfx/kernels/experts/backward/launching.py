@@ -43,8 +43,14 @@ def _empty_rows(tokens: Tensor, order: Tensor, *unused: object) -> Tensor:
 
 @launcher("sort_rows", _empty_rows)
 def sort_rows(
-    tokens: Tensor, order: Tensor, ends: Tensor, shares: Tensor | None, target: str
+    tokens: Tensor,
+    order: Tensor,
+    ends: Tensor,
+    shares: Tensor | None,
+    target: str,
+    after: Sequence[Tensor],
 ) -> Tensor:
+    """It reads nothing of `after`, which only keeps Inductor from running it any sooner."""
     out, gpu = _empty_rows(tokens, order), targets.of_key(target)
     (count, width), (rows, columns), (tokens, stride) = out.shape, _ROWS_TILE, _matrix(tokens)
     _triton.launch(

@@ -1,5 +1,6 @@
 """The steps of which the gradients of experts are made, on banks and on sorted slots."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,9 +66,9 @@ class Slots(Stretches):
     def is_live(self) -> Tensor:
         return (self.ids >= (-self.experts if self.wraps else 0)) & (self.ids < self.experts)
 
-    def rows(self, x: Tensor, shares: Tensor | None = None) -> Tensor:
+    def rows(self, x: Tensor, shares: Tensor | None = None, after: Sequence[Tensor] = ()) -> Tensor:
         """Each slot's row times its share, sorted. `x` has one for each token, or for each slot."""
-        return launching.sort_rows(x, self.order, self.ends, shares, self.target.key)
+        return launching.sort_rows(x, self.order, self.ends, shares, self.target.key, list(after))
 
     def back_through(self, bank: Bank, upstream: Tensor, gathers: bool) -> Tensor:
         """The gradient of the bank's inputs. `launching.product` says in which order."""

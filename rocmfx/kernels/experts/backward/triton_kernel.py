@@ -25,6 +25,8 @@ from rocmfx.problems.gradients import Gradients
 from rocmfx.targets import Target
 
 _WIDEST = WIDEST_ROW // 2  # the gradients of a gate and of up share a row
+# With at least these, the products are nearly all of the time. On an H200, ours then only tie.
+_MANY_ROWS, _WIDE = 512, 2048
 
 
 class TritonExpertsBackward(Kernel[ExpertsGradients]):
@@ -34,6 +36,15 @@ class TritonExpertsBackward(Kernel[ExpertsGradients]):
     def refusal(self, problem: ExpertsGradients, target: Target) -> str | None:
         reason = TritonExperts().refusal(problem.forward, target)
         return reason or _why_not(problem.forward.banks, problem.needs.banks)
+
+    def why_not_by_default(self, problem: ExpertsGradients, target: Target) -> str | None:
+        p, (experts, outer, inner) = problem.forward, problem.forward.down.sizes
+        has_rival = p.is_grouped and target.warpgroups and p.x.dtype == torch.bfloat16
+        each = p.ids.numel() // experts
+        if has_rival and each >= _MANY_ROWS and outer * inner >= _WIDE * (outer + inner):
+            sizes = f"{each} rows for each expert of {outer} by {inner}"
+            return f"with {sizes}, PyTorch's own grouped GEMM for {target.name} is as fast"
+        return None
 
     def tiles(self, problem: ExpertsGradients, target: Target) -> Sequence[Tile]:
         return tiles(problem.forward.ids.numel(), problem.forward.down.sizes[0], target)
@@ -45,25 +56,31 @@ class TritonExpertsBackward(Kernel[ExpertsGradients]):
         *firsts, down = with_packs(p.banks, problem.kept[count:])
         slots = Slots.sorted(p.live_ids(), down.sizes[0], p.wraps, target, tile)
         upstream = problem.upstream[0].to(p.x.dtype).contiguous()
-        before, after = (p.shares, None) if p.shares_scale_input else (None, p.shares)
+        early_shares, late_shares = (p.shares, None) if p.shares_scale_input else (None, p.shares)
         needs_rows = needs.x or (needs.shares and p.shares_scale_input)
         needs_first = needs_rows or any(x.weight or x.bias for x in needs.banks[:-1])
         wanted = [needs_first, needs.down.weight, needs.shares and not p.shares_scale_input]
         first, hidden, sums = _through_down(p, down, upstream, problem.kept[:count], slots, wanted)
 
+        # In this order, the widest rows are freed before the last bank's gradient is allocated.
         found: dict[str, Any] = {}
-        if needs.down.weight or needs.down.bias:
-            found["down"] = slots.of_bank(p.down, needs.down, slots.rows(upstream, after), hidden)
-        if sums is not None:
-            found["shares"] = _of_shares(sums, upstream, down.bias, slots)
+        done = [x for x in (hidden, sums) if x is not None]
         if first is not None:
             halves = first.chunk(2, 1) if p.up else [first]
             if needs_rows:
                 rows = [slots.back_through(*each, gathers=False) for each in zip(firsts, halves)]
                 found |= _of_inputs(p, needs, rows, slots)
-            x = slots.rows(p.x, before) if any(x.weight for x in needs.banks[:-1]) else None
+                done += found.values()
+            needs_x = any(x.weight for x in needs.banks[:-1])
+            x = slots.rows(p.x, early_shares, after=done) if needs_x else None
             for name, bank, need, half in zip(("gate", "up"), p.banks, needs.banks, halves):
                 found[name] = slots.of_bank(bank, need, half, x)
+                done += [found[name].weight] * need.weight + [found[name].bias] * bool(need.bias)
+        if needs.down.weight or needs.down.bias:
+            scaled = slots.rows(upstream, late_shares, after=done)
+            found["down"] = slots.of_bank(p.down, needs.down, scaled, hidden)
+        if sums is not None:
+            found["shares"] = _of_shares(sums, upstream, down.bias, slots)
         return _wanted(problem, replace(p, **found))
 
 
@@ -143,7 +160,7 @@ def _of_inputs(p: Experts, needs: Any, rows: Sequence[Tensor], slots: Slots) -> 
     if needs.x:
         shares = p.shares if p.shares_scale_input else None
         first, *others = (slots.add_up(x, shares, is_wide=len(rows) > 1) for x in rows)
-        found["x"] = sum(others, first)
+        found["x"] = sum(others, first).to(p.x.dtype)
     if needs.shares and p.shares_scale_input:
         shape, x = (*p.ids.shape, p.x.shape[1]), p.x[:, None].float()
         first, *others = ((each.view(shape) * x).sum(2) for each in rows)
