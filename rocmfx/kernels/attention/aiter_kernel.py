@@ -7,7 +7,7 @@ CK truncates to bf16 where PyTorch rounds.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,12 +52,30 @@ def _attend(
     if not q.numel() or not k.numel():
         return _allocate(q, k, v).zero_()
     aiter_base.check_size(q, k, v, bias)
-    attend = aiter_library.function("flash_attn_func")
-    with torch.no_grad():  # else it insists on also returning what a backward pass needs
-        out = attend(
-            q=q, k=k, v=v, softmax_scale=scale, causal=causal, bias=bias, how_v3_bf16_cvt=0
-        )
+    out = _call(q=q, k=k, v=v, softmax_scale=scale, causal=causal, bias=bias)
     return out.contiguous()  # it is a slice where aiter has padded the head size
+
+
+def _allocate_keeping(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> list[Tensor]:
+    batch, n_queries, heads, _ = q.shape
+    return [_allocate(q, k, v), q.new_empty((batch, heads, n_queries), dtype=torch.float32)]
+
+
+@opaque("attention_aiter_keeping", _allocate_keeping)
+def _attend_keeping(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool
+) -> list[Tensor]:
+    """`_attend`, and the log-sum-exp as [B, H, S]."""
+    if not q.numel() or not k.numel():
+        return [x.zero_() for x in _allocate_keeping(q, k, v)]
+    aiter_base.check_size(q, k, v)
+    results = _call(q=q, k=k, v=v, softmax_scale=scale, causal=causal, return_lse=True)
+    return [x.contiguous() for x in results]
+
+
+def _call(**arguments: Any) -> Any:
+    with torch.no_grad():  # else it would record a backward pass of its own
+        return aiter_library.function("flash_attn_func")(**arguments, how_v3_bf16_cvt=0)
 
 
 def _bias(problem: Attention) -> Tensor | None:
@@ -154,7 +172,7 @@ class AiterAttention(aiter_base.AiterKernel[Attention]):
 
     def variants(
         self, problem: Attention, target: Target, is_tuned: bool
-    ) -> Sequence[aiter_base.Variant[Attention]]:
+    ) -> Sequence[aiter_variants.AttentionVariant]:
         can_split_keys = _is_plain_bf16(problem, _SUPPORT[target.name].splits_keys)
         return aiter_variants.reachable(problem, can_split_keys)
 
@@ -177,3 +195,29 @@ class AiterAttention(aiter_base.AiterKernel[Attention]):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         out = _attend(q, k, v, bias=bias, scale=problem.scale, causal=problem.causal)
         return (out.transpose(1, 2),)
+
+    def why_not_trained(self, problem: Attention, target: Target) -> str | None:
+        """These are the limits of aiter's backward, whose probe covers `apply_keeping` too."""
+        if problem.terms:
+            return "aiter's one log-sum-exp loses the sum of a row that a mask fills"
+        if problem.causal and not _torch.surely(problem.q.shape[2] == problem.n_keys):
+            return "aiter's causal mask is PyTorch's only with as many queries as keys"
+        for size in (problem.q.shape[3], problem.v.shape[3]):
+            if size % 8 != 0:
+                return (
+                    f"aiter's backward needs a head size in multiples of 8, not {_torch.hint(size)}"
+                )
+        return None
+
+    def apply_keeping(
+        self,
+        problem: Attention,
+        wanted: tuple[bool, ...],
+        packs: Tensors,
+        target: Target,
+        tile: Tile,
+    ) -> tuple[Tensors, Tensors]:
+        q, k, v = (x.transpose(1, 2) for x in (problem.q, problem.k, problem.v))
+        out, log_sum = _attend_keeping(q, k, v, scale=problem.scale, causal=problem.causal)
+        out = out.transpose(1, 2)
+        return (out,), (out, torch.stack([log_sum, torch.zeros_like(log_sum)], -1))

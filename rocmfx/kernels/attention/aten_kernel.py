@@ -22,6 +22,7 @@ _LIFT = 2.0**-29  # brings the lowest float above the floor, and rounds nothing
 class Sdpa(Kernel[Attention]):
     name = "aten.sdpa"
     stands_in_for_inductor = True
+    is_differentiable = True
 
     def is_relevant(self, problem: Attention, target: Target) -> bool:
         return target.vendor != "cpu" and not problem.is_fused_already and not _why_not(problem)
@@ -31,6 +32,15 @@ class Sdpa(Kernel[Attention]):
 
     def why_unverified(self, problem: Attention, target: Target) -> str | None:
         return "PyTorch picks its kernel by the GPU"
+
+    def why_not_trained(self, problem: Attention, target: Target) -> str | None:
+        for term in problem.terms:
+            is_added = term.edit == MaskOp.ADD
+            if problem.q.dtype != torch.float16 if is_added else term.number != -math.inf:
+                return (
+                    "SDPA's gradients are wrong for a row that a huge finite value hides throughout"
+                )
+        return None
 
     def apply(self, problem: Attention, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         p = problem

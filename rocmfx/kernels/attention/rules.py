@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rocmfx import _torch, messages
+from rocmfx import _torch, _triton, messages
 from rocmfx.kernels.attention.plan import FEW_QUERIES
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.base import why_not_half
@@ -78,6 +78,11 @@ def has_aligned_terms(problem: Attention) -> bool:
     )
 
 
+def can_pipeline(problem: Attention, target: Target) -> bool:
+    """An older Triton fails to compile direct copies of a term that all rows share."""
+    return _triton.VERSION >= (3, 8) or target.copies != "direct" or has_aligned_terms(problem)
+
+
 def is_worth_summarising(problem: Attention, tile: Tile) -> bool:
     if not problem.terms or _torch.surely(problem.n_keys <= 2 * tile.keys):
         return False
@@ -116,6 +121,7 @@ def why_no_gain(problem: Attention, target: Target) -> str | None:
 
 def why_no_gain_in_training(problem: Attention, target: Target) -> str | None:
     """Our backward repeats two products to keep its sums in order, so it needs tiles to skip."""
-    if problem.is_fused_already and target.flash_sdpa and not problem.terms:
-        return "with no mask tensor, PyTorch's own flash backward is as fast"
+    is_sdpa = problem.zero_empty_rows  # whether or not K and V were repeated for it
+    if is_sdpa and target.flash_sdpa and not problem.terms:
+        return "with no mask tensor, PyTorch's own flash backward is as fast or faster"
     return why_too_small(problem, target.flash_sdpa)

@@ -137,9 +137,8 @@ def _start(grid: tuple[int, int], arguments: Arguments, target: Target, tile: Ti
 
 def _fitted(tile: Tile, problem: Attention, target: Target) -> Tile:
     """The tile, with no more stages than fit in shared memory, where masks are buffered too."""
-    is_old = _triton.VERSION < (3, 8)
-    if is_old and target.copies == "direct" and not rules.has_aligned_terms(problem):
-        return tile._replace(stages=1)  # it fails to compile a pipelined term that all rows share
+    if not rules.can_pipeline(problem, target):
+        return tile._replace(stages=1)
     row_bytes = 2 * tiles.width_of(problem)
     stage = tile.keys * (2 * row_bytes + tile.rows * rules.term_bytes(problem))
     room = target.shared_bytes - tile.rows * row_bytes

@@ -88,9 +88,15 @@ def _hand_written(softmax: Node) -> Found | None:
     misses = []
     for trail in trails:  # a bias may come from a product too
         try:
-            return _between(trail, onward)
+            found = _between(trail, onward)
         except NearMiss as miss:
             misses.append(miss)
+            continue
+        # The shift's own gradient is zero, so it may be detached. Nothing else may.
+        detaches = any(
+            is_call(x, aten.detach.default, aten.detach_.default) for x in trail + onward
+        )
+        return replace(found, sees_through_detach=last is not operand(softmax) and not detaches)
     raise misses[0]
 
 

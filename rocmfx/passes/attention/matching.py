@@ -36,6 +36,8 @@ class Found:
     """The nodes that read Q, K and V."""
     is_sdpa: bool = False
     causal: bool = False
+    sees_through_detach: bool = False
+    """As in `Match`."""
 
 
 def match(found: Found) -> Match:
@@ -45,7 +47,8 @@ def match(found: Found) -> Match:
     tail, heads_inner = _tail(found.result, found.result_order)
     output = (found.result, *tail)[-1]
     q, k, v, table = _sources(found, value(output).dtype)
-    read_q, read_k, read_v = (inputs.read(x.node) for x in (q, k, v))
+    read_q = inputs.read(q.node)
+    read_k, read_v = (operands.reader(inputs, x.node) for x in (k, v))
     read_table = inputs.read(table) if table else None
     scale = None if scores.scale is None else scores.scale * q.scale * k.scale
     if scores.outer is not None and scale is not None:
@@ -122,7 +125,8 @@ def match(found: Found) -> Match:
             result = repeat(result, values)
         return (result,)
 
-    return Match(tuple(inputs.nodes), (output,), describe, finish)
+    sees = found.sees_through_detach
+    return Match(tuple(inputs.nodes), (output,), describe, finish, sees_through_detach=sees)
 
 
 def held_in_fp32(terms: list[Applied]) -> list[Applied]:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from rocmfx import _torch
+from rocmfx._torch import autograd
 from rocmfx.passes import nodes, reading
 from rocmfx.passes.nodes import aten, is_call, operand, value
-from rocmfx.passes.reading import is_one, same
+from rocmfx.passes.reading import Inputs, Values, is_one, same
 from rocmfx.problems import HALVES
 
 _DEEPEST = 16
@@ -72,6 +74,26 @@ def source(start: Operand, leeway: Leeway) -> Operand:
     return max(reversed([x for x in upstream(start, leeway) if len(x.rows) == 1]), key=merit)
 
 
+def reader(inputs: Inputs, node: Node) -> Callable[[Values], Tensor]:
+    """Reads the node's tensor, as a copy if it has a stride of 0 and needs a gradient.
+
+    Folding would drop that axis, and its first entry would get the gradients of all.
+    """
+    read, tensor = inputs.read(node), value(node)
+    axes = zip(tensor.shape, tensor.stride())
+    repeats = any(_torch.surely(step == 0) and not is_one(size) for size, step in axes)
+    if repeats and node.meta.get(autograd.NEEDS_GRADIENT):
+        return lambda values: read(values).contiguous()
+    return read
+
+
+def broadcast_reader(inputs: Inputs, node: Node) -> Callable[[Values], Tensor]:
+    """`reader`, for a tensor that is broadcast anyway, so that no `expand` of it need be copied."""
+    while is_call(node, aten.expand.default) and node.meta.get(autograd.NEEDS_GRADIENT):
+        node = operand(node)
+    return reader(inputs, node)
+
+
 def pages(start: Operand, leeway: Leeway) -> tuple[Operand, Node] | None:
     """For matrices gathered by `cache[table]`: the cache as [pages, Hk, size, D], and the table."""
     *_, last = upstream(start, leeway)
@@ -123,7 +145,9 @@ def _step_back(current: Operand, leeway: Leeway) -> Operand | None:
 
 def _only_moves(node: Node) -> bool:
     """Whether the node changes no element's index, provided that it keeps the shape."""
-    views = (aten.slice.Tensor, aten.expand.default, aten.alias.default, aten.detach.default)
+    if is_call(node, aten.detach.default):  # in training it has to stay, and stop the gradient
+        return not autograd.is_recorded(node)
+    views = (aten.slice.Tensor, aten.expand.default, aten.alias.default)
     return is_call(node, *nodes.COPIES, *reading.RESHAPES, *views)
 
 

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from rocmfx import _torch
 from rocmfx.passes import nodes, reading
+from rocmfx.passes.attention.operands import broadcast_reader
 from rocmfx.passes.attention.products import PRODUCTS
 from rocmfx.passes.base import NearMiss
 from rocmfx.passes.nodes import aten, is_call, name_of, operand, value
@@ -60,7 +61,8 @@ class Scores:
     sink: Sink | None = None
 
     def add(self, node: Node, edit: MaskOp, number: float) -> None:
-        self.terms.append(Applied(self.inputs.read(node), len(self.reshapes), edit, number))
+        read = broadcast_reader(self.inputs, node)
+        self.terms.append(Applied(read, len(self.reshapes), edit, number))
 
     def reshape(self, node: Node, holds_sink: bool) -> None:
         """Note a reshape of the leading axes. It is repeated on tensors with no sink's column."""
@@ -123,7 +125,12 @@ def unshifted(node: Node) -> Node:
         peak = operand(peak)
     if is_call(peak, operator.getitem) and peak.args[1] == 0 and len(peak.users) == 1:
         peak = operand(peak)
-    if not is_call(peak, aten.amax.default, aten.max.dim) or peak.args[0] is not node.args[0]:
+    if not is_call(peak, aten.amax.default, aten.max.dim):
+        return node
+    source = operand(peak)
+    if is_call(source, aten.detach.default) and len(source.users) == 1:
+        source = operand(source)
+    if source is not node.args[0]:
         return node
     given, last = nodes.arguments(peak), value(node).dim() - 1
     axes = [given["dim"]] if peak.target == aten.max.dim else list(given["dim"])
@@ -209,7 +216,7 @@ def _read_sink(scores: Scores, before: Node, node: Node) -> None:
         raise NearMiss("its scores are joined to more than the one column of a sink")
     if not value(others[0]).is_floating_point():
         raise NearMiss("its sink is not a floating-point tensor")
-    column = Applied(scores.inputs.read(others[0]), len(scores.reshapes))
+    column = Applied(broadcast_reader(scores.inputs, others[0]), len(scores.reshapes))
     scores.sink = Sink(column, is_first=parts[0] is not before, n_keys=n_keys)
 
 
@@ -221,7 +228,7 @@ def _read_factor(scores: Scores, before: Node, node: Node) -> None:
         raise NearMiss("its scores are scaled by a tensor that differs from key to key")
     if scores.terms or scores.outer is not None:
         raise NearMiss("a tensor scales its scores after a mask or tanh: scale them first")
-    read = scores.inputs.read(other)
+    read = broadcast_reader(scores.inputs, other)
     factor = (lambda values: read(values).float().reciprocal()) if divides else read
     scores.factors.append(Applied(factor, len(scores.reshapes)))
 

@@ -19,7 +19,7 @@ from aiter.ops.gemm_8bit import (
     gemm_a8w8_bpreshuffle_ck,
     get_CKGEMM_config,
 )
-from aiter.ops.mha import flash_attn_func
+from aiter.ops.mha import flash_attn_func, fmha_v3_bwd, mha_bwd
 
 torch._dynamo.config.ignore_logger_methods = (logging.Logger.info, logging.Logger.warning)
 jit.log("import")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rocmfx.kernels.attention.backward.aiter_kernel import AiterAttentionBackward
 from rocmfx.kernels.attention.backward.examples import examples
 from rocmfx.kernels.attention.backward.gate import GATE
 from rocmfx.kernels.attention.backward.hopper_kernel import HopperAttentionBackward
@@ -14,7 +15,7 @@ from rocmfx.problems.attention import AttentionGradients
 OPERATION = Operation(
     AttentionGradients,
     by_autograd(lambda problem: reference(replace(problem, zero_empty_rows=True))),
-    [HopperAttentionBackward(), TritonAttentionBackward()],
+    [AiterAttentionBackward(), HopperAttentionBackward(), TritonAttentionBackward()],
     examples,
     GATE,
 )

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from rocmfx.kernels.attention import gate
 from rocmfx.kernels.attention.backward.examples import gradients_of
 from rocmfx.kernels.attention.examples import hiding, random_problem
+from rocmfx.kernels.attention.tiles import width_of
 from rocmfx.kernels.base import Tile
 from rocmfx.kernels.gate_rules import META, GateRules, meta_tensor
 from rocmfx.problems.attention import AttentionGradients, MaskOp, Term
@@ -30,6 +31,8 @@ def _why_narrow(
 ) -> str | None:
     if function in ("_route", "_transpose"):
         return "it reads only a few numbers for each tile of a mask"
+    if function == "_sweep" and target.family == "rdna3" and width_of(problem.forward) == 64:
+        return "each lane loads the notes of its own queries, which outweigh a tile so narrow"
     return None
 
 

@@ -310,4 +310,4 @@ class HopperAttentionBackward(FlashBackward):
         return forward.HopperAttention().refusal(problem.forward, target)
 
     def tiles(self, problem: AttentionGradients, target: Target) -> Sequence[tiles.Tiles]:
-        return [tiles.HOPPER[width_of(problem.forward)]]
+        return tiles.HOPPER[width_of(problem.forward)]

@@ -1,11 +1,12 @@
 """Tile sizes of the backward, by architecture and by the wider of the two head sizes.
 
 Those for sm_90 were timed. Those for AMD are the largest that compile without spills and leave
-two waves on each SIMD.
+two waves on each SIMD. A lane of RDNA has too few registers to hold the rows of a wide head.
 """
 
 from typing import Any, NamedTuple
 
+from rocmfx.kernels.attention.rules import can_pipeline
 from rocmfx.kernels.attention.specialisation import Tile
 from rocmfx.kernels.attention.tiles import width_of
 from rocmfx.problems.attention import Attention
@@ -67,23 +68,66 @@ _PORTABLE = {
     256: _tiles((32, 16, 4, 1), (32, 16, 4, 1), apart=True),
 }
 
+_CDNA = {
+    64: _tiles((128, 32, 4, 1), (64, 32, 4, 1)),
+    128: _tiles((64, 32, 4, 1), (64, 32, 4, 1)),
+    256: _tiles((64, 16, 4, 1), (64, 16, 4, 1), apart=True),
+}
+
 TRITON: dict[str, dict[int, Tiles]] = {
+    "gfx90a": _CDNA,
+    "gfx942": _CDNA,
+    "gfx950": {
+        64: _tiles((128, 32, 4, 2), (64, 32, 4, 2)),
+        128: _tiles((64, 32, 4, 2), (64, 32, 4, 1)),
+        256: _CDNA[256],
+    },
+    "gfx1250": {
+        64: _tiles((128, 32, 8, 2), (128, 32, 8, 2)),
+        128: _tiles((128, 32, 8, 2), (64, 32, 4, 1)),
+        256: _tiles((64, 32, 4, 1, 64), (64, 32, 4, 1, 64), apart=True),
+    },
+    "rdna3": {
+        64: _tiles((64, 16, 4, 1), (64, 16, 4, 1)),
+        128: _tiles((64, 16, 4, 1, 32), (32, 32, 4, 1, 32)),
+        256: _tiles((32, 32, 8, 1, 64), (32, 32, 8, 1, 64), apart=True),
+    },
+    "rdna4": {
+        64: _tiles((64, 32, 4, 1), (64, 16, 4, 1)),
+        128: _tiles((64, 16, 4, 1), (32, 32, 4, 1, 32)),
+        256: _tiles((32, 32, 4, 1, 64), (32, 32, 8, 1, 64), apart=True),
+    },
     "sm_90": {
-        64: _tiles((64, 64, 4, 3), (64, 64, 4, 3)),
-        128: _tiles((128, 64, 8, 3), (128, 64, 8, 3)),
+        64: _tiles((64, 64, 4, 2), (64, 64, 4, 3)),
+        128: _tiles((64, 64, 4, 2), (64, 32, 4, 3)),
         256: _tiles((128, 32, 8, 2), (128, 32, 8, 2), apart=True),
     },
 }
 
-HOPPER = {
-    64: _tiles((128, 64, 4, 4), (128, 64, 4, 4)),
-    128: _tiles((128, 64, 4, 3), (128, 64, 4, 3)),
-    256: _tiles((128, 32, 4, 2), (128, 32, 4, 2), apart=True),
+HOPPER = {  # the second for heads of 64 is slower where a mask leaves a narrow band
+    64: [_tiles((128, 128, 4, 3), (128, 64, 4, 4)), _tiles((128, 128, 4, 3), (128, 128, 4, 3))],
+    128: [_tiles((128, 64, 4, 3), (128, 64, 4, 3))],
+    256: [_tiles((128, 32, 4, 2), (128, 32, 4, 2), apart=True)],
 }
 
 
 def pick(problem: Attention, target: Target) -> Tiles:
-    return TRITON.get(target.family, _PORTABLE)[width_of(problem)]
+    """The Triton kernel's."""
+    tiles = TRITON.get(target.family, _PORTABLE)[width_of(problem)]
+    return _fitted(tiles, problem, target)
+
+
+def _fitted(tiles: Tiles, problem: Attention, target: Target) -> Tiles:
+    """The tiles, with no more stages than fit in shared memory, where masks are buffered too."""
+    row_bytes = 4 * width_of(problem)  # of two operands
+    term_bytes = sum(mask.element_size() for mask in problem.masks())
+
+    def stages(tile: Sweeping) -> int:
+        stage = tile.other * (row_bytes + tile.own * term_bytes)
+        most = (target.shared_bytes - tile.own * row_bytes) // stage
+        return max(1, min(tile.stages, most)) if can_pipeline(problem, target) else 1
+
+    return tiles._replace(query_stages=stages(tiles.by_query), key_stages=stages(tiles.by_key))
 
 
 def for_bias(problem: Attention, target: Target) -> Sweeping:
