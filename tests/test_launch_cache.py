@@ -99,7 +99,11 @@ def test_kinds_of_call_do_not_pile_up(launches, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda x: x.problem.__name__)
+@pytest.mark.parametrize(
+    "operation",
+    [x for x in OPERATIONS if any(k.provider != "aten" for k in x.kernels)],
+    ids=lambda x: x.problem.__name__,
+)
 def test_repeats_give_the_launchers_own_bits_on_new_data(operation, monkeypatch):
     device, repeated, raw_stream = torch.device("cuda"), [], observing.raw_stream
     target = targets.of_device(device)

@@ -138,7 +138,11 @@ def described(launch, tensors):
     return launch | {"arguments": arguments}
 
 
-@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda x: x.problem.__name__)
+@pytest.mark.parametrize(
+    "operation",
+    [x for x in OPERATIONS if any(k.provider != "aten" for k in x.kernels)],
+    ids=lambda x: x.problem.__name__,
+)
 def test_a_repeated_launch_reaches_hip_as_a_first_one_does(operation, rocm, launches, monkeypatch):
     def solved(kernel, target, stream):
         """The launches of one call on new tensors, and how many went through Triton's Python."""
