@@ -162,7 +162,7 @@ def test_a_frozen_layer_is_taken_and_its_adapter_is_not():
     model = Adapted(linear(64, 48, bias=True), 64, 48)
     model.base.bias.requires_grad_()
     assert len(check_gradients(model, leaf(2, 5, 64))) == 4
-    assert applied("linear") == ["triton.linear_in_place"] and packs.total_bytes() == 0
+    assert applied("linear") == ["triton.linear_in_place"] and rocmfx.report().packed_bytes == 0
     assert trained("linear") == ["aten.linear_backward"]
     assert refused("linear") == [BEING_TRAINED] * 2
 
@@ -241,7 +241,7 @@ def test_quantize_trains_through_the_quantised_weight_and_saves_no_other(scheme,
     run = compiled(model, with_inductor=True, quantize=scheme, providers=[provider])
     assert_like(run, model, rounded(model, scheme), x, within=0.005)
     assert trained(name) == [f"{provider}.{name}_backward"]
-    assert sum(each.nbytes for each in saved_by(run, x)) == packs.total_bytes()
+    assert sum(each.nbytes for each in saved_by(run, x)) == rocmfx.report().packed_bytes
 
 
 @pytest.mark.parametrize("scheme", PASSES)
