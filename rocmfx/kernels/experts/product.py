@@ -249,7 +249,7 @@ def _multiply(
     elif len(up) > 0:
         result = y, _finished(up_total, up, place, shares, S, D)
     else:
-        result = (y,)
+        result = (y,)  # type: ignore[assignment]
     return result
 
 
