@@ -5,7 +5,6 @@ lets `maxnum` return NaN.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,8 +20,6 @@ _STORED_AS_BITS = {
     "fp8e5": torch.float8_e5m2,
     "fp8e5b16": torch.float8_e5m2fnuz,
 }
-
-_storage_of = functools.cache(_get_np_dtype)
 
 
 class KernelFault(Exception):
@@ -42,7 +39,7 @@ def numbers(handle: TensorHandle) -> np.ndarray:
 
 def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     """A tile of `dtype`, rounded to nearest with ties to even."""
-    storage = _storage_of(dtype)
+    storage = _get_np_dtype(dtype)
     if narrow := _STORED_AS_BITS.get(dtype.name):
         bits = torch.from_numpy(values.astype(np.float32)).to(narrow)
         return TensorHandle(bits.view(getattr(torch, storage.name)).numpy(), dtype)
@@ -51,7 +48,7 @@ def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
 
 def _fitted(handle: TensorHandle) -> TensorHandle:
     """In the width of its type. NumPy widens mixed signs, which Triton 3.5 does not undo."""
-    storage = _storage_of(handle.dtype.scalar)
+    storage = _get_np_dtype(handle.dtype)
     is_wider = handle.data.itemsize > storage.itemsize
     return TensorHandle(handle.data.astype(storage), handle.dtype) if is_wider else handle
 
