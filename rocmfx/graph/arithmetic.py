@@ -1,6 +1,7 @@
 """Counting a node's matrix arithmetic: that of products, convolutions and attention."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rocmfx import _torch
-from rocmfx._torch import shards
+from rocmfx._torch import functions, shards
 from rocmfx.passes import experts, nodes
 from rocmfx.passes.attention import in_attention
 from rocmfx.passes.registry import PASSES
@@ -22,6 +23,7 @@ _UNCOUNTED = {
     *("_flash_attention_forward", "_efficient_attention_forward", "_cslt_sparse_mm"),
     "_sparse_semi_structured_linear",
 }
+_PRODUCT = re.compile("linear|matmul|mm|gemv|einsum|conv|attention|triton")
 _WITHOUT_PRODUCTS = ("rocmfx", "prims", "export", "profiler")  # namespaces
 
 
@@ -74,6 +76,9 @@ def _is_positional(call: Node) -> bool:
 
 
 def _may_hide_products(node: Node) -> bool:
+    if node.target is functions.APPLY:  # its graphs are Dynamo's, with no schemas to count by
+        forward, _ = functions.graphs_of(node)
+        return any(_PRODUCT.search(str(x.target)) for x in forward.graph.nodes if "call" in x.op)
     if _torch.is_aten(node) or _torch.KEPT_WHOLE in node.meta:
         return op_name(node) in _UNCOUNTED
     namespace = getattr(node.target, "namespace", None)

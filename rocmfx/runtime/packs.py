@@ -46,6 +46,8 @@ class _Pack:
     recipe: Recipe
     stamp: object = None
     """Its weights' counts of writes and version counters, when it was made."""
+    versions: object = None
+    """Those counters alone, which `refresh` does not forget."""
     sources: list[Callable[[], Tensor | None]] = field(default_factory=list)
     is_captured: bool = False
 
@@ -125,10 +127,11 @@ def packed(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
             pack = _Pack(_make(recipe, weights), recipe)
         else:
             watching.wait_for(device)  # for the write, and for calls that still read the pack
-            _repack(pack, weights)
+            _repack(pack, weights, pack.versions != stamp[1])
         if device.type == "cuda":  # the next call may come on another stream
             torch.cuda.current_stream(device).synchronize()
         pack.stamp, pack.sources, _packs[key] = stamp, list(map(_reference, weights)), pack
+        pack.versions = stamp[1]
         return pack.tensors
 
 
@@ -257,10 +260,13 @@ def _make(recipe: Recipe, weights: Sequence[Tensor]) -> Tensors:
         return tuple(recipe.make(*map(strided.copy_of, weights)))
 
 
-def _repack(pack: _Pack, weights: Sequence[Tensor]) -> None:
-    """Make a pack again in its own memory, because CUDA graphs hold the address."""
+def _repack(pack: _Pack, weights: Sequence[Tensor], is_noticed: bool) -> None:
+    """Make a pack again in its own memory, because CUDA graphs hold the address.
+
+    A backward pass that has yet to read it complains only if autograd has noticed the write.
+    """
     for kept, fresh in zip(pack.tensors, _make(pack.recipe, weights)):
-        kept.copy_(fresh)
+        (kept if is_noticed else kept.data).copy_(fresh)
 
 
 def _look(tensor: Tensor) -> Watch:

@@ -203,3 +203,36 @@ def test_inductor_may_still_fuse_attention_with_live_dropout(rate):
     with torch.enable_grad():
         torch.compile(function, backend=backend)(*(leaf(1, 1, 9, 16) for _ in "qkv"))
     assert ("joint_custom_pre_pass" in given[0]) == (rate == 0)
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_repack_before_the_backward_matters_only_if_the_weight_changed(is_written):
+    layer, x = nn.Linear(64, 32, dtype=torch.bfloat16).requires_grad_(False), leaf(4, 64)
+    run = compiled(layer, quantize="mxfp4_w4a16", **TRITON)
+    with torch.enable_grad():
+        (alone,) = torch.autograd.grad(run(x).sum(), x)
+        first = run(x)
+        layer.weight.mul_(2) if is_written else layer.weight.data_ptr()
+        total = (first + run(x)).sum()
+        if is_written:
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                total.backward()
+        else:
+            torch.testing.assert_close(torch.autograd.grad(total, x)[0], 2 * alone)
+
+
+def test_a_product_inside_a_users_function_is_reported_as_of_unknown_cost():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x @ x.mT
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient
+
+    with torch.enable_grad():
+        compiled(lambda x: Product.apply(Reversed.apply(x)))(leaf(4, 4))
+    assert [x.is_counted for x in rocmfx.report().decisions if x.pass_name == "untouched"] == [
+        False
+    ]
