@@ -67,7 +67,8 @@ class GroupedConv(Problem):
         return [] if self.variance is None else [(self.variance, values.positive)]
 
     def corner(self, parts: int, last: bool) -> "GroupedConv":
-        return self.cut_to(*kept((len(self.x), self.groups), parts), last)
+        batch, groups = kept((len(self.x), self.groups), parts)
+        return self.cut_to(batch, groups, last)
 
     def cut_to(self, batch: int, groups: int, last: bool) -> "GroupedConv":
         by_output = {

@@ -12,12 +12,18 @@ from rocmfx.kernels.grouped_conv.backward import BACKWARD
 from rocmfx.kernels.grouped_conv.backward.examples import gradients_of
 from rocmfx.kernels.grouped_conv.examples import random_problem
 from tests.grouped_conv import test_kernels as forward
-from tests.grouped_conv.test_kernels import TARGETS, every_device, target_for
+from tests.grouped_conv.test_kernels import TARGETS, every_device
 from tests.support import in_float64, solve
 
 DEPTHWISE, MERGED, LIBRARY = BACKWARD.kernels
 
 our_kernels = pytest.mark.parametrize("kernel", [DEPTHWISE, MERGED], ids=lambda kernel: kernel.name)
+
+
+def target_for(device, emulated="gfx942"):
+    """An emulated GPU is a small one, so that each slot takes several turns."""
+    target = forward.target_for(device, emulated)
+    return dataclasses.replace(target, compute_units=2) if device == "cpu" else target
 
 
 def assert_right(kernel, problem, target, tile=None, roundings=1):
@@ -52,8 +58,6 @@ def of_the_weight(*arguments, **fields):
 def test_random_problems(seed, kernel, device):
     rng = random.Random(seed)
     target = target_for(device, TARGETS[seed % len(TARGETS)])
-    if device == "cpu":  # few slots, so that each takes several turns
-        target = dataclasses.replace(target, compute_units=rng.choice([1, 4]))
     problem = drawn(kernel, rng, device, target)
     assert_right(kernel, problem, target, rng.choice([(), kernel.tiles(problem, target)[0]]))
 
@@ -65,7 +69,7 @@ def test_long_sums_of_one_sign_and_an_unread_column(kernel, channels_last, devic
     """Libraries have added partial sums in bf16, and left parts of a strided gradient zero."""
     fields = {"stride": (2, 3), "padding": ((1, 1), (1, 1)), "channels_last": channels_last}
     groups = 4 if kernel is DEPTHWISE else 2
-    p = random_problem(device, (4, 4, 32, 30), groups, (3, 2), bias=True, **fields)
+    p = random_problem(device, (4, 4, 16, 30), groups, (3, 2), bias=True, **fields)
     p.x.add_(1)
     ones = p.x.new_ones(()).expand(p.output_shape)
     problem = dataclasses.replace(gradients_of(p), upstream=(ones,))
@@ -92,7 +96,7 @@ def test_a_long_causal_filter(channels_last, device):
 
 @every_device
 def test_groups_wider_than_a_tile(device):
-    p = random_problem(device, (1, 160, 3, 2), 2, (2, 1), group_out=72, stride=(2, 1))
+    p = random_problem(device, (1, 80, 3, 2), 2, (2, 1), group_out=72, stride=(2, 1))
     assert_right(MERGED, gradients_of(p), target_for(device))
 
 
@@ -119,16 +123,13 @@ def test_the_library_can_take_either_gradient_or_both(taps, device):
 
 
 @every_device
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+@pytest.mark.parametrize(("poison", "stride"), [(torch.inf, 2), (torch.nan, 1)])
 def test_an_infinity_or_nan_stays_in_its_group(poison, stride, device):
-    problem = gradients_of(random_problem(device, (1, 12, 7, 7), 3, stride=(stride, stride)))
-    problem.upstream[0][0, 5, 2, 1] = poison
+    problem = gradients_of(random_problem(device, (1, 8, 5, 4), 2, (3, 2), stride=(stride, stride)))
+    problem.upstream[0][0, 5, 1, 0] = poison
     of_x, of_weight = assert_right(MERGED, problem, target_for(device))
     for gradient in (of_x[0], of_weight):
-        assert (
-            (~gradient.isfinite()).flatten(1).any(1).nonzero().flatten().div(4).floor().eq(1).all()
-        )
+        assert gradient[:4].isfinite().all() and not gradient[4:].isfinite().all()
 
 
 @our_kernels

@@ -109,7 +109,7 @@ def width_of(problem: GroupedConv) -> int:
 
 def suits_planar(problem: GroupedConv) -> bool:
     """Whether rows load in whole vectors, and few enough of them are read twice."""
-    is_aligned = problem.x.shape[3] % 8 == 0 and problem.taps[0] <= 3
+    is_aligned = _torch.hint(problem.x.shape[3]) % 8 == 0 and problem.taps[0] <= 3
     return is_aligned and not strided.has_channels_last(problem.x)
 
 

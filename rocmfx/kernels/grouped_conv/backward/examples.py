@@ -1,6 +1,7 @@
 """Random problems of gradients, for checks, tests and benchmarks."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -20,6 +21,8 @@ def gradients_of(p: GroupedConv, wanted: tuple[bool, ...] | None = None) -> Grou
 
 
 def examples(device: torch.device) -> Iterator[GroupedConvGradients]:
-    halved = {"stride": (2, 2)}
+    halved: dict[str, Any] = {"stride": (2, 2)}
     yield gradients_of(random_problem(device, (2, 48, 14, 14), 2, dtype=torch.float16, **halved))
     yield gradients_of(random_problem(device, (2, 32, 14, 14), 32, bias=True, **halved))
+    causal: dict[str, Any] = {"padding": ((0, 0), (3, 0)), "channels_last": False}
+    yield gradients_of(random_problem(device, (2, 8, 1, 64), 8, (1, 4), **causal))

@@ -19,7 +19,10 @@ def _sweep() -> Iterator[tuple[Hashable, GroupedConvGradients]]:
     """The forward's problems. At a stride of 1, its own sweep has the input's gradient."""
     for variant, problem in FORWARD.sweep():
         wanted = problem.stride != (1, 1), True, True
-        yield variant, gradients_of(replace(problem, activation="none"), wanted)
+        # Smaller filters can take more registers: 3x3 is not cut up, and 5x5 not given away.
+        is_apart = problem.group_in > 1 and problem.stride == (2, 2) and problem.taps[0] in (3, 5)
+        bare = replace(problem, activation="none")
+        yield (variant, problem.taps if is_apart else None), gradients_of(bare, wanted)
 
 
 def _tile_class(tile: Any) -> Hashable:

@@ -75,7 +75,8 @@ def depthwise(layer: Layer, shape: Shape, target: Target) -> DepthwiseTile:
         columns, warps = (4, 4) if width > 16 else (2, 1)
         tile = DepthwiseTile(49, 1, columns, warps, 0, 16 if taps > 9 else 32)
     elif width == 1:
-        tile = DepthwiseTile(32, 4 if taps <= 9 else 2, 1, 4, 0, 24)
+        vector, stages = (4, 0 if is_amd else 6) if taps <= 9 else (2, 0)
+        tile = DepthwiseTile(32, vector, 1, 4, stages, 24)
     elif taps > 25:
         tile = DepthwiseTile(49, 1, 2 if is_strided else many, 2, 0, 8)
     elif taps > 9:
@@ -88,22 +89,25 @@ def depthwise(layer: Layer, shape: Shape, target: Target) -> DepthwiseTile:
     if layer.stride_w > 2 or layer.stride_h > 2:
         tile = tile._replace(columns=1)
     if not _has_vectors(layer, tile.vector):
-        tile = tile._replace(vector=1)
+        tile = tile._replace(vector=1, stages=min(tile.stages, 1))
     return tile
 
 
 def merged(layer: Layer, shape: Shape, target: Target) -> MergedTile:
-    width = max(layer.group_in, layer.group_out)
-    warps = 1 if width <= 16 else 2
-    columns = 2 if shape[3] > 1 and layer.stride_w <= 2 and layer.channels_last else 1
-    if target.vendor == "amd":
-        warps = warps * warps if target.lanes == 32 or not layer.channels_last else warps
+    is_narrow = max(layer.group_in, layer.group_out) <= 16
+    if target.vendor == "amd":  # with channels last, a lane loads 128 bits of each tile
+        warps = 1 if is_narrow else 2 if target.lanes == 64 and layer.channels_last else 4
         return MergedTile(9, 32, 32 if layer.channels_last else 16, 1, warps, 1, 8)
+    # Triton shares chained products among warps by rows alone, so more warps would repeat them.
+    warps = 1 if is_narrow else 2
     if not layer.channels_last:
         return MergedTile(9, 32, 16, 1, warps, 0, 8)
-    if min(layer.group_in, layer.group_out) > 32:
+    columns = 2 if shape[3] > 1 and layer.stride_w <= 2 else 1
+    if min(layer.group_in, layer.group_out) > 32 and target.warpgroups:
         return MergedTile(3, 64, 32, columns, 4, 3, 12)
-    return MergedTile(9, 32, 16, columns, warps, 3, 12 if warps == 1 else 8)
+    if is_narrow and shape[3] >= 16 and layer.stride_h == layer.stride_w == 1:
+        columns = 4
+    return MergedTile(9, 32, 16, columns, warps, 3, 8)
 
 
 def _rows(layer: Layer, shape: Shape, warps: float, target: Target) -> int:

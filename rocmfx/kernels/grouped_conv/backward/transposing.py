@@ -1,5 +1,6 @@
 """The gradient of the input, as a convolution of `upstream` by the flipped, transposed weight."""
 
+import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -21,6 +22,7 @@ from rocmfx.problems.grouped_conv import GroupedConv
 from rocmfx.targets import Target
 
 _MOST_IN_A_CELL = 16  # results; the code for each is written out
+_MOST_MERGED_TAPS = 25  # more leave no registers for the values under them
 
 
 def transposed(p: GroupedConv, upstream: Tensor) -> GroupedConv:
@@ -50,8 +52,10 @@ def kernel_for(turned: GroupedConv, target: Target) -> TritonConv | None:
         if suits_planar(turned):
             kernels.insert(0, PlanarConv())
     else:
-        fits = turned.stride[0] * turned.stride[1] <= _MOST_IN_A_CELL
-        kernels = [depthwise, merged] if fits else []
+        kernels = (
+            [depthwise, merged] if math.prod(turned.taps) <= _MOST_MERGED_TAPS else [depthwise]
+        )
+        kernels = kernels if math.prod(turned.stride) <= _MOST_IN_A_CELL else []
     return next((kernel for kernel in kernels if kernel.limit(turned, target) is None), None)
 
 
@@ -66,4 +70,4 @@ def by_transposing(
         return kernel.apply(turned, (), target, tile)[0]
     layer = layer_of(turned, strided.has_channels_last(upstream), None)
     request = Request(kernel.method, layer, target.key, tuple(tile))
-    return input_gradient(upstream, turned.weight, *p.x.shape[2:], request.encoded())
+    return input_gradient(upstream, turned.weight, p.x.shape[2], p.x.shape[3], request.encoded())

@@ -5,6 +5,7 @@ results repeat bit for bit. The kernels work in the memory format of the input, 
 gradient has the weight's. An infinity or a NaN stays in its group. An empty batch gives zeros.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -27,6 +28,10 @@ from rocmfx.kernels.grouped_conv.triton_kernel import (
 from rocmfx.problems.grouped_conv import GroupedConv, GroupedConvGradients
 from rocmfx.targets import Target
 
+_FEWEST_OUTPUTS = 2**21
+_FEWEST_BESIDE_CUDNN = 2**24  # for groups of 32 channels, for which it has kernels of its own
+_MOST_MERGED_TAPS = 25
+
 
 class _Backward(Kernel[GroupedConvGradients]):
     method: ClassVar[str]
@@ -36,10 +41,13 @@ class _Backward(Kernel[GroupedConvGradients]):
         return p.why_no_gradients() or TritonConv().refusal(p, target)
 
     def why_not_by_default(self, problem: GroupedConvGradients, target: Target) -> str | None:
-        return TritonConv().why_not_by_default(problem.forward, target)
+        if (outputs := math.prod(problem.forward.output_shape)) < _FEWEST_OUTPUTS:
+            return f"{outputs} outputs are too few to repay its launches (under {_FEWEST_OUTPUTS})"
+        return None
 
     def why_by_default(self, problem: GroupedConvGradients, target: Target) -> str:
-        return TritonConv().why_by_default(problem.forward, target)
+        outputs = math.prod(problem.forward.output_shape)
+        return f"{outputs} outputs repay its launches (from {_FEWEST_OUTPUTS})"
 
     def tiles(self, problem: GroupedConvGradients, target: Target) -> Sequence[Tile]:
         channels_last = strided.has_channels_last(problem.forward.x)
@@ -107,6 +115,15 @@ class MergedConvBackward(_Backward):
         return None
 
     def why_not_by_default(self, problem: GroupedConvGradients, target: Target) -> str | None:
-        if (width := width_of(problem.forward)) >= 64:
+        p = problem.forward
+        if (width := width_of(p)) > 64:
             return f"groups of {width} channels nearly fill the library's tiles"
+        if (taps := math.prod(p.taps)) > _MOST_MERGED_TAPS:
+            return f"a filter of {taps} taps is cut into many parts, and each reads the whole input"
+        suits_cudnn = p.group_in == p.group_out == 32 and strided.has_channels_last(p.x)
+        is_small = math.prod(p.output_shape) < _FEWEST_BESIDE_CUDNN and p.stride == (1, 1)
+        if target.vendor == "nvidia" and suits_cudnn and is_small:
+            return (
+                f"cuDNN is as fast for groups of 32 channels, under {_FEWEST_BESIDE_CUDNN} outputs"
+            )
         return super().why_not_by_default(problem, target)
