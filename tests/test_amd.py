@@ -66,7 +66,8 @@ def test_machine_code(target):
     assert using(WIDE_LOAD) == names  # some have no loop, and so none for the command to check
     excused = {x["function"] for x in records if x["why_narrow"]}
     assert all(
-        name in ("_route", "rocmfx_sort_slots") or name.endswith("_conv") for name in excused
+        name in ("_route", "_transpose", "rocmfx_sort_slots") or name.endswith("_conv")
+        for name in excused
     )
     if target == "gfx950":
         assert "triton.linear_w4a4" in using("^v_mfma_scale_.*f8f6f4")

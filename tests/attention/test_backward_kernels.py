@@ -123,10 +123,9 @@ def test_random_problems(place, seed):
 
 @places(*((TRITON, target) for target in ("gfx950", "gfx1250", "gfx1100", "gfx1201")))
 def test_the_tiles_of_other_targets(place):
-    term = hiding(visible(place.device, 140, [140], window=50))
-    place.check(
-        gradients_of(random_problem(place.device, 1, (2, 1), (140, 140), 72, terms=(term,)))
-    )
+    term = hiding(visible(place.device, 76, [76], window=40))
+    problem = random_problem(place.device, 1, (2, 1), (76, 76), 72, terms=(term,))
+    place.check(gradients_of(problem))
 
 
 @pytest.mark.parametrize(

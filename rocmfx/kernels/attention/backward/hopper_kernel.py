@@ -141,7 +141,7 @@ def _visit(
         if EDIT and W.absorbs:
             log_sum = _note(work, turn, notes.PEAK, W), _note(work, turn, notes.LOG_TOTAL, W)
         else:
-            log_sum = (_note(work, turn, notes.SHIFT, W),)
+            log_sum = (_note(work, turn, notes.SHIFT, W),)  # type: ignore[assignment]
         weights = sweeps.weights(scores, unit, log_sum)
 
         if W.of_values:
