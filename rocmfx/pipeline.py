@@ -153,7 +153,7 @@ class Pipeline:
             if finding.site and finding.choice
         ]
         if chosen:
-            rewriter = Rewriter(self.captured)
+            rewriter = Rewriter(self.captured, chosen)
             for site, choice in chosen:
                 rewriter.apply(site, choice)
                 self.applied.append(choice)

@@ -33,6 +33,15 @@ STORED = torch.ops.rocmfx.stored.default
 """A contiguous copy, which Inductor makes only of a tensor that it has not stored."""
 inductor.treat_as_storing(STORED)
 
+_LIBRARY.define("copied(Tensor tensor) -> Tensor", tags=[torch.Tag.needs_exact_strides])
+_LIBRARY.impl("copied", lambda x: copy_of(x), "CompositeExplicitAutograd")
+COPIED = torch.ops.rocmfx.copied.default
+"""`copy_of`, which Inductor never leaves out."""
+torch.library.register_fake(
+    COPIED, lambda x: x.new_empty_strided(x.shape, x.stride()), lib=_LIBRARY
+)
+
+torch.library.register_autograd(COPIED, lambda _, gradient: gradient, lib=_LIBRARY)
 torch.library.register_autograd(RELAYOUT, lambda _, gradient: (gradient, None), lib=_LIBRARY)
 torch.library.register_autograd(STORED, lambda _, gradient: gradient, lib=_LIBRARY)
 

@@ -12,9 +12,10 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rocmfx._torch import FakeTensorMode, Uncapturable, name_literals
+from rocmfx._torch import _LIKE_SELF, FakeTensorMode, Uncapturable, name_literals, storages
 
 __all__ = ["without_saving_hooks"]
 
@@ -53,7 +54,9 @@ def has_own_backward(target: Any, operands: Any) -> bool:
     if isinstance(target, str):
         return target == "requires_grad_"
     if isinstance(target, HigherOrderOperator):
-        return target.name() == "autograd_function_apply"
+        is_recorded = torch.is_grad_enabled() and any_needs_gradient(operands)
+        holds_graphs = any(isinstance(x, GraphModule) for x in tree_leaves(operands))
+        return target.name() == "autograd_function_apply" or (is_recorded and holds_graphs)
     library = (getattr(target, "__module__", None) or "torch").partition(".")[0]
     return library not in _TRACED_FAITHFULLY and any_needs_gradient(operands)
 
@@ -62,9 +65,13 @@ def any_needs_gradient(values: Any) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(values))
 
 
+def steering(name: str) -> Uncapturable:
+    return Uncapturable(f"it steers autograd with {name}: do that outside the compiled function")
+
+
 def faithfully(name: str, target: Any, call: Callable[[], Any], operands: Any) -> Any:
     """`call()`, which is being traced. Raises `Uncapturable` if its ops have other gradients."""
-    problem = Uncapturable(f"it steers autograd with {name}: do that outside the compiled function")
+    problem = steering(name)
     if name in _RUN_AUTOGRAD:
         raise problem
     start, results = torch.autograd._get_sequence_nr(), call()
@@ -93,6 +100,30 @@ def recording() -> Iterator[None]:
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield
+
+
+def read_going_back(
+    forward: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], others: Sequence[Any]
+) -> tuple[Sequence[Tensor], set[Any]]:
+    """The results of `forward(*inputs, *others)`, and the storages that its backward reads."""
+    with recording():
+        results = forward(*inputs, *others)
+        ends, leaves = (list(filter(any_needs_gradient, each)) for each in (results, inputs))
+        upstream = list(map(torch.empty_like, ends))
+        with _Reads() as reads:
+            torch.autograd.grad(ends, leaves, upstream, allow_unused=True)
+    return results, reads.seen
+
+
+class _Reads(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[Any] = set()
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None):  # type: ignore[no-untyped-def, override]
+        if op.namespace != "prim" and not (op.is_view or op.overloadpacket in _LIKE_SELF):
+            self.seen |= storages((args, kwargs))
+        return op(*args, **(kwargs or {}))
 
 
 def flattened(function: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:

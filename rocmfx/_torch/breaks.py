@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch._dynamo import convert_frame, exc, utils
 from torch._dynamo.callback import callback_handler
 from torch.fx import GraphModule
@@ -51,6 +52,7 @@ class _Watcher:
     def __init__(self, listener: Listener) -> None:
         self._listener, self._read = listener, len(utils.graph_break_reasons)
 
+    @torch.compiler.disable  # a backward graph may be compiled while Dynamo is watching for frames
     def __call__(self, *unused: object) -> None:
         reasons = utils.graph_break_reasons[self._read :]
         self._read = len(utils.graph_break_reasons)

@@ -11,6 +11,8 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint as CHECKPOINT
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from rocmfx._torch import set_literal
+
 _POLICY, _SETTINGS = "_checkpoint_context_fn", "rocmfx_checkpoint"
 
 
@@ -30,6 +32,12 @@ def marked(body: GraphModule, settings: dict[str, Any], trace: Callable[[], Any]
     results = trace()
     graph.call_function(end_checkpoint)
     return results
+
+
+def first_end(graph: Graph, after: Node, before: Node) -> Node | None:
+    """The first marker between two nodes at which a region ends."""
+    ends = graph.find_nodes(op="call_function", target=end_checkpoint)
+    return next((end for end in ends if after < end < before), None)
 
 
 def restore(module: GraphModule) -> None:
@@ -53,8 +61,9 @@ def _outline(module: GraphModule, name: str, begin: Node, inside: list[Node]) ->
         copies[node] = body.node_copy(node, copies.__getitem__)
     body.output(tuple(copies[node] for node in results))
     settings, policy = begin.meta[_SETTINGS]
-    held = {str(x.target): getattr(module, str(x.target)) for x in inside if x.op == "get_attr"}
-    module.add_module(name, region := GraphModule(held, body))
+    module.add_module(name, region := GraphModule(module, body))
+    for literal in list(region._buffers):  # as buffers they would need sources in the user's code
+        set_literal(region, literal, region._buffers.pop(literal))
     region.meta.update(policy)
     with graph.inserting_before(begin):
         call = graph.call_function(CHECKPOINT, (graph.get_attr(name), *given), settings)

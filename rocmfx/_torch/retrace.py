@@ -172,6 +172,8 @@ def _check(captured: GraphModule, trains: bool) -> None:
     results = [tree_leaves(node.meta.get("example_value")) for node in calls]
     for node, values in zip(calls, results):
         name = _name(node.target)
+        if name == "register_hook":
+            raise autograd.steering(name)
         if isinstance(node.target, HigherOrderOperator) and name not in {*_INLINED, *_KEPT}:
             raise Uncapturable(f"it holds the higher-order op {name}: compile the code around it")
         if trains and name == "_enter_inference_mode":

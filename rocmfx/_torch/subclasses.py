@@ -3,12 +3,13 @@
 Each stays one node, just as Dynamo had it. No pass touches it, and Inductor traces it as usual.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch._guards import TracingContext
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
@@ -54,7 +55,7 @@ def kept_whole(node: Node, kind: str, function: Callable[..., Any], args: Any, k
     """
     tracer, mode = _tracer(), TracingContext.get().fake_mode
     assert mode is not None and mode.shape_env is not None
-    for held in (each for each in args if isinstance(each, GraphModule)):
+    for held in (each for each in tree_leaves(args) if isinstance(each, GraphModule)):
         tracer.root.register_module(tracer.get_fresh_qualname("kept_"), held)
     proxies: Any = map_aggregate((args, kwargs), tracer.unwrap_proxy)
     with (
@@ -62,7 +63,9 @@ def kept_whole(node: Node, kind: str, function: Callable[..., Any], args: Any, k
         proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),
         mode.shape_env.suppress_guards(),  # Inductor traces the call again, and adds its own
     ):
-        with _Writes() as writes:
+        writes = _Writes()  # `cond` and its like allow no write where gradients flow, nor a mode
+        is_closed = isinstance(function, HigherOrderOperator) and "autograd" not in function.name()
+        with contextlib.nullcontext() if is_closed else writes:
             result = function(*args, **kwargs)
         proxy = tracer.create_proxy(node.op, node.target, *proxies)
         proxy.node.meta[KEPT_WHOLE] = kind

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rocmfx import _torch
-from rocmfx._torch import functions, shards
+from rocmfx._torch import shards
 from rocmfx.passes import experts, nodes
 from rocmfx.passes.attention import in_attention
 from rocmfx.passes.registry import PASSES
@@ -76,17 +76,18 @@ def _is_positional(call: Node) -> bool:
 
 
 def _may_hide_products(node: Node) -> bool:
-    if node.target is functions.APPLY:  # its graphs are Dynamo's, with no schemas to count by
-        forward, _ = functions.graphs_of(node)
-        return any(_PRODUCT.search(str(x.target)) for x in forward.graph.nodes if "call" in x.op)
+    owner, operands = node.graph.owning_module, node.all_input_nodes
+    held = (getattr(owner, str(x.target)) for x in operands if x.op == "get_attr")
+    branches = [each for each in held if isinstance(each, GraphModule)]
+    if branches and _torch.KEPT_WHOLE in node.meta:  # Dynamo's graphs, with no schemas to count by
+        calls = (x for branch in branches for x in branch.graph.nodes if x.op.startswith("call"))
+        return any(_PRODUCT.search(str(call.target)) for call in calls)
     if _torch.is_aten(node) or _torch.KEPT_WHOLE in node.meta:
         return op_name(node) in _UNCOUNTED
     namespace = getattr(node.target, "namespace", None)
     if namespace is None or namespace in _WITHOUT_PRODUCTS or shards.is_collective(node):
         return False
-    owner, operands = node.graph.owning_module, node.all_input_nodes
-    held = (getattr(owner, str(x.target)) for x in operands if x.op == "get_attr")
-    if branches := [each for each in held if isinstance(each, GraphModule)]:
+    if branches:
         return any(counted(x) != 0 for branch in branches for x in branch.graph.nodes)
     return any(isinstance(x.meta.get("val"), Tensor) and x.meta["val"].dim() > 1 for x in operands)
 

@@ -76,7 +76,7 @@ class Captured:
     def needs_gradient(self, node: Node) -> bool:
         """Whether its tensor needs one, from the start or once it has been written to."""
         makers = (node, *self.writers_of(node)) if self.trains else ()
-        return any(each.meta.get(autograd.NEEDS_GRADIENT) for each in makers)
+        return any(x.meta.get(autograd.NEEDS_GRADIENT) for x in makers if not x < node)
 
     def writers_of(self, node: Node) -> list[Node]:
         storages = _torch.storages(node.meta.get("val")) if self.writers else ()
@@ -106,6 +106,9 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
         for written in _torch.operands_written(node):
             for storage in _torch.storages(written.meta.get("val")):
                 captured.writers.setdefault(storage, []).append(node)
+            if autograd.is_recorded(node) and not isinstance(node.meta.get("val"), Tensor):
+                needs = any(map(captured.needs_gradient, node.all_input_nodes))
+                node.meta[autograd.NEEDS_GRADIENT] = needs  # it has no result to go by
     is_in_training = trains and not dynamo.is_evaluating()
     for placeholder, value in given.items():
         if isinstance(value, Tensor) and retrace.is_gathered(placeholder):

@@ -19,7 +19,8 @@ def needs_gradients(match: Match, region: Region, captured: Captured) -> bool:
     """Whether any flow through the match. Raises `NearMiss` where only some do."""
     if not captured.trains:
         return False
-    steps = [x for x in (*region.nodes, *region.late) if _may_matter(x, captured)]
+    inside = region.nodes if any(map(autograd.is_recorded, match.outputs)) else ()
+    steps = [x for x in (*inside, *region.late) if _may_matter(x, captured)]
     if len({autograd.is_recorded(x) for x in (*steps, min(match.outputs))}) > 1:
         raise NearMiss("gradients are on for only some of its steps")
     is_filled = any(map(_gives_gradient, match.writes))

@@ -12,7 +12,9 @@ from rocmfx import _torch, strided
 from rocmfx._torch import autograd, checkpoints, retrace
 from rocmfx.graph.capture import Captured, PackInputs, call_key
 from rocmfx.graph.choice import Choice
+from rocmfx.graph.exposure import exposed
 from rocmfx.graph.sites import Packing, Site
+from rocmfx.passes.nodes import COPIES
 from rocmfx.runtime import packs
 
 INSERTED = "rocmfx_inserted"
@@ -24,8 +26,9 @@ _INHERITED = ("module", "nn_module_stack", "stack_trace", autograd.IS_RECORDED)
 class Rewriter:
     """Applies one pass's choices, which were all made on the graph as it was before the first."""
 
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: Captured, chosen: Sequence[tuple[Site, Choice]]) -> None:
         self.captured, self.graph = captured, captured.module.graph
+        self._exposed = {x: exposed(x, choice) if x.trains else set() for x, choice in chosen}
         self._replaced: dict[Node, Node] = {}
         self._calls: dict[object, Node] = {}
         self._covered: set[Node] = set()
@@ -36,10 +39,11 @@ class Rewriter:
 
         def replacement(*values: Any) -> tuple[Tensor, ...]:
             given = values[count:] if choice.packing else None
-            inputs = list(map(functools.partial(self._for_autograd, site), site.inputs, values))
+            inputs = list(map(for_autograd, site.inputs, values))
             results = site.replacement(kernel, choice.target, choice.tile, inputs, given)
-            return tuple(map(functools.partial(self._unshared, site), site.match.outputs, results))
+            return tuple(map(for_autograd, site.match.outputs, results)) if site.trains else results
 
+        for_autograd = functools.partial(self._for_autograd, site, self._exposed.pop(site))
         operands = [self._replaced.get(node, node) for node in site.inputs]
         operands += self._placeholders(choice.packing) if choice.packing else ()
         values = [*site.values, *(node.meta["val"] for node in operands[count:])]
@@ -48,7 +52,7 @@ class Rewriter:
         for node in site.region.late:
             if spot < node:
                 spot.prepend(node)
-        results = self._inline(traced, operands, spot, site.trains)
+        results = self._inline(traced, operands, site)
         for old, new in zip(site.match.outputs, results, strict=True):
             if not _same_shape(old.meta["val"], new.meta["val"]):
                 raise RuntimeError(f"{kernel.name} gave {new.meta['val']} for {old.meta['val']}")
@@ -57,16 +61,21 @@ class Rewriter:
             self._replaced[old] = new
         self._covered.update(site.region.nodes)
 
-    def _for_autograd(self, site: Site, node: Node, value: Any) -> Any:
-        if self.captured.needs_gradient(node) and not site.trains:
-            return value.detach()
-        return self._unshared(site, node, value)
+    def _for_autograd(self, site: Site, outer: set[Node], node: Node, value: Any) -> Any:
+        """An input or result, copied if something may write to it before the backward reads it."""
+        if not site.trains:
+            return value.detach() if self.captured.needs_gradient(node) else value
+        if node in outer:
+            return strided.COPIED(value)
+        is_written = any(min(site.match.outputs) < x for x in self.captured.writers_of(node))
+        return value.clone() if is_written else value  # Inductor drops a clone
 
-    def _unshared(self, site: Site, node: Node, value: Any) -> Any:
-        """A copy, if the model will write to what the backward may read. Inductor drops it."""
+    def _place(self, site: Site, operands: Sequence[Node]) -> Node:
+        """Before what to put the kernel: inside a checkpoint, if only views and copies are not."""
         spot = min(site.match.outputs)
-        is_at_risk = site.trains and any(spot < x for x in self.captured.writers_of(node))
-        return value.clone() if is_at_risk else value
+        work = (x for x in site.region.nodes if not (_torch.is_view(x) or x.target in COPIES))
+        last = max([*operands, *(x for x in work if isinstance(x.meta.get("val"), Tensor))])
+        return checkpoints.first_end(self.graph, last, spot) or spot
 
     def finish(self) -> None:
         """Remove what only the replaced nodes needed."""
@@ -95,9 +104,9 @@ class Rewriter:
         packs_so_far.append(PackInputs(packing.recipe, packing.sources, tuple(placeholders)))
         return tuple(placeholders)
 
-    def _inline(
-        self, traced: GraphModule, operands: Sequence[Node], spot: Node, trains: bool
-    ) -> list[Node]:
+    def _inline(self, traced: GraphModule, operands: Sequence[Node], site: Site) -> list[Node]:
+        spot = min(site.match.outputs)
+        place = self._place(site, operands) if self.captured.trains else spot
         copies = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))
         results = _torch.tree_leaves(traced.graph.output_node().args)
         returned = _torch.storages([node.meta["val"] for node in results])
@@ -106,11 +115,11 @@ class Rewriter:
                 _torch.set_literal(self.captured.module, node.target, getattr(traced, node.target))
             elif node.op != "call_function":
                 continue
-            with self.graph.inserting_before(spot):
+            with self.graph.inserting_before(place):
                 copy = self.graph.node_copy(node, copies.__getitem__)
             copy.meta |= {key: spot.meta[key] for key in _INHERITED if key in spot.meta}
             copy.meta[INSERTED] = True
-            sources = _torch.operands_read(copy) if trains else ()
+            sources = _torch.operands_read(copy) if site.trains else ()
             copy.meta[autograd.NEEDS_GRADIENT] = any(map(self.captured.needs_gradient, sources))
             # Results are never shared: the model may write to one, or return both.
             is_private = not returned & _torch.storages(node.meta.get("val"))

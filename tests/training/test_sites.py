@@ -236,3 +236,66 @@ def test_a_product_inside_a_users_function_is_reported_as_of_unknown_cost():
     assert [x.is_counted for x in rocmfx.report().decisions if x.pass_name == "untouched"] == [
         False
     ]
+
+
+def by_hand(q, k, v, mask=0):
+    return (q @ k.mT * 0.25 + mask).softmax(-1) @ v
+
+
+def test_the_caller_may_write_to_what_the_original_would_not_read_again():
+    def function(q, k, v, seen, added):
+        return attend(q, k, v, seen), by_hand(q[0], k[0], v[0], added)
+
+    def step(function):
+        def run(q, k, v):
+            seen, added = torch.ones(9, 9, dtype=torch.bool).tril(), q.new_ones(9, 9).triu(1) * -9
+            first, second = function(q, k, v, seen, added)
+            seen.fill_(True), added.zero_()
+            return first, second.add_(3 * q[0])
+
+        return run
+
+    run = step(compiled(function, with_inductor=True, **TRITON))
+    check_gradients(step(function), *(leaf(1, 1, 9, 16) for _ in "qkv"), run=run)
+    assert trained("attention") == [BACKWARD] * 2
+
+
+def test_nothing_is_copied_that_the_original_reads_again():
+    graphs = []
+    backend = rocmfx.backend.Backend(lambda graph, *unused: graphs.append(graph.code) or graph)
+    run = torch.compile(attend, backend=backend, options={"emulate": "gfx942", "select": "force"})
+    check_gradients(attend, *(leaf(1, 1, 9, 16) for _ in "qkv"), normal(9, 9), run=run)
+    assert "rocmfx.trained" in graphs[0] and "copied" not in graphs[0]
+
+
+def test_a_backward_of_the_users_own_is_kept_inside_a_branch():
+    def function(x, flag):
+        x = torch.cond(flag, lambda x: Reversed.apply(x) * 2, lambda x: x.cos(), (x,))
+        return attend(x, x, x)
+
+    def plainly(x, flag):
+        return attend(*[Reversed.apply(x) * 2] * 3)
+
+    run = compiled(function, **TRITON)
+    check_gradients(plainly, leaf(1, 1, 9, 16), torch.tensor(True), run=run)
+    assert trained("attention") == [BACKWARD]
+
+
+def test_writes_that_return_nothing_and_writes_before_a_detach():
+    def function(x):
+        filled, cut = torch.zeros_like(x), (x * 2).relu_().detach()
+        torch._foreach_add_([filled], [x])
+        return attend(filled, cut, cut) + by_hand(cut * 2, cut, x)
+
+    check_gradients(function, leaf(1, 1, 9, 16), **TRITON)
+    assert trained("attention") == [BACKWARD] * 2
+
+
+def test_the_backward_may_be_called_inside_the_compiled_function():
+    def step(x):
+        attend(x, x, x).float().sum().backward()
+
+    ours, theirs = (x := leaf(1, 1, 9, 16)), x.detach().requires_grad_()
+    with torch.enable_grad(), torch.compiler.config.patch(force_disable_caches=True):
+        compiled(step, with_inductor=True, **TRITON)(ours), step(theirs)
+    torch.testing.assert_close(ours.grad, theirs.grad, atol=0.05, rtol=0.02)

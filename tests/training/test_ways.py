@@ -68,6 +68,21 @@ def test_checkpointing_still_recomputes(around, attentions, products):
     assert (backward.count(ours), count(backward, "aten.addmm")) == (attentions, products)
 
 
+def test_a_checkpoint_around_attention_alone_recomputes_it_and_may_hold_literals():
+    def core(x):
+        q = x.sin()
+        q[..., [0, 2]] = 0
+        return attend(q, x.cos(), x * torch.tensor(2.0))
+
+    def function(x):
+        return checkpointed(core, x).transpose(1, 2).flatten(2).square()
+
+    graphs = []
+    check_gradients(function, leaf(1, 2, 9, 16), run=partitioned(function, graphs))
+    (ours,) = {op for op in graphs[0] if op.startswith("rocmfx.attention")}
+    assert ours in graphs[1]
+
+
 def test_checkpointing_under_inductor_with_autocast_and_sizes_that_vary():
     class Mixed(nn.Sequential):
         def forward(self, x):
