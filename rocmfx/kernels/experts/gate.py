@@ -47,17 +47,17 @@ def why_narrow(function: str, problem: Problem, tile: Tile, target: Target) -> s
     return "it reads only the slots' ids" if function == "rocmfx_sort_slots" else None
 
 
-def any_experts(rng: random.Random) -> Experts:
+def _random_experts(rng: random.Random) -> Experts:
     experts, widths = any_size(rng, 512), (any_size(rng, 8192, 32), any_size(rng, 8192, 32))
     choice = any_size(rng, min(experts, 8)), experts
     return random_experts(META, any_size(rng, 8192), choice, widths, layout=rng.choice(_LAYOUTS))
 
 
-def any_routed(rng: random.Random) -> RoutedLinear:
+def _random_routed(rng: random.Random) -> RoutedLinear:
     sizes = any_size(rng, 512), any_size(rng, 8192), any_size(rng, 8192, 32)
     k = rng.choice([None, 1])
     return random_routed(META, any_size(rng, 8192), sizes, k, rng.choice(_LAYOUTS))
 
 
-EXPERTS = GateRules(sweep=_sweep_experts, why_narrow=why_narrow, random_problem=any_experts)
-ROUTED = GateRules(sweep=_sweep_routed, why_narrow=why_narrow, random_problem=any_routed)
+EXPERTS = GateRules(sweep=_sweep_experts, why_narrow=why_narrow, random_problem=_random_experts)
+ROUTED = GateRules(sweep=_sweep_routed, why_narrow=why_narrow, random_problem=_random_routed)

@@ -46,7 +46,7 @@ def _marked(x: Tensor, bounds: Bounds) -> Tensor:
 
 
 def experts(device: torch.device) -> Iterator[ExpertsGradients]:
-    forward = random_experts(device, 72, (2, 4), (192, 192), CLAMPED_SWIGLU, layout="kn", bias=True)
+    forward = random_experts(device, 40, (2, 4), (128, 96), CLAMPED_SWIGLU, layout="kn", bias=True)
     yield of_experts(forward)
 
 
