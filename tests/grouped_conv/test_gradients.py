@@ -94,6 +94,12 @@ def test_a_long_causal_filter(channels_last, device):
     assert_right(DEPTHWISE, problem, target_for(device))
 
 
+@our_kernels
+def test_a_single_row_that_padding_makes_three(kernel):
+    p = random_problem("cpu", (1, 2, 1, 7), 2, (1, 2), stride=(1, 2), padding=((1, 1), (1, 0)))
+    assert_right(kernel, gradients_of(p), target_for("cpu"))
+
+
 @every_device
 def test_groups_wider_than_a_tile(device):
     p = random_problem(device, (1, 80, 3, 2), 2, (2, 1), group_out=72, stride=(2, 1))

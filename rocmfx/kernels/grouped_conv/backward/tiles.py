@@ -12,6 +12,7 @@ from rocmfx.kernels.grouped_conv.tiles import Shape, ceil
 from rocmfx.targets import Target
 
 NEITHER, INPUT, WEIGHT = range(3)
+_PATCHES = 16  # of a program of the input's gradient
 
 
 class DepthwiseTile(NamedTuple):
@@ -100,8 +101,9 @@ def merged(layer: Layer, shape: Shape, target: Target) -> MergedTile:
         return MergedTile(9, 32, 32 if layer.channels_last else 16, 1, warps, 1, 8)
     # Triton shares chained products among warps by rows alone, so more warps would repeat them.
     warps = 1 if is_narrow else 2
-    if not layer.channels_last:
-        return MergedTile(9, 32, 16, 1, warps, 0, 8)
+    if not layer.channels_last:  # a stride leaves no registers for a row ahead
+        is_crowded = layer.stride_h > 1 and not is_narrow
+        return MergedTile(9, 32, 16, 1, warps, int(is_crowded), 8)
     columns = 2 if shape[3] > 1 and layer.stride_w <= 2 else 1
     if min(layer.group_in, layer.group_out) > 32 and target.warpgroups:
         return MergedTile(3, 64, 32, columns, 4, 3, 12)
@@ -131,9 +133,20 @@ def merged_inputs(layer: Layer, shape: Shape, target: Target) -> MergedInputsTil
     block = tiles.block_of(layer, 16, target)
     count, warps = ceil(layer.groups, block.merge), block.outputs // 16
     is_narrow = max(layer.group_in, layer.group_out) <= 16 and layer.channels_last
-    blocks = min(4 if is_narrow else 1, 1 << (count - 1).bit_length())
-    rows = _rows(layer, shape, count * warps / 16, target)
-    return MergedInputsTile(blocks, 16, rows, blocks * warps, 3 if target.vendor == "nvidia" else 1)
+    most = 1 if not is_narrow else 4 if layer.taps_h * layer.taps_w <= 9 else 2
+    blocks = min(most, 1 << (count - 1).bit_length())
+    rows = _rows(layer, shape, count * warps / _PATCHES, target)
+    # NVIDIA's shared memory holds the filter, the cells in flight, and a cell's results.
+    cell = 2 * _PATCHES * tiles.padded(block.merge * layer.group_in) * _inputs_of_a_cell(layer)
+    needed = blocks * (tiles.filter_bytes(layer, block) + 3 * cell)
+    stages = 3 if target.vendor == "nvidia" and needed <= target.shared_bytes * 3 // 4 else 1
+    return MergedInputsTile(blocks, _PATCHES, rows, blocks * warps, stages)
+
+
+def _inputs_of_a_cell(layer: Layer) -> int:
+    down = {(layer.pad_h - i * layer.dilation_h) // layer.stride_h for i in range(layer.taps_h)}
+    across = {(layer.pad_w - i * layer.dilation_w) // layer.stride_w for i in range(layer.taps_w)}
+    return len(down) * len(across)
 
 
 WEIGHTS: dict[str, Callable[[Layer, Shape, Target], DepthwiseTile | MergedTile]] = {

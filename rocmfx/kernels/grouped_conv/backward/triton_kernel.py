@@ -64,7 +64,7 @@ class _Backward(Kernel[GroupedConvGradients]):
         library = tile[-1] if tile else tiles.NEITHER
         p, is_upright = arranged(problem.forward, channels_last)
         given = strided.relayout(problem.upstream[0], order_of(channels_last))
-        upstream = given.mT if is_upright else given
+        upstream = strided.relayout(given.mT, strided.CHANNELS_LAST) if is_upright else given
         of_x = of_weight = of_bias = None
         # The weight's comes first, so that its partial sums are freed before the input's is made.
         if needs.weight and library != tiles.WEIGHT:

@@ -3,7 +3,8 @@
 Lanes walk down patches as in `sliding`, with the roles turned round: the sums of the taps stay
 in registers, beside the last few rows of `upstream`. A patch owns its rows of the input and only
 reads the rows of `upstream` above it, so no product is made twice. A filter too large for the
-registers is cut into *parts* of TAPS_H by TAPS_W, each with programs of its own.
+registers is cut into *parts*, each with programs of its own. `T` is a `launching.Walk`, as
+compile-time constants.
 
 Whatever walks its patches alone is a *slot*, and stores its sums in fp32 as
 `[tap, output channel, input channel]`, then the bias's. `add_slots` adds those in a fixed order.
