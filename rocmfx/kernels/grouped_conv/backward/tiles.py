@@ -6,6 +6,7 @@ NVIDIA's were timed on an H200. AMD's were chosen by their machine code, as the 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rocmfx import _triton
 from rocmfx.kernels.grouped_conv import tiles
 from rocmfx.kernels.grouped_conv.layer import Layer
 from rocmfx.kernels.grouped_conv.tiles import Shape, ceil
@@ -98,7 +99,8 @@ def merged(layer: Layer, shape: Shape, target: Target) -> MergedTile:
     is_narrow = max(layer.group_in, layer.group_out) <= 16
     if target.vendor == "amd":  # with channels last, a lane loads 128 bits of each tile
         warps = 1 if is_narrow else 2 if target.lanes == 64 and layer.channels_last else 4
-        return MergedTile(9, 32, 32 if layer.channels_last else 16, 1, warps, 1, 8)
+        taps = 6 if warps == 2 and _triton.VERSION < (3, 8) else 9  # 9 take over 256 registers
+        return MergedTile(taps, 32, 32 if layer.channels_last else 16, 1, warps, 1, 8)
     # Triton shares chained products among warps by rows alone, so more warps would repeat them.
     warps = 1 if is_narrow else 2
     if not layer.channels_last:  # a stride leaves no registers for a row ahead
