@@ -145,6 +145,7 @@ class Backend:
         pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
         holds_softmax = _holds_softmax(captured, options)  # the original may yet be wanted
         report = pipeline.run()
+        holds_softmax &= not pipeline.chooser.needs_inductors_own
         if all(each.pass_name == UNTOUCHED for each in report.decisions):
             report.decisions.insert(0, handed_on("it holds nothing that an enabled pass looks for"))
         plain = functools.partial(_without_kernels, graph, options, holds_softmax)

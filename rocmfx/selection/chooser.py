@@ -34,6 +34,8 @@ class Chooser:
         self.options, self.measurer, self.dry_run = options, measurer, dry_run
         self.unusable: dict[str, str] = {}
         """Why each aiter kernel that was wanted cannot be used at all. It is said once."""
+        self.needs_inductors_own = False
+        """Whether a site was left for which Inductor has a change that we cannot stand in for."""
 
     def target_of(self, site: Site) -> Target:
         emulated = self.options.emulate if site.device.type == "cpu" else None
@@ -60,7 +62,8 @@ class Chooser:
         for kernel in operation_of(site.problem).kernels:
             if not kernel.stands_in_for_inductor or kernel.refusal(site.problem, target):
                 continue
-            if site.trains and not kernel.is_differentiable:
+            if site.trains and kernel.why_not_trained(site.problem, target):
+                self.needs_inductors_own = True
                 continue
             is_allowed = kernel.provider in self.options.providers
             if is_allowed and self._select(site) == "measure":  # then measuring has considered it
@@ -137,8 +140,10 @@ class Chooser:
             is_out = kernel.refusal(problem, target) or kernel.why_not_trained(problem, target)
             if not (is_out or kernel.is_differentiable):
                 gradients = gradients_of(kernel, problem, site.wanted, target)
-                pairs = [Trained(kernel, x, site.wanted) for x in self._allowed(gradients, target)]
-                return pairs or [kernel]
+                backwards = self._allowed(gradients, target)
+                if kernel.provider == "aiter" and gradients.kept:  # only their probes cover that
+                    backwards = [x for x in backwards if x.provider == "aiter"]
+                return [Trained(kernel, x, site.wanted) for x in backwards] or [kernel]
         return [kernel]
 
     def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:

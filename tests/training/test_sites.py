@@ -193,16 +193,17 @@ def test_training_mode_does_not_warn():
         assert compiled(nn.Linear(32, 32, dtype=torch.bfloat16))(normal(3, 32)).requires_grad
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.5])
-def test_inductor_may_still_fuse_attention_with_live_dropout(rate):
+@pytest.mark.parametrize(("rate", "is_masked"), [(0.0, False), (0.5, False), (0.0, True)])
+def test_inductor_may_still_fuse_attention_that_sdpa_cannot_train_for_us(rate, is_masked):
     def function(q, k, v):
-        return F.dropout((q @ k.mT / 4).softmax(-1), rate) @ v
+        scores = q @ k.mT / 4
+        return F.dropout((scores + v[..., :9] if is_masked else scores).softmax(-1), rate) @ v
 
     given = []
     backend = rocmfx.backend.Backend(lambda graph, _, settings: given.append(settings) or graph)
     with torch.enable_grad():
         torch.compile(function, backend=backend)(*(leaf(1, 1, 9, 16) for _ in "qkv"))
-    assert ("joint_custom_pre_pass" in given[0]) == (rate == 0)
+    assert ("joint_custom_pre_pass" in given[0]) == (rate == 0 and not is_masked)
 
 
 @pytest.mark.parametrize("is_written", [False, True])
