@@ -13,13 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import rocmfx
 
-MODEL, STEPS, LENGTH = "HuggingFaceTB/SmolLM2-135M", 200, 4096
-if DEVICE == "cpu":  # where our kernels are emulated, slowly
-    MODEL, STEPS, LENGTH = "EleutherAI/pythia-14m", 2, 64
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+# On a CPU our kernels are emulated, slowly.
+STEPS, LENGTH, LAYERS = (200, 4096, None) if DEVICE == "cuda" else (2, 64, 1)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", default=MODEL, help="a name on the hub, or a folder")
 parser.add_argument("--steps", type=int, default=STEPS)
+parser.add_argument("--layers", type=int, default=LAYERS, help="keep only the model's first layers")
 parser.add_argument("--backend", default="rocmfx", help="or inductor, to compare")
 parser.add_argument("--seed", type=int, default=0)
 given = parser.parse_args()
@@ -39,7 +40,8 @@ rows = [
     if len(ids) == LENGTH
 ]
 
-model = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16, use_cache=False)
+changes = {"use_cache": False} | ({"num_hidden_layers": given.layers} if given.layers else {})
+model = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16, **changes)
 model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 rocmfx.register_with_accelerate()

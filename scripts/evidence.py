@@ -22,7 +22,10 @@ EMULATED = {
     "triton.linear_4bit": ("gfx942", "gfx950"),
     "triton.mxfp4_quant": ("gfx942", "gfx950"),
 }
-NEVER_ON_A_GPU = {"aten.latent_attention", "aten.linear_8bit"}
+NEVER_ON_A_GPU = {
+    *("aten.latent_attention", "aten.linear_8bit"),
+    *("aten.linear_4bit_backward", "aten.linear_8bit_backward"),
+}
 
 
 def evidence(kernel, target):

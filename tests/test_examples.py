@@ -36,7 +36,7 @@ def test_example(name, tmp_path):
 
 
 def test_fine_tuning_through_the_trainer(tmp_path):
-    """On a folder's model of one layer, as a pretrained one takes minutes to compile for a CPU."""
+    """On a tiny model in a folder, which needs no download."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 

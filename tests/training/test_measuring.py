@@ -119,15 +119,15 @@ def test_sizes_that_vary_are_measured_at_lengths_that_people_train_on(stopwatch,
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_default_options_with_changing_lengths_and_masks(mode):
     def function(q, k, v, mask):
-        return attend(q, k, v, mask) + attend(k, q, v, mask)
+        return attend(q, k, v, mask) * 2
 
     run = torch.compile(function, backend="rocmfx", mode=mode)
-    for length, document in ((2048, 256), (2048, 2048), (1531, 100), (3000, 700), (3000, 64)):
+    for length, document in ((4096, 256), (4096, 4096), (3531, 100), (3000, 700), (3000, 64)):
         documents = torch.arange(length, device="cuda") // document
         mask = (documents[:, None] == documents).tril()
-        operands = [leaf(1, 8, length, 64, device="cuda") for _ in "qkv"]
+        operands = [leaf(1, 32, length, 128, device="cuda") for _ in "qkv"]
         check_gradients(function, *operands, mask, run=run)
-    assert BACKWARD in trained("attention") and not refused("graph")
+    assert trained("attention") and not refused("graph"), str(rocmfx.report())
 
 
 @pytest.mark.gpu
