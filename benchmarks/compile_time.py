@@ -72,7 +72,8 @@ def pass_cost(layers: int, traced: bool) -> float:
         if traced:
             tracemalloc.start()
         began = time.process_time()
-        backend(graph, inputs, options={"select": "force", "emulate": "gfx942", "strict": True})
+        options = {"select": "force", "emulate": "gfx942", "strict": True, "store_graphs": False}
+        backend(graph, inputs, options=options)
         costs.append(tracemalloc.get_traced_memory()[1] if traced else time.process_time() - began)
         tracemalloc.stop()
         return graph.forward

@@ -176,6 +176,7 @@ class Options:
     linear_8bit: bool = _option(True, _flag)
     fusions: bool = _option(True, _flag)
     training: bool = _option(True, _flag)
+    store_graphs: bool = _option(True, _flag)
 
 
 def covers(glob: str, module: str) -> bool:

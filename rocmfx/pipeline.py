@@ -22,8 +22,9 @@ from rocmfx.passes.registry import PASSES
 from rocmfx.problems import summary
 from rocmfx.reporting.decisions import Decision, Report
 from rocmfx.reporting.dumps import Dump
-from rocmfx.selection.budget import Budget
+from rocmfx.selection import budget
 from rocmfx.selection.chooser import Chooser
+from rocmfx.selection.room import Room
 
 
 @dataclass
@@ -51,10 +52,12 @@ class _Finding:
 class Pipeline:
     def __init__(self, captured: Captured, options: Options, chooser: Chooser, dump: Dump) -> None:
         self.captured, self.options, self.chooser, self.dump = captured, options, chooser, dump
-        self.budget = Budget(options.max_packed_bytes, is_dry_run=chooser.dry_run is not None)
+        self.room = Room(options.max_packed_bytes, is_dry_run=chooser.dry_run is not None)
         if _is_for_absent_amd(captured, options, chooser):  # the passes then see ROCm's defaults
             self.options = replace(options, inductor=with_rocm_layouts(options.inductor or {}))
         self.applied: list[Choice] = []
+        self.has_failed = False
+        """Whether a site was left because of a failure inside rocmfx."""
 
     def run(self) -> Report:
         report, ledger = Report(), Ledger(self.captured, self.options)
@@ -81,8 +84,6 @@ class Pipeline:
 
     def _check_exclude(self, report: Report) -> None:
         globs, names = self.options.exclude, self.captured.names
-        if globs:
-            names.keep_apart(lambda name: any(covers(glob, name) for glob in globs))
         for glob in globs:
             if any(names) and not any(covers(glob, name) for name in names):
                 nearest = difflib.get_close_matches(glob, list(names), n=1, cutoff=0)[0]
@@ -122,6 +123,7 @@ class Pipeline:
         except _torch.DataDependent:
             return _Finding(anchor, "a size depends on a tensor's values")
         except Exception as error:
+            self.has_failed = True
             return _Finding(anchor, messages.failed(error, self.options.strict))
         return finding
 
@@ -141,7 +143,7 @@ class Pipeline:
     def _keep_to_budget(self, findings: list[_Finding]) -> None:
         """Choose again, without packs, wherever the budget has no room for them."""
         chosen = {x.site: x.choice for x in findings if x.site and x.choice}
-        refusals = self.budget.share_out(chosen)
+        refusals = budget.share_out(self.room, chosen)
         for finding in findings:
             if finding.site and (reason := refusals.get(finding.site)):
                 finding.outcome = self.chooser.choose(finding.site, no_packs=reason)

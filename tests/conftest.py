@@ -33,6 +33,7 @@ def _fresh_start(monkeypatch, tmp_path):
     for variable in [name for name in os.environ if name.startswith("ROCMFX_")]:
         monkeypatch.delenv(variable)
     monkeypatch.setenv("ROCMFX_CACHE_DIR", str(tmp_path / "choices"))
+    monkeypatch.setenv("ROCMFX_STORE_GRAPHS", "off")  # tests change rocmfx between compiles
     torch.manual_seed(0)
     torch.compiler.reset()
     rocmfx.reset()

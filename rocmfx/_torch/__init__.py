@@ -21,7 +21,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -195,6 +196,11 @@ def storages(value: Any) -> set[StorageWeakRef]:
     return {StorageWeakRef(x.untyped_storage()) for x in plain}
 
 
+def storage_id(tensor: Tensor) -> int:
+    """Equal for plain tensors that share memory, while they live."""
+    return tensor.untyped_storage()._cdata
+
+
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """The tensor itself, or the plain tensors that a wrapper subclass is made of."""
     if not is_traceable_wrapper_subclass(tensor):
@@ -332,6 +338,36 @@ def name_literals(module: GraphModule) -> None:
 
 def set_literal(module: GraphModule, name: str, literal: object) -> None:
     object.__setattr__(module, name, literal)
+
+
+def module_of(graph: Graph, held: Mapping[str, Any]) -> GraphModule:
+    """A module with these literals and subgraphs. Its code is generated when it is first needed."""
+    module = _LazyGraphModule(dict(held), graph)
+    module._buffers.clear()
+    for name, literal in held.items():
+        if isinstance(literal, Tensor):
+            set_literal(module, name, literal)
+    return module
+
+
+def has_more_than_nodes(module: GraphModule) -> bool:
+    """Whether Inductor would learn something from this graph that its calls do not show."""
+    has_policy = "_checkpoint_context_fn" in module.meta
+    return has_policy or any(node.meta.get("custom") for node in module.graph.nodes)
+
+
+def global_state() -> list[Any]:
+    """Those of torch's switches that can change what tracing records."""
+    kinds = "cpu", "cuda"
+    return [
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        [(torch.is_autocast_enabled(x), str(torch.get_autocast_dtype(x))) for x in kinds],
+        torch.is_autocast_cache_enabled(),
+        str(torch.get_default_dtype()),
+        str(torch.get_default_device()),
+        is_transformed(),
+    ]
 
 
 def is_transformed() -> bool:

@@ -24,7 +24,7 @@ from torch._dynamo import source as sources
 from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule
 
-from rocmfx._torch import coded
+from rocmfx._torch import coded, saving
 
 _ABSENT = object()
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -51,8 +51,7 @@ def cheapen(graph: GraphModule, inputs: Sequence[Any]) -> None:
     """Replace the Python guards on the 8-bit weights among the inputs of Dynamo's graph."""
     installed = getattr(TracingContext.get().guards_context.dynamo_guards, "inner", None)
     positions = coded.parts_of(graph, inputs)
-    are_saved = getattr(torch._dynamo.config, "caching_precompile", False)  # only Dynamo's can be
-    if are_saved or not (positions and installed):
+    if saving.is_wanted() or not (positions and installed):  # only Dynamo's guards can be saved
         return
     flattening, placeholders = _flattening(installed), graph.graph.find_nodes(op="placeholder")
     seen: list[_Attributes] = []  # equal weights share one, which then stays in the CPU's cache

@@ -17,6 +17,8 @@ from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, LocalSour
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Node
 
+from rocmfx._torch import Uncapturable, saving
+
 CONTROL_FLOW = (exc.RestartAnalysis, exc.SkipFrame)
 """Exceptions with which Inductor tells Dynamo to try again. They are not failures."""
 
@@ -41,9 +43,8 @@ class ModuleNames:
         self._names: dict[int, str] = {}
         self._root = ""
         self._by_class: dict[type, list[str]] = collections.defaultdict(list)
-        frame = InstructionTranslator.current_tx()
         callers = _modules_being_called()
-        in_reach = [*frame.f_locals.values(), *frame.f_globals.values()]
+        in_reach = [value for scope in _scopes() for value in scope.values()]
         for root in [*_roots.get(), *callers, *in_reach]:
             if issubclass(type(root), nn.Module) and id(root) not in self._names:
                 for name, module in unwrapped(root).named_modules():
@@ -57,11 +58,16 @@ class ModuleNames:
 
     def keep_apart(self, treatment: Callable[[str], object]) -> None:
         """Keep this graph from other modules of a class, if names change their `treatment`."""
-        for variable, value in InstructionTranslator.current_tx().f_locals.items():
+        for variable, value in _scopes()[0].items():
             if issubclass(type(value), nn.Module) and len(peers := self._by_class[type(value)]) > 1:
                 inner = [name for name, _ in value.named_modules()]
                 paths = ([f"{peer}.{name}".strip(".") for name in inner] for peer in peers)
                 if len({tuple(map(treatment, each)) for each in paths}) > 1:
+                    if saving.is_wanted():  # torch drops a guard on identity as it saves
+                        raise Uncapturable(
+                            "it is saved, and exclude treats modules that share it differently: "
+                            "compile the whole model"
+                        )
                     install_guard(LocalSource(variable).make_guard(GuardBuilder.ID_MATCH))
 
     def of(self, node: Node) -> str:
@@ -73,6 +79,21 @@ class ModuleNames:
         if any(name is not None for name in names):  # a helper module may not be in the model
             return next(filter(None, names), "")
         return re.sub(r"^[LG]\['[^']*'\]\.?", "", next(reversed(stack.values()))[0])
+
+
+def _scopes() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The locals and the globals of the frame being compiled."""
+    with contextlib.suppress(AttributeError):
+        if traced := InstructionTranslator.current_tx():
+            return traced.f_locals, traced.f_globals
+    frame = inspect.currentframe()  # `aot_compile` has finished tracing before it calls a backend
+    while frame and frame.f_code.co_name != "aot_compile_fullgraph":
+        frame = frame.f_back
+    if frame is None:
+        raise Uncapturable("it does not come from torch.compile")
+    model, (args, kwargs) = frame.f_locals["model"], frame.f_locals["example_inputs"]
+    given = [getattr(model, "__self__", model), *args, *kwargs.values()]
+    return {str(i): x for i, x in enumerate(given)}, getattr(model, "__globals__", {})
 
 
 def _modules_being_called() -> list[nn.Module]:
@@ -109,7 +130,7 @@ def guard_on(function: Callable[[], object]) -> None:
 
 def is_evaluating() -> bool:
     """Whether the frame being compiled belongs to a model in eval mode."""
-    in_reach = [*_modules_being_called(), *InstructionTranslator.current_tx().f_locals.values()]
+    in_reach = [*_modules_being_called(), *_scopes()[0].values()]
     modules = [unwrapped(each) for each in in_reach if issubclass(type(each), nn.Module)]
     return bool(modules) and not modules[0].training
 

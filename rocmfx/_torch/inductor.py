@@ -18,7 +18,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 import rocmfx
-from rocmfx._torch import is_ours
+from rocmfx._torch import is_ours, saving
 
 aten = torch.ops.aten
 
@@ -51,9 +51,16 @@ def freezes(settings: Settings) -> bool:
     return bool(settings.get("freezing", config.freezing))
 
 
-def saves_graphs() -> bool:
-    """Whether this compile's result has to be Inductor's own, which torch knows how to save."""
-    return bool(torch._functorch.config.bundled_autograd_cache)
+def is_caching_off() -> bool:
+    return bool(config.force_disable_caches)
+
+
+def described(settings: Settings) -> list[tuple[str, str]]:
+    """Inductor's options as passes see them, but for those that are code."""
+    in_force = {**config.save_config_portable(), **settings}
+    in_force["layouts on ROCm"] = chooses_channels_last(with_rocm_layouts(settings))
+    kinds = (type(None), bool, int, float, str)
+    return sorted((name, repr(x)) for name, x in in_force.items() if isinstance(x, kinds))
 
 
 def uses_cuda_graphs(settings: Settings) -> bool:
@@ -111,16 +118,14 @@ def compile_graph(
 
     inner = functools.partial(tagged, compile_fx_inner)  # a backward graph is compiled much later
     compiled = tagged(compile_fx, module, inputs, inner, config_patches=dict(settings))
-    # torch 2.10 and 2.11 wrap a result for saving only if the backend is Inductor itself.
-    saving = sys.modules.get("torch._dynamo.aot_compile_types") if saves_graphs() else None
-    return saving.BundledAOTAutogradSerializableCallable(compiled) if saving else compiled
+    return saving.as_inductors(compiled)
 
 
 def compile_aside(
     module: GraphModule, inputs: Sequence[Any], settings: Settings
 ) -> Callable[..., Any]:
     """Compile some other graph, for real inputs, while Dynamo waits."""
-    with outside_the_compile():
+    with outside_the_compile(), saving.turned_off():
         return compile_graph(module, inputs, {**settings, "triton.cudagraphs": False})
 
 

@@ -64,9 +64,7 @@ def retrace(
 ) -> tuple[GraphModule, FakeTensorMode, shards.Boundary]:
     """A new graph, the mode that its fake values belong to, and the way in and out of it."""
     _check(captured, trains)
-    mode, contexts = TracingContext.get().fake_mode, TracingContext.get().tensor_to_context
-
-    assert mode is not None
+    mode, contexts = fake_mode(), TracingContext.get().tensor_to_context
 
     def fake(tensor: Tensor) -> Tensor:
         if not (isinstance(tensor, FakeTensor) and tensor.fake_mode is mode):
@@ -94,16 +92,33 @@ def retrace(
     _drop_idle_views(module, notes.lowered)
     _drop_unread_parts(module, boundary)
     name_literals(module)
+    inherit(module, captured, inputs, boundary.kept)
+    return module, mode, boundary
+
+
+def fake_mode() -> FakeTensorMode:
+    """That of the graph being compiled."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
+def inherit(
+    module: GraphModule,
+    captured: GraphModule,
+    inputs: Sequence[Any],
+    kept: Sequence[tuple[int, str]],
+) -> None:
+    """Give Dynamo's marks to a graph whose first inputs are these of a `Boundary`'s."""
     module.meta.update(captured.meta)
     module._param_name_to_source = getattr(captured, "_param_name_to_source", {})
     olds, news = (each.graph.find_nodes(op="placeholder") for each in (captured, module))
-    for (position, part), new in zip(boundary.kept, news, strict=True):
+    for (position, part), new in zip(kept, news[: len(kept)], strict=True):
         old, given = olds[position], inputs[position]
         new.meta["is_parameter"] = isinstance(given, torch.nn.Parameter)
         # Without these marks, CUDA graphs would copy every weight on every call.
         new._dynamo_source = shards.source_of(old, given, part)
         new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
-    return module, mode, boundary
 
 
 def _traced(

@@ -57,6 +57,10 @@ def _names_ranks(value: object) -> bool:
     return is_mesh or _is_instance(value, "distributed_c10d", "ProcessGroup")
 
 
+def involves_ranks(value: object) -> bool:
+    return is_distributed(value) or _names_ranks(value)
+
+
 def is_collective(node: Node) -> bool:
     namespace = getattr(node.target, "namespace", "")
     return "c10d" in namespace or namespace in ("_dtensor", "symm_mem")
@@ -158,6 +162,21 @@ class Boundary:
         self._owners, self._names = picker([i for i, _ in parts]), [name for _, name in parts]
         from_the_end = {part: i - len(parts) for i, part in enumerate(parts)}
         self._in_order = picker([from_the_end.get(each, each[0]) for each in kept])
+
+    @property
+    def gives_dtensors(self) -> bool:
+        return bool(self._outputs)
+
+    def outline(self) -> tuple[list[tuple[int, str]], bool, int]:
+        """All there is to a boundary that no DTensor crosses."""
+        return self.kept, self.unwraps, self._count
+
+    @staticmethod
+    def from_outline(kept: list[tuple[int, str]], unwraps: bool, count: int) -> "Boundary":
+        boundary = Boundary((), {})
+        boundary.keep(kept)
+        boundary.unwraps, boundary._count = unwraps, count
+        return boundary
 
     def inputs(self, given: Sequence[Any]) -> Sequence[Any]:
         values = list(given)

@@ -1,4 +1,4 @@
-"""The backend itself: capture, the passes, then Inductor."""
+"""The backend itself: its options, its report, and Inductor alone where rocmfx cannot help."""
 
 import contextlib
 import functools
@@ -9,17 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from rocmfx import _torch, messages
-from rocmfx._torch import autograd, breaks, coded_guards, dynamo, inductor, shards
-from rocmfx.graph.capture import Captured, capture
+from rocmfx._torch import breaks, dynamo, inductor
 from rocmfx.options import Options, Variables, current_variables, read_options
-from rocmfx.passes import nodes
-from rocmfx.passes.attention import SOFTMAXES
-from rocmfx.passes.registry import PASSES
 from rocmfx.reporting import decisions
-from rocmfx.reporting.decisions import UNTOUCHED, Report, handed_on
+from rocmfx.reporting.decisions import Report, handed_on
 from rocmfx.reporting.dumps import Dump
 from rocmfx.targets import Target
 
@@ -118,61 +114,12 @@ class Backend:
         settings: inductor.Settings,
         dump: Dump,
     ) -> tuple[Compiled, Report]:
-        # These import Triton. Without it, that is a failure to fall back from like any other.
-        from rocmfx.graph import rewrite
-        from rocmfx.pipeline import Pipeline
-        from rocmfx.runtime import fallback
-        from rocmfx.selection import time_graph
-        from rocmfx.selection.chooser import Chooser
-        from rocmfx.selection.time_site import Measurer
+        # This imports Triton. Without it, that is a failure to fall back from like any other.
+        from rocmfx.backend.compiling import Compiling
 
-        if inductor.freezes(settings):
-            raise _torch.Uncapturable(
-                "Inductor's freezing makes constants of the weights: turn it off"
-            )
-        if inductor.saves_graphs():
-            raise _torch.Uncapturable(
-                "it is compiled ahead of time, and only Inductor's own graphs can be saved: "
-                "call the compiled model instead"
-            )
-        if autograd.trains(graph):
-            _check_training(options)
-        captured = capture(graph, inputs)
-        if captured.communicates and (reason := shards.why_ranks_must_agree(settings)):
-            raise _torch.Uncapturable(reason)
-        coded_guards.cheapen(graph, inputs)
-        measurer = Measurer(options, settings)
-        pipeline = Pipeline(captured, options, Chooser(options, measurer, self.dry_run), dump)
-        holds_softmax = _holds_softmax(captured, options)  # the original may yet be wanted
-        report = pipeline.run()
-        holds_softmax &= not pipeline.chooser.needs_inductors_own
-        if all(each.pass_name == UNTOUCHED for each in report.decisions):
-            report.decisions.insert(0, handed_on("it holds nothing that an enabled pass looks for"))
-        plain = functools.partial(_without_kernels, graph, options, holds_softmax)
-        if options.attention and holds_softmax:
-            settings = inductor.without_attention_fusion(settings)
-
-        def compile_with(module: GraphModule, examples: Sequence[Any]) -> Compiled:
-            return self.compiler(module, examples, settings)
-
-        if self.dry_run or not pipeline.applied:
-            return compile_with(graph, inputs), report
-        compiled = time_graph.faster_of(
-            ours=lambda: rewrite.link(captured, compile_with, pipeline.budget.limit),
-            theirs=lambda: compile_with(graph, inputs),
-            inputs=inputs,
-            captured=captured,
-            choices=pipeline.applied,
-            measurer=measurer,
-            report=report,
-        )
-        may_repeat = not (options.strict or any(map(captured.writers_of, captured.inputs)))
-        may_repeat &= not captured.communicates  # the other ranks would not repeat it
-        has_packs = any(each.recipe.nbytes for each in captured.packs)
-        guarded = fallback.guarded(
-            compiled, plain, self.record, may_repeat=may_repeat, has_packs=has_packs
-        )
-        return guarded, report
+        plain = functools.partial(_without_kernels, graph, options)
+        compiling = Compiling(graph, inputs, options, settings, self.compiler, self.record, plain)
+        return compiling.run(dump, self.dry_run)
 
 
 def _record_breaks(backend: object, found: list[breaks.Break]) -> None:
@@ -193,41 +140,16 @@ def _without_kernels(graph: GraphModule, options: Options, holds_softmax: bool) 
     if not (options.attention and holds_softmax):
         settings = inductor.settings_for(options.mode, options.inductor)
         return torch.compile(graph.forward, options=settings)
+    from rocmfx.passes.registry import PASSES
+
     # Inductor's own fusion is not safe, and unfused attention may not fit.
     given: dict[str, Any] = {
         x.name: x.name == "attention" for x in PASSES if hasattr(options, x.name)
     }
-    given |= {"providers": "aten", "select": "heuristic"}
+    given |= {"providers": "aten", "select": "heuristic", "store_graphs": False}
     given |= {"mode": options.mode, "inductor": options.inductor}
     quiet = Backend(record=lambda report: None, variables=())
     return torch.compile(graph.forward, backend=quiet, options=given)
-
-
-def _holds_softmax(captured: Captured, options: Options) -> bool:
-    """Whether the graph has one that our attention pass answers for, and not Inductor's.
-
-    Only Inductor can fuse attention with dropout, so in training its fusion stays on for that.
-    """
-    calls = (captured.module.graph.find_nodes(op="call_function", target=op) for op in SOFTMAXES)
-    found = [node for each in calls for node in each if nodes.excluding(node, options) is None]
-    return bool(found) and not (captured.trains and any(map(_feeds_dropout, found)))
-
-
-def _feeds_dropout(node: Node) -> bool:
-    return any(
-        _feeds_dropout(user)
-        if _torch.is_view(user) or nodes.is_cast(user)
-        else nodes.is_call(user, *nodes.DROPOUTS) and not nodes.is_inactive_dropout(user)
-        for user in node.users
-    )
-
-
-def _check_training(options: Options) -> None:
-    mend = "for inference, run under torch.no_grad() or torch.inference_mode()"
-    if dynamo.is_evaluating():
-        messages.warn_once("gradients", f"a model in eval mode is compiled for training: {mend}.")
-    if not options.training:
-        raise _torch.Uncapturable(f"it needs gradients, and the training option is off: {mend}")
 
 
 def _reason_for(error: Exception, options: Options) -> str:

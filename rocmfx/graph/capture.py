@@ -51,6 +51,12 @@ class Captured:
     is_a_piece: bool = False
     """Dynamo has cut it from a larger graph, for DDP. Then `inputs` are fake."""
     packs: list[PackInputs] = field(default_factory=list)
+    readings: list[Any] = field(default_factory=list)
+    """What choosing has read from this process, as `selection/readings.py` describes it."""
+
+    @functools.cached_property
+    def positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.inputs)}
 
     @property
     def communicates(self) -> bool:
@@ -84,7 +90,7 @@ class Captured:
         return [writer for writer in found if not _torch.is_erased(writer)]
 
 
-def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
+def capture(graph: GraphModule, inputs: Sequence[Any], names: dynamo.ModuleNames) -> Captured:
     """Retrace Dynamo's graph, leaving it as it is. Raises `Uncapturable`."""
     trains = autograd.trains(graph)
     try:
@@ -95,7 +101,6 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
         messages.log.debug("the retrace failed", exc_info=error)
         raise _torch.Uncapturable(f"it cannot be traced ({messages.one_line(error)})") from error
     given = dict(zip(module.graph.find_nodes(op="placeholder"), boundary.inputs(inputs)))
-    names = dynamo.ModuleNames()
     captured = Captured(module, fake_mode, given, {}, names, boundary, trains, retrace.is_a_piece())
     quantising = quantisers.steps(module.graph)
     for node in list(module.graph.nodes):
@@ -109,12 +114,9 @@ def capture(graph: GraphModule, inputs: Sequence[Any]) -> Captured:
             if autograd.is_recorded(node) and not isinstance(node.meta.get("val"), Tensor):
                 needs = any(map(captured.needs_gradient, node.all_input_nodes))
                 node.meta[autograd.NEEDS_GRADIENT] = needs  # it has no result to go by
-    is_in_training = trains and not dynamo.is_evaluating()
     for placeholder, value in given.items():
         if isinstance(value, Tensor) and retrace.is_gathered(placeholder):
             packs.rule_out(value, "FSDP frees its weight between calls, so it is not packed")
-        if is_in_training and retrace.is_parameter(placeholder) and value.requires_grad:
-            packs.note_training(value)
     _share_repeats(captured, quantising)
     return captured
 

@@ -13,9 +13,9 @@ from rocmfx._torch import autograd, checkpoints, retrace
 from rocmfx.graph.capture import Captured, PackInputs, call_key
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.exposure import exposed
+from rocmfx.graph.rewritten import Rewritten, Wiring
 from rocmfx.graph.sites import Packing, Site
 from rocmfx.passes.nodes import COPIES
-from rocmfx.runtime import packs
 
 INSERTED = "rocmfx_inserted"
 """The key in `Node.meta` that marks what a rewrite put in."""
@@ -180,27 +180,17 @@ def _store_shared_views(captured: Captured) -> None:
                 user.replace_input_with(view, stored)
 
 
-def link(
-    captured: Captured,
-    compile_graph: Callable[[GraphModule, list[Any]], Callable[..., Any]],
-    pack_limit: float,
-) -> Callable[..., Any]:
-    """Compile the rewritten graph into a function of the original graph's arguments."""
-    graph, originals = captured.module.graph, list(captured.inputs)
-    positions = {node: position for position, node in enumerate(originals)}
+def finished(captured: Captured) -> Rewritten:
+    """The graph as Inductor is to get it, once every pass has run."""
+    graph, positions = captured.module.graph, captured.positions
     for source in {source for pack in captured.packs for source in pack.sources}:
         if not source.users:  # Inductor would take its address, which counts as a write
             graph.erase_node(source)
     _store_shared_views(captured)
     checkpoints.restore(captured.module)
     captured.module.recompile()
-    kept = [node for node in originals if not _torch.is_erased(node)]
-    examples = [captured.inputs[node] for node in kept]
-    examples += [node.meta["val"] for pack in captured.packs for node in pack.placeholders]
-    compiled = compile_graph(captured.module, examples)
-    if not captured.packs:
-        return captured.boundary.around(compiled)
-    wanted = [(pack.recipe, [positions[x] for x in pack.sources]) for pack in captured.packs]
-    look_up = packs.Lookup(wanted, list(captured.inputs.values()), pack_limit)
-    pick = _torch.picker([positions[node] for node in kept])
-    return captured.boundary.around(lambda *args: compiled(*pick(args), *look_up(args)))
+    kept = tuple(i for node, i in positions.items() if not _torch.is_erased(node))
+    recipes = tuple((x.recipe, tuple(positions[y] for y in x.sources)) for x in captured.packs)
+    packed = tuple(node.meta["val"] for pack in captured.packs for node in pack.placeholders)
+    may_repeat = not (captured.communicates or any(map(captured.writers_of, captured.inputs)))
+    return Rewritten(captured.module, Wiring(captured.boundary, kept, recipes), packed, may_repeat)

@@ -14,6 +14,7 @@ from rocmfx import _torch, strided
 from rocmfx._torch import retrace
 from rocmfx.graph import gradient_flow, regions
 from rocmfx.graph.capture import Captured
+from rocmfx.graph.rewritten import Chain
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.problems import Problem, dtype_name
@@ -145,9 +146,7 @@ class Site:
         first, _ = regions.extract(self.captured.module, sources, steps, weights)
         key = hashlib.sha256((first.code + last.code).encode()).hexdigest()
         nbytes = 0 if self.match.needs_packs else sum(value.nbytes for value in values)
-        return Packing(
-            Recipe(key, lambda *xs: last(*first(*xs)), nbytes), tuple(sources), tuple(values)
-        )
+        return Packing(Recipe(key, Chain(first, last), nbytes), tuple(sources), tuple(values))
 
     def _static_ancestors(self, weights: Sequence[Node]) -> list[Node]:
         """All that `weights` are computed from, provided that it is only other weights."""

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rocmfx import strided
 from rocmfx.kernels.base import Kernel, Tensors, Tile
+from rocmfx.kernels.entries import ENTRIES
 from rocmfx.kernels.ops import launcher
-from rocmfx.kernels.registry import operation_of
 from rocmfx.problems import Problem
 from rocmfx.targets import Target
 
@@ -40,8 +40,6 @@ class _Entry:
     """Of each result's axes in memory."""
 
 
-# Graphs name an entry by a digest of it. It is here again before Inductor's cache is asked.
-_entries: dict[str, _Entry] = {}
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -73,7 +71,7 @@ class BySize(Kernel[Any]):
         names = [kernel.name for kernel in (*self.table.kernels, *self.table.spares)]
         facts = names, self.table.bounds, self.table.varying, entry.template, target, orders
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-        _entries[key] = entry
+        ENTRIES[key] = entry
         sizes = [size for result in results for size in result.shape]
         dtypes = " ".join(str(result.dtype).removeprefix("torch.") for result in results)
         return tuple(_by_size(problem.tensors(), sizes, dtypes, key))
@@ -83,7 +81,7 @@ def _allocate(
     tensors: Sequence[Tensor], sizes: Sequence[int], dtypes: str, key: str
 ) -> list[Tensor]:
     remaining, results = iter(sizes), []
-    for order, dtype in zip(_entries[key].orders, dtypes.split()):
+    for order, dtype in zip(ENTRIES[key].orders, dtypes.split()):
         shape = [next(remaining) for _ in order]
         strides = strided.dense_strides(shape, order)
         results.append(tensors[0].new_empty_strided(shape, strides, dtype=getattr(torch, dtype)))
@@ -94,12 +92,14 @@ def _allocate(
 def _by_size(
     tensors: Sequence[Tensor], sizes: Sequence[int], dtypes: str, key: str
 ) -> list[Tensor]:
-    entry, given = _entries[key], iter(tensors)
+    entry, given = ENTRIES[key], iter(tensors)
     table, problem = entry.table, entry.template.map(lambda _: next(given))
     bucket = bisect.bisect(table.bounds, sum(tensors[i].numel() for i in table.varying))
     kernels = table.kernels[bucket], *table.spares
     kernel = next((each for each in kernels if not each.refusal(problem, entry.target)), None)
     if kernel is None:
+        from rocmfx.kernels.registry import operation_of  # which imports every kernel
+
         results = operation_of(problem).reference(problem)
     else:
         results = kernel.apply(problem, (), entry.target, ())

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from rocmfx import _triton
+from rocmfx import _triton, strided
 from rocmfx.runtime.launch_cache import with_launch_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -15,6 +15,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Library.define costs a third of custom_op's time per call. It gives no autograd formula, and
 # needs none: where gradients flow, `trained.py` calls these ops from both directions of its own.
 LIBRARY = torch.library.Library("rocmfx", "FRAGMENT")
+
+HOMES = dict.fromkeys(("relayout", "stored"), strided.__name__)
+"""For an op's name, a module that defines it when imported. Others need the whole registry."""
 
 
 def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
@@ -30,6 +33,7 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
         LIBRARY.define(name + schema, tags=[torch.Tag.needs_exact_strides])
         LIBRARY.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"rocmfx::{name}", fake, lib=LIBRARY)
+        HOMES[name] = function.__module__  # whose package imports all that is beside it
         op = getattr(torch.ops.rocmfx, name).default
 
         @functools.wraps(function)

@@ -31,6 +31,12 @@ _FORWARD: list[Operation[Any]] = [
     router.OPERATION,
 ]
 OPERATIONS = [*_FORWARD, *(each.backward for each in _FORWARD if each.backward)]
+_OUR_OWN = tuple(OPERATIONS)
+
+
+def is_extended() -> bool:
+    """Whether the table has been changed at run time, as by a user's own operation."""
+    return tuple(OPERATIONS) != _OUR_OWN or any(each.is_extended for each in OPERATIONS)
 
 
 def operation_of(problem: Problem) -> Operation[Any]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rocmfx import _torch
 from rocmfx.kernels.base import DynamicSizes, Kernel, Tensors, Tile
+from rocmfx.kernels.entries import ENTRIES
 from rocmfx.kernels.ops import LIBRARY
 from rocmfx.kernels.registry import operation_of
 from rocmfx.problems import Problem, with_constants
@@ -96,7 +97,7 @@ class Trained(Kernel[Any]):
         entry = _Entry(self, template, target, Tiles(*tile or ((), ())))
         facts = self.name, self.backward.name, self.wanted, template, target, entry.tiles
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-        _entries[key] = entry
+        ENTRIES[key] = entry
         return tuple(torch.ops.rocmfx.trained([*problem.tensors(), *packs], key))
 
 
@@ -130,8 +131,6 @@ class _Entry:
         return self.template.map(lambda _: next(remaining)), tuple(remaining)
 
 
-# Graphs name an entry by a digest of it. It is here again before Inductor's cache is asked.
-_entries: dict[str, _Entry] = {}
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -164,7 +163,7 @@ class _BothWays(torch.autograd.Function):
 
 
 def _trained(tensors: Sequence[Tensor], key: str) -> list[Tensor]:
-    return list(_BothWays.apply(_entries[key], *tensors))
+    return list(_BothWays.apply(ENTRIES[key], *tensors))
 
 
 LIBRARY.define("trained(Tensor[] tensors, str key) -> Tensor[]")

@@ -32,3 +32,9 @@ PASSES: list[Pass] = [
     merge_linears.PASS,
     linear.PASS,
 ]
+_OUR_OWN = tuple(PASSES)
+
+
+def is_extended() -> bool:
+    """Whether the list has been changed at run time, as by a user's own pass."""
+    return tuple(PASSES) != _OUR_OWN

@@ -6,13 +6,14 @@ and a verdict of its own. Verdicts are kept with the measurements, for this aite
 
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from rocmfx import messages
-from rocmfx.checks import subprocesses, verify
+from rocmfx.checks import subprocesses
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.aiter_base import AiterKernel, Variant
 from rocmfx.problems import Problem
@@ -55,9 +56,20 @@ def why_unusable(
     is_tuned: bool,
 ) -> Trouble | None:
     """None once every variant that `problem` can reach has passed, and aiter is ready to call."""
+    variants = () if aiter_library.why_absent() else kernel.variants(problem, target, is_tuned)
+    return why_variants_unusable(kernel, variants, target, device, cache_dir)
+
+
+def why_variants_unusable(
+    kernel: AiterKernel[Any],
+    variants: Sequence[Variant[Any]],
+    target: Target,
+    device: torch.device,
+    cache_dir: Path | None,
+) -> Trouble | None:
     if reason := aiter_library.why_absent() or aiter_library.why_not_on(device):
         return Trouble(reason, is_general=True)
-    for variant in kernel.variants(problem, target, is_tuned):
+    for variant in variants:
         probe = _Probe(kernel, variant, target, device)
         if (memo := (aiter_library.version(), probe)) not in _passed:
             if trouble := _why_failed(probe, MeasurementCache(cache_dir)):
@@ -126,6 +138,8 @@ def _try(probe: _Probe) -> None:
 
 
 def _verdict(probe: _Probe) -> str:
+    from rocmfx.checks import verify  # which imports every kernel
+
     kernel, variant, target, device = probe
     try:
         reason = aiter_library.why_missing(*kernel.aiter_functions) or kernel.why_not_ready(device)

@@ -90,20 +90,27 @@ class MeasurementCache:
             "outcomes": kept,
             "check": _checksum(kept),
         }
-        draft = self.folder / f".{uuid.uuid4().hex}.tmp"
         try:
             if not _is_newer(path):
-                self.folder.mkdir(parents=True, exist_ok=True)
-                draft.write_text(json.dumps(content, indent=1), encoding="utf-8")
-                draft.replace(path)
+                write_whole(path, json.dumps(content, indent=1))
         except OSError as error:
             self._warn(f"it cannot be written ({messages.one_line(error)})")
-            with contextlib.suppress(OSError):
-                draft.unlink()
 
     def _warn(self, trouble: str) -> None:
         mend = "Choices stay right but are measured again; cache_dir sets another folder."
         messages.warn_once("cache", f"in the cache {self.folder}, {trouble}. {mend}")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file that no other process sees until it is complete. Raises OSError."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def _checksum(outcomes: Any) -> str:

@@ -11,6 +11,7 @@ from rocmfx._torch.symbols import Symbols
 from rocmfx.graph.capture import Captured
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Packing, Site
+from rocmfx.kernels import aiter_library
 from rocmfx.kernels.aiter_base import AiterKernel
 from rocmfx.kernels.base import DynamicSizes, Kernel, why_not_half
 from rocmfx.kernels.registry import operation_of
@@ -22,6 +23,7 @@ from rocmfx.problems import HALVES, Problem
 from rocmfx.runtime import packs
 from rocmfx.selection import aiter_probe, memory
 from rocmfx.selection.by_timing import Contest
+from rocmfx.selection.readings import AiterVerdict, Reading, Watchability
 from rocmfx.selection.time_site import Measurer
 from rocmfx.targets import Target
 
@@ -36,6 +38,7 @@ class Chooser:
         """Why each aiter kernel that was wanted cannot be used at all. It is said once."""
         self.needs_inductors_own = False
         """Whether a site was left for which Inductor has a change that we cannot stand in for."""
+        self._read: set[Reading] = set()
 
     def target_of(self, site: Site) -> Target:
         emulated = self.options.emulate if site.device.type == "cpu" else None
@@ -177,18 +180,22 @@ class Chooser:
                 self._probe(part, problem, site, target)
 
     def _probe(self, kernel: AiterKernel, problem: Problem, site: Site, target: Target) -> None:
-        trouble = aiter_probe.why_unusable(
-            kernel,
-            problem,
-            target,
-            device=site.device,
-            cache_dir=self.options.cache_dir,
-            is_tuned=self._select(site) == "measure" and not site.is_symbolic,
-        )
+        is_tuned = self._select(site) == "measure" and not site.is_symbolic
+        is_absent = aiter_library.why_absent()  # which a stored graph's key holds
+        variants = () if is_absent else tuple(kernel.variants(problem, target, is_tuned))
+        asked = kernel, variants, target, site.device
+        trouble = aiter_probe.why_variants_unusable(*asked, self.options.cache_dir)
+        if not is_absent:
+            self._note(AiterVerdict(*asked, trouble), site)
         if trouble:
             if trouble.is_general:
                 self.unusable[kernel.name] = trouble.reason
             raise NearMiss(trouble.reason)
+
+    def _note(self, reading: Reading, site: Site) -> None:
+        if reading not in self._read:  # layers ask the same
+            self._read.add(reading)
+            site.captured.readings.append(reading)
 
     def _packing(
         self, kernel: Kernel, site: Site, target: Target, no_packs: str | None
@@ -198,7 +205,9 @@ class Chooser:
             if packing and no_packs:
                 raise NearMiss(no_packs)
             for source in packing.sources if packing and self.dry_run is None else ():
-                if reason := packs.why_unwatchable(site.captured.inputs[source]):
+                reason = packs.why_unwatchable(site.captured.inputs[source])
+                self._note(Watchability(site.captured.positions[source], reason), site)
+                if reason:
                     raise NearMiss(reason)
         except NearMiss:
             if site.match.needs_packs:  # then the graph packs for itself, on every call

@@ -14,17 +14,16 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch, strided
+from rocmfx.graph import regions
 from rocmfx.graph.capture import Captured
 from rocmfx.graph.sites import Site
 from rocmfx.passes import nodes
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.values import Fill
-from rocmfx.selection import indices, memory
+from rocmfx.selection import indices, memory, readings
 
 _MOST_STEPS = 200
-_MOST_COUNTED = 2**20
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
-_HIDING = -1e3
 _COSTLY = ("linear", "matmul", "mm", "conv", "einsum", "attention")
 
 
@@ -48,14 +47,17 @@ def masks_of(site: Site) -> list[Node]:
 
 
 def hidden_share(mask: Node, captured: Captured) -> float | None:
-    """Roughly how much of a mask is set or very negative, which tells sparse ones from dense."""
+    """`readings.hidden_share` of a mask, if its real value is cheap to get."""
     if (real := _real(mask, captured)) is None or not real.numel():
         return None
-    while real.numel() > _MOST_COUNTED:  # every third entry of its longest axis will do
-        axis = real.shape.index(max(real.shape))
-        real = real[(slice(None),) * axis + (slice(None, None, 3),)]
-    marked = real < _HIDING if real.is_floating_point() else real
-    return round(4 * int(marked.count_nonzero()) / real.numel()) / 4
+    share = readings.hidden_share(real)
+    with _torch.assuming({}):
+        steps = _cheap_steps(mask, captured)
+        module, sources = regions.extract(captured.module, _sources(mask, steps), steps, [mask])
+    written = [x for x in sources if any(writer in steps for writer in captured.writers_of(x))]
+    positions = (tuple(captured.positions[x] for x in each) for each in (sources, written))
+    captured.readings.append(readings.MaskValues(module, next(positions), next(positions), share))
+    return share
 
 
 def _inputs_behind(site: Site, tensors: Collection[Tensor]) -> list[Node]:

@@ -22,6 +22,7 @@ from rocmfx.graph.choice import Choice
 from rocmfx.reporting.decisions import Report
 from rocmfx.runtime import packs
 from rocmfx.selection.cache import fingerprint
+from rocmfx.selection.readings import Measurement
 from rocmfx.selection.time_site import BASELINE, Measurer
 
 Compiled = Callable[..., Any]
@@ -58,6 +59,7 @@ def faster_of(
     times, discard_packs = measurer.cache.load(key), packs.checkpoint()
     if not times and (times := dict(_rehearse(ours(), theirs, values, device))):
         measurer.cache.store(key, times, lambda outcome: True)
+    captured.readings.append(Measurement(key, times))
     mine, other = times.get(_OURS), times.get(BASELINE)
     if isinstance(mine, Timing) and isinstance(other, Timing):
         comparison = f"{mine.device:.0f} us, against Inductor's {other.device:.0f} us"

@@ -24,6 +24,7 @@ from rocmfx.problems import summary
 from rocmfx.selection import memory, samples
 from rocmfx.selection.both_ways import both_ways, random_gradients
 from rocmfx.selection.cache import MeasurementCache, Outcome, fingerprint
+from rocmfx.selection.readings import Measurement
 from rocmfx.selection.truth import Truth
 from rocmfx.strided import on_meta
 from rocmfx.targets import Target
@@ -68,6 +69,7 @@ class Measurer:
         )
         """Those that can change a time, as they are in every process."""
         self._hidden_share = functools.cache(samples.hidden_share)  # layers share their masks
+        self._read: dict[str, dict[str, Outcome]] = {}
 
     @staticmethod
     def can_measure(device: torch.device) -> bool:
@@ -99,6 +101,9 @@ class Measurer:
                 for label in missing:
                     outcomes[label] = _attempt(jobs[label])
             self.cache.store(key, outcomes, lambda outcome: not isinstance(outcome, _Transient))
+        if self._read.get(key) != outcomes:  # layers ask the same
+            self._read[key] = dict(outcomes)
+            site.captured.readings.append(Measurement(key, self._read[key]))
         return outcomes
 
 
