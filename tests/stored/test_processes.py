@@ -1,0 +1,52 @@
+"""Stored and saved graphs under Inductor itself, and in a process that has never seen them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rocmfx._torch import inductor, saving
+from tests.stored import second_process as models
+from tests.support import normal
+
+KERNELS = ["triton.linear"]
+
+
+def save(folder):
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        # torch 2.10 guards on the gradient mode of the last ordinary compile, under Inductor too.
+        torch.compile(torch.sin, backend="eager")(normal(1))
+        ahead = models.fast(models.apply, fullgraph=True)
+        run = ahead.aot_compile(((model := models.Layer(), normal(3, 64)), {}))
+    assert models.kernels_of(lambda x: run(model, x), model) == KERNELS
+    run.save_compiled_function(str(folder / "saved"))
+
+
+def test_a_second_process_needs_no_pass_and_no_other_kernel(starts, tmp_path, monkeypatch):
+    expected = {"called": KERNELS, "misses": 0}
+    assert models.called() == KERNELS
+    if saving.IS_POSSIBLE:
+        from torch._dynamo.package import DynamoCache
+
+        monkeypatch.setattr(DynamoCache, "path_prefix", lambda: str(tmp_path / "dynamo"))
+        save(tmp_path)
+        assert models.precompiled() == KERNELS
+        expected |= {"loaded": KERNELS, "precompiled": KERNELS}
+    command = [sys.executable, "-m", "tests.stored.second_process", str(tmp_path)]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2])
+    found = json.loads(output.splitlines()[-1])
+    modules = found.pop("modules")
+    assert found == expected and "rocmfx.kernels.linear" in modules
+    unused = ("rocmfx.passes", "rocmfx.pipeline", "rocmfx.kernels.attention")
+    assert [name for name in modules if name.startswith(unused)] == []
+
+
+@pytest.mark.skipif(not saving.IS_POSSIBLE, reason="this torch saves only Inductor's graphs")
+def test_a_graph_that_another_rocmfx_saved_is_refused(tmp_path, monkeypatch):
+    save(tmp_path)
+    monkeypatch.setattr(inductor, "source_digest", lambda: "another")
+    with pytest.raises(RuntimeError, match="another version of rocmfx"):
+        models.loaded(tmp_path)
