@@ -48,7 +48,9 @@ def loaded(folder):
 
 def precompiled():
     with torch._dynamo.config.patch(caching_precompile=True):
-        return kernels_of(fast(model := Layer()), model)
+        kernels = kernels_of(fast(model := Layer()), model)
+        torch.compiler.save_cache_artifacts()
+    return kernels
 
 
 def called():

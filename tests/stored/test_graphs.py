@@ -21,7 +21,7 @@ def test_regions_and_writes_survive(starts, layer):
         def forward(self, x, cache):
             with torch.autocast("cpu", enabled=False), torch.no_grad():
                 cache[..., 1:4, :] = self.layer(x)
-            return cache.masked_fill(cache > 9, -torch.inf), None
+            return cache.masked_fill(cache > 9, -torch.inf)
 
     assert starts.repeats(lambda: check(Step(), normal(3, 64), normal(5, 32))) and applied("linear")
 

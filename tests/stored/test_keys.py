@@ -1,5 +1,6 @@
 """A stored graph serves the compile that it came from, and no other."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -41,10 +42,10 @@ def test_each_change_to_a_call_gets_a_graph_of_its_own(starts, layer, monkeypatc
         (check, model, normal(64, 3).T),
         (check, model, normal(4, 64)[1:]),
         (check, Scaled(nn.Linear(64, 32, dtype=torch.half)), x.half()),
-        (under, torch.inference_mode(), model, x),
-        (under, torch.enable_grad(), model, x),
+        (under, torch.inference_mode(), model, torch.inference_mode()(x.clone)()),
+        (under, torch.enable_grad(), copy.deepcopy(model), x),
         (under, torch.autocast("cpu"), model, x),
-        (under, torch._inductor.config.patch(layout_optimization=False), model, x),
+        (under, torch._inductor.config.patch(epilogue_fusion=False), model, x),
     ]
     assert [i for i, other in enumerate(others) if starts.is_warm(*other)] == []
     for options in ({"emulate": "mi308x"}, {"linear": False}, {"mode": "reduce-overhead"}):

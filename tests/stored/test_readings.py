@@ -13,7 +13,7 @@ from rocmfx.checks import timing
 from rocmfx.kernels.entries import ENTRIES
 from rocmfx.runtime import packs
 from rocmfx.selection import aiter_probe, memory, time_site
-from tests.support import applied, check, compiled, normal, refused
+from tests.support import applied, check, compiled, needs_gluon, normal, refused
 
 PACKED = ["triton.linear"]
 
@@ -113,16 +113,17 @@ def test_a_mask_that_hides_another_share_is_measured_anew(starts, price):
     assert starts.is_warm(run, 5) and not starts.is_warm(run, 16)
 
 
+@needs_gluon
 def test_a_table_of_kernels_by_size_comes_with_its_graph(starts, price):
     def attend(q):
         return F.scaled_dot_product_attention(q, q, q)
 
     def run():
         ENTRIES.clear()
-        fast = compiled(attend, select="measure", dynamic=None, providers=["triton", "aten"])
-        for length in (5, 300):
+        fast = compiled(attend, select="measure", dynamic=None, providers=["gluon", "triton"])
+        for length in (5, 70):
             torch._dynamo.mark_dynamic(q := normal(1, 1, length, 32), 2)
             check(attend, q, run=fast)
 
-    price(lambda name, p: 50 if name.startswith("triton") == (p.q.shape[2] <= 64) else 300)
+    price(lambda name, p: 50 if name.startswith("triton") == (p.q.shape[2] <= 8) else 300)
     assert starts.repeats(run) and "by size" in rocmfx.report().decisions[0].reason
