@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import rocmfx
+from rocmfx._torch import saving
 from rocmfx.backend import Backend
 from tests.support import applied, assert_as_accurate, check, compiled, normal, refused
 
@@ -210,7 +211,8 @@ def test_a_graph_compiled_ahead_of_time_goes_to_inductor_and_can_be_saved(
                 run = torch.compiler.load_compiled_function(file)
         got = run(x, weight)
     torch.testing.assert_close(got, rectified(x, weight))
-    assert got.requires_grad == needs_gradients and "ahead of time" in refused("graph")[0]
+    assert got.requires_grad == needs_gradients
+    assert saving.IS_POSSIBLE or "ahead of time" in refused("graph")[0]
 
 
 def rectified(x, weight):

@@ -4,7 +4,6 @@ import math
 import operator
 import sys
 import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx.experimental.sym_node import METHOD_TO_OPERATOR
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Any] = {
     f"{each.__module__}.{each.__name__}": each
     for each in (
         *METHOD_TO_OPERATOR.values(),

@@ -111,7 +111,7 @@ def inherit(
 ) -> None:
     """Give Dynamo's marks to a graph whose first inputs are these of a `Boundary`'s."""
     module.meta.update(captured.meta)
-    module._param_name_to_source = getattr(captured, "_param_name_to_source", {})
+    module._param_name_to_source = getattr(captured, "_param_name_to_source", {})  # type: ignore[assignment]
     olds, news = (each.graph.find_nodes(op="placeholder") for each in (captured, module))
     for (position, part), new in zip(kept, news[: len(kept)], strict=True):
         old, given = olds[position], inputs[position]

@@ -86,10 +86,16 @@ def turned_off() -> Iterator[None]:
         yield
 
 
-def prepare(module: GraphModule, dynamos: GraphModule) -> None:
-    """Have Inductor record its result for `module`, under a name that torch does not look for."""
-    if is_precompiling() and not is_ahead_of_time():
-        module._backend_id = f"{dynamos._backend_id}_rocmfx"  # type: ignore[assignment]
+@contextlib.contextmanager
+def recording(module: GraphModule, dynamos: GraphModule) -> Iterator[None]:
+    """Around compiling `module` in place of Dynamo's graph, so that `saveable` finds the result."""
+    if is_ahead_of_time() or not is_precompiling():
+        yield
+        return
+    module._backend_id = f"{dynamos._backend_id}_rocmfx"  # type: ignore[assignment]
+    # Nothing is recorded until the backward has been compiled too.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        yield
 
 
 def saveable(

@@ -85,11 +85,12 @@ class Compiling:
         theirs = functools.cache(lambda: self.compiler(self.graph, self.inputs, settings))
         if rewritten is None:
             return theirs()
-        wires = self._prepare_to_save(rewritten) if saving.is_wanted() else None
+        wires = _wires_to_save(rewritten) if saving.is_wanted() else None
 
         @functools.cache
         def inductors() -> Compiled:
-            return self.compiler(rewritten.module, rewritten.examples(self.inputs), settings)
+            with saving.recording(rewritten.module, self.graph):
+                return self.compiler(rewritten.module, rewritten.examples(self.inputs), settings)
 
         def ours() -> Compiled:
             return rewritten.wiring.around(inductors(), self.inputs, verdict.pack_limit)
@@ -110,10 +111,10 @@ class Compiling:
         text = saved.describe(wires, self.inputs, verdict.report, verdict.readings)
         return saving.saveable(guarded, inductors(), self.graph, text, saved.restore)
 
-    def _prepare_to_save(self, rewritten: Rewritten) -> dict[str, Any]:
-        saving.prepare(rewritten.module, self.graph)
-        try:
-            return wiring.encode(rewritten)
-        except plain.NotPlain as reason:
-            mend = "call the compiled model instead"
-            raise _torch.Uncapturable(f"our kernels cannot be saved, as {reason}: {mend}") from None
+
+def _wires_to_save(rewritten: Rewritten) -> dict[str, Any]:
+    try:
+        return wiring.encode(rewritten)
+    except plain.NotPlain as reason:
+        mend = "call the compiled model instead"
+        raise _torch.Uncapturable(f"our kernels cannot be saved, as {reason}: {mend}") from None

@@ -49,6 +49,8 @@ class Deciding:
         """Why another process should not rely on the verdict."""
         if self._pipeline.has_failed:
             return "a pass failed on it"
+        if not self._measurer.is_settled:
+            return "a measurement could not be made"
         return "it holds a collective" if self.captured.communicates else None
 
     def verdict(self) -> Verdict:

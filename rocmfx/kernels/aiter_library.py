@@ -75,6 +75,18 @@ def switches() -> dict[str, str]:
     return {name: os.environ[name] for name in _SWITCHES if name in os.environ}
 
 
+def hipblaslt() -> list[tuple[str, int]]:
+    """The name and size of each copy that is loaded. Its solutions' numbers differ by build."""
+    if not torch.version.hip:
+        return []
+    try:
+        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+        files = {Path(line.split(maxsplit=5)[-1]) for line in lines if "libhipblaslt" in line}
+        return sorted((file.name, file.stat().st_size) for file in files)
+    except OSError:
+        return []
+
+
 def has_ck() -> bool:
     """False if the user has turned off Composable Kernel, AMD's library of C++ kernels."""
     try:

@@ -13,7 +13,7 @@ from torch import Tensor
 from rocmfx._triton.interpreter import ASSEMBLY
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.constants import Constants
-from rocmfx.kernels.ops import LIBRARY
+from rocmfx.kernels.ops import HOMES, LIBRARY
 from rocmfx.problems.linear_8bit import QUANTIZE_ROWS, WHOLE, Weight8bit
 from rocmfx.problems.quant_8bit import LEAST_PEAK
 from rocmfx.targets import Target
@@ -45,6 +45,7 @@ def quantize_rows(x: Tensor, dtype: torch.dtype, limit: float) -> tuple[Tensor, 
 
 
 LIBRARY.impl(QUANTIZE_ROWS, quantize_rows, "CompositeImplicitAutograd")
+HOMES["quantize_rows"] = __name__
 
 
 def quantized(x: Tensor, target: Target | None = None) -> Weight8bit:

@@ -15,8 +15,7 @@ from torch import Tensor
 from rocmfx import _torch
 from rocmfx.kernels.base import DynamicSizes, Kernel, Tensors, Tile
 from rocmfx.kernels.entries import ENTRIES
-from rocmfx.kernels.ops import LIBRARY
-from rocmfx.kernels.registry import operation_of
+from rocmfx.kernels.ops import HOMES, LIBRARY
 from rocmfx.problems import Problem, with_constants
 from rocmfx.problems.gradients import Gradients
 from rocmfx.targets import Target
@@ -110,11 +109,17 @@ def gradients_of(
     forward: Kernel[Any], problem: Problem, wanted: tuple[bool, ...], target: Target
 ) -> Gradients[Any]:
     """The backward's problem, for a forward one on fake or meta tensors that the kernel takes."""
-    operation = operation_of(problem).backward
-    assert operation is not None
     packs = forward.pack(problem, target)
     results, kept = forward.apply_keeping(problem, wanted, packs, target, ())
-    return operation.problem(problem, wanted, tuple(results), tuple(kept))
+    return _gradients_kind(problem)(problem, wanted, tuple(results), tuple(kept))
+
+
+def _gradients_kind(problem: Problem) -> type[Gradients[Any]]:
+    from rocmfx.kernels.registry import operation_of  # which imports every kernel
+
+    operation = operation_of(problem).backward
+    assert operation is not None
+    return operation.problem
 
 
 @dataclass(frozen=True)
@@ -153,9 +158,7 @@ class _BothWays(torch.autograd.Function):
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         entry: _Entry = context.entry
         kernel, (problem, kept) = entry.kernel, entry.split(context.saved_tensors)
-        operation = operation_of(problem).backward
-        assert operation is not None
-        gradients = operation.problem(problem, kernel.wanted, upstream, kept)
+        gradients = _gradients_kind(problem)(problem, kernel.wanted, upstream, kept)
         with _torch.without_autocast():
             found = iter(kernel.backward.apply(gradients, (), entry.target, entry.tiles.backward))
         by_tensor = (next(found) if is_wanted else None for is_wanted in kernel.wanted)
@@ -168,3 +171,4 @@ def _trained(tensors: Sequence[Tensor], key: str) -> list[Tensor]:
 
 LIBRARY.define("trained(Tensor[] tensors, str key) -> Tensor[]")
 LIBRARY.impl("trained", _trained, "CompositeImplicitAutograd")
+HOMES["trained"] = __name__

@@ -71,6 +71,12 @@ class Measurer:
         self._hidden_share = functools.cache(samples.hidden_share)  # layers share their masks
         self._read: dict[str, dict[str, Outcome]] = {}
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether another process would take every outcome so far from the cache."""
+        outcomes = (outcome for each in self._read.values() for outcome in each.values())
+        return not any(isinstance(outcome, _Transient) for outcome in outcomes)
+
     @staticmethod
     def can_measure(device: torch.device) -> bool:
         return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()

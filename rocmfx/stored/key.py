@@ -52,19 +52,19 @@ def key_of(
         plain.encode(chosen),
         inductor.described(settings),
         _torch.global_state(),
-        machine(sorted(describer.devices, key=str)),
+        _machine(sorted(describer.devices, key=str)),
         sorted((name, sys.modules[name].__version__) for name in describer.libraries),
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:40]
 
 
-def machine(devices: Sequence[torch.device]) -> list[Any]:
+def _machine(devices: Sequence[torch.device]) -> list[Any]:
     """These devices, and the software that chooses and runs kernels for them."""
     gpus = [device for device in devices if device.type == "cuda"]
     variables = sorted(pair for pair in os.environ.items() if pair[0].startswith("AITER_"))
     aiter = aiter_library.why_absent(), aiter_library.switches(), variables
     return [
-        fingerprint(torch.device("cpu"), [aiter, torch.version.hip]),
+        fingerprint(torch.device("cpu"), [aiter, aiter_library.hipblaslt()]),
         [fingerprint(device, [targets.of_device(device)]) for device in gpus],
         bool(gpus) and torch.cuda.is_current_stream_capturing(),  # then nothing is measured
     ]
@@ -150,6 +150,7 @@ class _Describer(plain.Encoder):
         kind, is_parameter = type(real), isinstance(real, torch.nn.Parameter)
         facts = [kind.__module__, kind.__qualname__, is_parameter, str(real.device)]
         facts += [self.fake(fake), real.is_inference(), real.is_conj(), real.is_neg()]
+        facts += [self.fake(real)]  # as it was before the graph changed any strides in place
         if _torch.is_plain(fake):  # inputs that share memory are rewritten with more care
             storage = _torch.storage_id(real)
             return [*facts, self._storages.setdefault(storage, len(self._storages))]

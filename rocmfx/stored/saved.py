@@ -11,6 +11,7 @@ from torch import Tensor
 from rocmfx import plain, targets
 from rocmfx._torch import inductor
 from rocmfx.graph.rewritten import Compiled
+from rocmfx.kernels import aiter_library
 from rocmfx.options import read_options
 from rocmfx.reporting import decisions
 from rocmfx.reporting.decisions import Report
@@ -34,8 +35,9 @@ def describe(
     content = {
         "version": files.FORMAT_VERSION,
         "source": inductor.source_digest(),
-        "targets": {gpu: targets.of_device(torch.device(gpu)).name for gpu in gpus},
+        "targets": {gpu: targets.of_device(torch.device(gpu)).key for gpu in gpus},
         "probes": [plain.encode(x) for x in probes if x.kernel.name in used or by_size],
+        "hipblaslt": str(aiter_library.hipblaslt()),
         "wiring": wires,
         "report": plain.encode(report),
     }
@@ -63,10 +65,12 @@ def _why_unfit(content: dict[str, Any]) -> str | None:
     if (content["version"], content["source"]) != (files.FORMAT_VERSION, inductor.source_digest()):
         return "another version of rocmfx made it: compile it again"
     for gpu, name in content["targets"].items():
-        if (found := targets.of_device(torch.device(gpu)).name) != name:
+        if (found := targets.of_device(torch.device(gpu)).key) != name:
             return f"its kernels are for {name}, and this GPU is {found}: compile it again"
     process = Process((), read_options(), Room(None))
     for probe in map(plain.decode, content["probes"]):
+        if content["hipblaslt"] != str(aiter_library.hipblaslt()):
+            return "hipBLASLt has changed: compile it again"
         if not probe.holds(process):
             return f"{probe.kernel.name} cannot be used here: see `rocmfx doctor`"
     return None

@@ -92,8 +92,8 @@ class Shelf:
         try:
             if not (guards := shape_guards.Added.since(self._guards_before)):
                 raise plain.NotPlain("a guard on its sizes is not one of integers")
-            encoded = verdict.rewritten and self._encoded(verdict.rewritten)
-            verdict = replace(verdict, rewritten=encoded and self._decoded(encoded))
+            encoded = self._encoded(verdict.rewritten) if verdict.rewritten else None
+            verdict = replace(verdict, rewritten=self._decoded(encoded) if encoded else None)
             self._draft = {
                 "boundary": plain.encode(boundary.outline()),
                 "guards": plain.encode(guards),

@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch._dynamo.package import DynamoCache
-from torch._dynamo.utils import counters
 
 import rocmfx
 
-OPTIONS = {"emulate": "gfx942", "select": "force", "strict": True}
+OPTIONS = {"providers": "triton", "emulate": "gfx942", "select": "force", "strict": True}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(64, 32, dtype=torch.bfloat16)
+        self.layer = nn.Linear(64, 32, dtype=torch.bfloat16, device=DEVICE)
 
     def forward(self, x):
         return self.layer(x)
@@ -33,7 +33,7 @@ def fast(model, **settings):
 
 def kernels_of(run, model):
     """Those that were reported, after checking the result."""
-    x = torch.randn(3, 64).bfloat16()
+    x = torch.randn(3, 64, device=DEVICE).bfloat16()
     torch.testing.assert_close(run(x), model(x), atol=0.02, rtol=0.02)
     kernels = [each.kernel for each in rocmfx.report().decisions]
     rocmfx.reset()
@@ -68,5 +68,4 @@ if __name__ == "__main__":
             with torch.compiler.set_stance("fail_on_recompile"):
                 found["precompiled"] = same.precompiled()
         found["called"] = same.called()
-    found["misses"] = counters["aot_autograd"]["autograd_cache_miss"]
     print(json.dumps(found | {"modules": [x for x in sys.modules if x.startswith("rocmfx.")]}))

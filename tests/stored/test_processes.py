@@ -1,5 +1,6 @@
 """Stored and saved graphs under Inductor itself, and in a process that has never seen them."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from rocmfx._torch import inductor, saving
 from tests.stored import second_process as models
@@ -20,14 +22,19 @@ def save(folder):
         # torch 2.10 guards on the gradient mode of the last ordinary compile, under Inductor too.
         torch.compile(torch.sin, backend="eager")(normal(1))
         ahead = models.fast(models.apply, fullgraph=True)
-        run = ahead.aot_compile(((model := models.Layer(), normal(3, 64)), {}))
+        run = ahead.aot_compile(
+            ((model := models.Layer(), normal(3, 64, device=models.DEVICE)), {})
+        )
     assert models.kernels_of(lambda x: run(model, x), model) == KERNELS
     run.save_compiled_function(str(folder / "saved"))
 
 
 def test_a_second_process_needs_no_pass_and_no_other_kernel(starts, tmp_path, monkeypatch):
-    expected = {"called": KERNELS, "misses": 0}
-    assert models.called() == KERNELS
+    expected = {"called": KERNELS}
+    assert not starts.is_warm(models.called)
+    misses = counters["aot_autograd"]["autograd_cache_miss"]
+    assert starts.is_warm(models.called)
+    assert counters["aot_autograd"]["autograd_cache_miss"] == misses
     if saving.IS_POSSIBLE:
         from torch._dynamo.package import DynamoCache
 
@@ -45,8 +52,14 @@ def test_a_second_process_needs_no_pass_and_no_other_kernel(starts, tmp_path, mo
 
 
 @pytest.mark.skipif(not saving.IS_POSSIBLE, reason="this torch saves only Inductor's graphs")
-def test_a_graph_that_another_rocmfx_saved_is_refused(tmp_path, monkeypatch):
+def test_a_loaded_graph_follows_its_weights_and_needs_its_rocmfx(tmp_path, monkeypatch):
     save(tmp_path)
+    with (tmp_path / "saved").open("rb") as file:
+        run = torch.compiler.load_compiled_function(file)
+    for model in (models.Layer(), models.Layer().share_memory()):
+        for _ in range(2):
+            models.kernels_of(functools.partial(run, model), model)
+            model.layer.weight.data.neg_()
     monkeypatch.setattr(inductor, "source_digest", lambda: "another")
     with pytest.raises(RuntimeError, match="another version of rocmfx"):
         models.loaded(tmp_path)

@@ -11,7 +11,7 @@ from torch import Tensor
 from rocmfx import targets
 from rocmfx.kernels.base import why_not_gpu
 from rocmfx.kernels.mxfp4_quant import reference, triton_kernel
-from rocmfx.kernels.ops import LIBRARY
+from rocmfx.kernels.ops import HOMES, LIBRARY
 from rocmfx.problems.mxfp4_quant import BLOCK, DEQUANTIZE, QUANTIZE, Mxfp4Quant
 
 
@@ -32,3 +32,4 @@ def _quantize(x: Tensor, scale_mode: str, shuffle: bool, like_torchao: bool) -> 
 
 LIBRARY.impl(QUANTIZE, _quantize, "CompositeImplicitAutograd")
 LIBRARY.impl(DEQUANTIZE, reference.dequantize, "CompositeImplicitAutograd")
+HOMES["quantize_mxfp4"] = HOMES["dequantize_mxfp4"] = __name__
