@@ -12,8 +12,8 @@ from rocmfx import _torch
 _SYMPY = "Add Mul Pow Mod Max Min And Or Not Equality Unequality".split()  # noqa: SIM905
 _SYMPY += ["LessThan", "StrictLessThan", "GreaterThan", "StrictGreaterThan"]
 
-Tree = int | str | tuple[Any, ...]
-"""An integer, a symbol's name, or a function's module and name before its arguments."""
+Tree = int | float | str | tuple[Any, ...]
+"""A number, a symbol's name, or a function's module and name before its arguments."""
 
 
 def _env() -> Any:
@@ -21,15 +21,16 @@ def _env() -> Any:
 
 
 def depend_on_values() -> bool:
-    """Whether any symbol stands for something that is read from a tensor."""
+    """Whether any symbol stands for something that is not known until the graph runs."""
     known = _torch.first_values(_env())
-    return any(x not in known or not x.is_integer for x in _env().var_to_range)
+    return any(x not in known for x in _env().var_to_range)
 
 
 def described() -> list[str]:
     """All that comparing the sizes can depend on, their values in this call included."""
     guards = sorted(str(guard.expr) for guard in _env().guards)
-    return [*guards, *_bounds(), *_lines(_torch.first_values(_env()))]
+    values = {symbol: float(x).hex() for symbol, x in _torch.first_values(_env()).items()}
+    return [*guards, *_bounds(), *_lines(values)]
 
 
 def _bounds() -> tuple[str, ...]:
@@ -77,6 +78,8 @@ def _tree(expression: Any) -> Tree:
         return str(expression)
     if isinstance(expression, sympy.Integer):
         return int(expression)
+    if isinstance(expression, sympy.Float):
+        return float(expression)
     kind = type(expression)
     return kind.__module__.partition(".")[0], kind.__name__, *map(_tree, expression.args)
 
@@ -84,6 +87,8 @@ def _tree(expression: Any) -> Tree:
 def _expression(tree: Tree) -> Any:
     if isinstance(tree, int):
         return sympy.Integer(tree)
+    if isinstance(tree, float):
+        return sympy.Float(tree)
     if isinstance(tree, str):
         return {str(symbol): symbol for symbol in _env().var_to_range}[tree]
     library, name, *arguments = tree

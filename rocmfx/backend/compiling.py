@@ -50,7 +50,13 @@ class Compiling:
         if reason := deciding.why_not_lasting:
             shelf.leave_empty(reason)
         verdict = shelf.draft(verdict, deciding.captured.boundary)
-        compiled = self._compiled(verdict, functools.partial(deciding.faster_of, verdict=verdict))
+        try:
+            compiled = self._compiled(
+                verdict, functools.partial(deciding.faster_of, verdict=verdict)
+            )
+        except dynamo.CONTROL_FLOW:  # the next process will make this false start too
+            shelf.store(verdict)
+            raise
         shelf.store(verdict)
         return compiled, verdict.report
 

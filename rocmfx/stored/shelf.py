@@ -91,7 +91,7 @@ class Shelf:
             return verdict
         try:
             if not (guards := shape_guards.Added.since(self._guards_before)):
-                raise plain.NotPlain("a guard on its sizes is not one of integers")
+                raise plain.NotPlain("a guard on its sizes cannot be written down")
             encoded = self._encoded(verdict.rewritten) if verdict.rewritten else None
             verdict = replace(verdict, rewritten=self._decoded(encoded) if encoded else None)
             self._draft = {

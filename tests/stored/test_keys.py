@@ -121,6 +121,19 @@ def test_dynamic_sizes_are_served_beyond_the_first(starts, layer):
     assert starts.repeats(run)
 
 
+def test_a_float_that_varies_is_not_taken_for_the_one_that_was_stored(starts):
+    def attend(q, scale):
+        return (q @ q.mT * scale).softmax(-1) @ q
+
+    def run(*scales):
+        fast = compiled(attend, dynamic=True, providers="triton")
+        for scale in scales:
+            check(attend, normal(1, 1, 4, 32), scale, run=fast)
+
+    assert starts.repeats(run, 0.125, 0.01) and applied("attention")
+    assert not starts.is_warm(run, 0.125 + 1e-16)
+
+
 @torch._dynamo.allow_in_graph
 def hidden(x):
     return x * hidden.factor
