@@ -1,7 +1,7 @@
 """Graphs and rocmfx's own records as plain data, which JSON can hold.
 
 None, flags, numbers and text stand for themselves. All else is a list that starts with its kind.
-Decoding calls no constructor but torch's, and imports nothing from outside rocmfx. Text becomes
+Decoding calls none of a record's code, and imports nothing from outside rocmfx. Text becomes
 code only as FX spells any graph: as a quoted string, or after a check that it is a bare name.
 """
 
@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from rocmfx import _torch, strided
 from rocmfx._torch import callables
+from rocmfx.kernels.base import Kernel
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -26,10 +27,6 @@ _LARGEST_LITERAL = 2**20  # bytes
 
 class NotPlain(Exception):
     """Something would not be the same after decoding. The message says what."""
-
-
-class Record:
-    """A class that is not a dataclass, and whose objects are no more than their attributes."""
 
 
 def is_ours(kind: type) -> bool:
@@ -81,7 +78,7 @@ class Encoder:
             if dataclasses.is_dataclass(kind):
                 names = (field.name for field in dataclasses.fields(kind))
                 return [*start, {name: self.value(getattr(value, name)) for name in names}]
-            if isinstance(value, Record):
+            if isinstance(value, Kernel):
                 return [*start, {k: self.value(v) for k, v in vars(value).items()}]
         raise NotPlain(f"it holds {getattr(value, '__name__', f'a {kind.__name__}')}")
 
@@ -187,7 +184,7 @@ def _record(module: str, name: str, fields: dict[str, Any]) -> Any:
         return kind[values["name"]]
     if is_ours(kind) and issubclass(kind, tuple):
         return kind(**values)
-    if not (is_ours(kind) and (dataclasses.is_dataclass(kind) or issubclass(kind, Record))):
+    if not (is_ours(kind) and (dataclasses.is_dataclass(kind) or issubclass(kind, Kernel))):
         raise ValueError(f"{name} is not a record")
     record = object.__new__(kind)
     vars(record).update(values)
