@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from rocmfx import _torch, messages, plain
+from rocmfx import _torch, messages
 from rocmfx._torch import autograd, coded_guards, dynamo, inductor, saving
 from rocmfx.graph.rewritten import Compiled, Rewritten
 from rocmfx.options import Options, covers
 from rocmfx.reporting.decisions import Report
 from rocmfx.reporting.dumps import Dump
 from rocmfx.runtime import fallback, packs
-from rocmfx.stored import saved, wiring
+from rocmfx.stored import plain, saved, wiring
 from rocmfx.stored.shelf import Shelf, Verdict
 from rocmfx.targets import Target
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic
 import torch
 from torch import Tensor
 
-from rocmfx import _triton, accuracy, plain
+from rocmfx import _triton, accuracy
 from rocmfx.kernels.gate_rules import GateRules
 from rocmfx.problems import HALVES, P
 from rocmfx.problems import dtype_name as dtype_name
@@ -34,7 +34,7 @@ class DynamicSizes(enum.Enum):
     """It wins at some sizes and loses at others, so only `select="force"` takes it."""
 
 
-class Kernel(ABC, plain.Record, Generic[P]):
+class Kernel(ABC, Generic[P]):
     """One way to solve a kind of problem. Only `name`, `refusal` and `apply` are required.
 
     `refusal` says what is legal, and every value of `select` obeys it. Three `why_` methods
@@ -163,8 +163,8 @@ class Operation(Generic[P]):
 
     def expected(self, problem: P) -> list[accuracy.Expected]:
         """What each result of a kernel has to be near, going by the reference."""
-        usual, precise = self.reference(problem), self.reference(problem.map(accuracy.widened))
-        return accuracy.expectations(usual, precise, self.comparisons)
+        plain, precise = self.reference(problem), self.reference(problem.map(accuracy.widened))
+        return accuracy.expectations(plain, precise, self.comparisons)
 
 
 def why_not_half(dtype: torch.dtype) -> str | None:

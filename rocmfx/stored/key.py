@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rocmfx import _torch, plain, targets
+from rocmfx import _torch, targets
 from rocmfx._torch import callables, dynamo, inductor, retrace, shape_guards, shards
 from rocmfx.kernels import aiter_library
 from rocmfx.kernels.base import Operation
 from rocmfx.options import Options
 from rocmfx.selection.cache import fingerprint
+from rocmfx.stored import plain
 
 _OTHER_OPTIONS = ("cache_dir", "dump_dir", "inductor")  # the last is a part of the settings
 _TORCHAO_KERNELS = ("mslk", "fbgemm_gpu")  # it calls other ops where these are installed

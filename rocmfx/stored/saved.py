@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocmfx import plain, targets
+from rocmfx import targets
 from rocmfx._torch import inductor
 from rocmfx.graph.rewritten import Compiled
 from rocmfx.kernels import aiter_library
@@ -17,7 +17,7 @@ from rocmfx.reporting import decisions
 from rocmfx.reporting.decisions import Report
 from rocmfx.selection.readings import AiterVerdict, Process, Reading
 from rocmfx.selection.room import Room
-from rocmfx.stored import files, wiring
+from rocmfx.stored import files, plain, wiring
 
 
 def describe(

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from rocmfx import _torch, messages, plain
+from rocmfx import _torch, messages
 from rocmfx._torch import dynamo, inductor, retrace, shape_guards, shards
 from rocmfx.graph.rewritten import Rewritten
 from rocmfx.options import Options
 from rocmfx.reporting.decisions import Report
 from rocmfx.selection.readings import Process, Reading
 from rocmfx.selection.room import Room
-from rocmfx.stored import files, key, wiring
+from rocmfx.stored import files, key, plain, wiring
 
 _FROM_THE_MODEL = ("stack_trace", "nn_module_stack")
 

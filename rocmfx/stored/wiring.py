@@ -5,12 +5,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from rocmfx import _torch, plain
+from rocmfx import _torch
 from rocmfx._torch import shards
 from rocmfx.graph.rewritten import Chain, Rewritten, Wiring
 from rocmfx.kernels import ops
 from rocmfx.kernels.entries import ENTRIES
 from rocmfx.runtime.packs import Recipe
+from rocmfx.stored import plain
 
 _EVERY_KERNEL = "rocmfx.kernels.registry"
 

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 import rocmfx
-from rocmfx import plain
 from rocmfx.kernels.registry import OPERATIONS
-from rocmfx.stored import files
+from rocmfx.stored import files, plain
 from tests.support import check, normal
 
 
