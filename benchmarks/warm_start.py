@@ -5,6 +5,7 @@ Without one it is CPU time up to the point where the graph would run, for an emu
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -23,6 +24,7 @@ from benchmarks.compile_time import LENGTHS, SHAPE
 from rocmfx.bench.suite import llama
 
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
+BACKENDS = "inductor", "rocmfx"
 CACHES = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "ROCMFX_CACHE_DIR"
 
 
@@ -72,20 +74,25 @@ def start(backend: str, layers: int) -> None:
     print(json.dumps(found))
 
 
-def starts(backend: str, layers: int, repeats: int) -> list[float]:
-    """The seconds of a cold start, and then of each warm one."""
+def in_a_process(backend: str, layers: int, folder: str) -> dict:
     code = f"from benchmarks.warm_start import start; start({backend!r}, {layers})"
-    with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | {name: f"{folder}/{name}" for name in CACHES}
-        command = [sys.executable, "-c", code]
-        outputs = [subprocess.check_output(command, env=variables) for _ in range(1 + repeats)]
-    cold, *warm = runs = [json.loads(output.splitlines()[-1]) for output in outputs]
-    for run in warm if backend == "rocmfx" else ():
-        faults = [name for name in ("retraced", "compiled") if run[name]]
-        faults += [f"another {name}" for name in ("report", "result") if run[name] != cold[name]]
+    variables = os.environ | {name: f"{folder}/{backend}/{name}" for name in CACHES}
+    output = subprocess.check_output([sys.executable, "-c", code], env=variables)
+    return json.loads(output.splitlines()[-1])
+
+
+def starts(layers: int, repeats: int) -> list[list[float]]:
+    """Inductor's seconds and ours: cold, then warm. They take turns, as speeds drift."""
+    workers = 2 if torch.cuda.is_available() else 1
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
+        run = functools.partial(in_a_process, layers=layers, folder=folder)
+        theirs, ours = zip(*(list(pool.map(run, BACKENDS)) for _ in range(1 + repeats)))
+    for warm in ours[1:]:
+        faults = [name for name in ("retraced", "compiled") if warm[name]]
+        faults += [f"another {x}" for x in ("report", "result") if warm[x] != ours[0][x]]
         if faults:
             print(f"FAILED: a warm start of {layers} layers: {', '.join(faults)}", flush=True)
-    return [run["seconds"] for run in runs]
+    return [[each["seconds"] for each in runs] for runs in (theirs, ours)]
 
 
 def main() -> None:
@@ -94,12 +101,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="how many warm starts")
     given = parser.parse_args()
     for layers in given.layers:
-        with ThreadPoolExecutor(2 if torch.cuda.is_available() else 1) as pool:
-            jobs = [pool.submit(starts, x, layers, given.repeats) for x in ("inductor", "rocmfx")]
-        theirs, ours = (job.result() for job in jobs)
+        theirs, ours = starts(layers, given.repeats)
         for label, part in (("cold", slice(1)), ("warm", slice(1, None))):
             a, b = (statistics.median(times[part]) for times in (theirs, ours))
             print(f"{layers} layers, {label}: Inductor {a:.1f} s, rocmfx {b:.1f} s ({b / a:.2f}x)")
+        print("  each warm start:", *(f"{b / a:.2f}x" for a, b in zip(theirs[1:], ours[1:])))
 
 
 if __name__ == "__main__":
