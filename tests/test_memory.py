@@ -1,6 +1,7 @@
 """What runs under Inductor runs under rocmfx: measuring and packs keep to the memory there is."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from rocmfx.kernels.attention.aten_kernel import Sdpa
 from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems import corners
 from rocmfx.problems.attention import Attention
+from rocmfx.problems.gradients import Gradients
 from rocmfx.runtime import packs
 from rocmfx.selection import chooser, memory, samples, truth
 from tests.injected import Injected
@@ -36,7 +38,11 @@ def out_of_memory(*args):
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda x: x.problem.__name__)
 def test_a_corners_results_are_the_corner_of_the_results(operation):
     rng, smaller = random.Random(0), 0
-    for problem in operation.examples(torch.device("cpu")):
+    problems = list(operation.examples(torch.device("cpu")))
+    if issubclass(operation.problem, Gradients):  # a weight's gradient may sum over all the rest
+        frozen = [replace(x, wanted=(True, *[False] * (len(x.wanted) - 1))) for x in problems]
+        problems += 2 * frozen
+    for problem in problems:
         problem = problem.map(accuracy.widened)
         wholes = operation.reference(problem)
         for last in (False, True):

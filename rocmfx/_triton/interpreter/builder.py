@@ -4,14 +4,18 @@ The stock one does arithmetic on the raw bits of bf16, truncates when it rounds 
 lets `maxnum` return NaN.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
+from triton.runtime.interpreter import (
+    InterpreterBuilder,
+    InterpreterOptions,
+    TensorHandle,
+    _get_np_dtype,
+)
 
 _STORED_AS_BITS = {
     "bf16": torch.bfloat16,
@@ -67,7 +71,7 @@ class CpuBuilder(InterpreterBuilder):
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         super().__init__()
         # Triton would redo each 32-bit sum in 64 bits, for an assertion that is turned off.
-        self.options = dataclasses.replace(self.options, sanitize_overflow=False)
+        self.options = InterpreterOptions(sanitize_overflow=False)
         storages = [tensor.untyped_storage() for tensor in tensors]
         self._extents = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
 
