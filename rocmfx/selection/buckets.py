@@ -14,7 +14,7 @@ Sizes = dict[Any, int]
 """Values for `_torch.assuming`. Empty for the call being compiled."""
 
 _LENGTHS = (4, 64, 1024)  # a few tokens, the most that are bound by reading weights, and a prompt
-_TRAINING_LENGTHS = (128, 1024)
+_TRAINING_RANGE = 3  # batches for training differ in length by about this factor, either way
 _MOST_BYTES = 2**29  # for all the tensors of a bucket that is larger than the first call
 
 
@@ -23,8 +23,10 @@ def buckets(site: Site) -> list[Sizes]:
     symbols, likely = Symbols(site.problem.tensors()), symbols_in(site.problem.lengths())
     found: list[Sizes] = [{}]
     most = max(min(_MOST_BYTES, memory.free_bytes(site.device) / 4), _bytes(site, {}))
-    lengths = _TRAINING_LENGTHS if site.trains else _LENGTHS
-    for length in lengths if symbols.values else ():
+    first = max((symbols.values[x] for x in likely & symbols.values.keys()), default=0)
+    first = first or max(symbols.values.values(), default=0)
+    around = max(first // _TRAINING_RANGE, _LENGTHS[0]), first * _TRAINING_RANGE
+    for length in (around if site.trains else _LENGTHS) if symbols.values else ():
         sizes = _with_longest(symbols, likely, length)
         while length > _LENGTHS[0] and (_bytes(site, sizes) > most or _overlaps(site, sizes)):
             length //= 2

@@ -21,7 +21,7 @@ from rocmfx.kernels.registry import operation_of
 from rocmfx.kernels.trained import Trained
 from rocmfx.options import Options
 from rocmfx.problems import summary
-from rocmfx.selection import memory, samples
+from rocmfx.selection import memory, samples, shared_work
 from rocmfx.selection.both_ways import both_ways, random_gradients
 from rocmfx.selection.cache import MeasurementCache, Outcome, fingerprint
 from rocmfx.selection.readings import Measurement
@@ -125,6 +125,10 @@ def _attempt(job: Callable[[], Outcome]) -> Outcome:
         return _Transient(f"it failed when tried, with {messages.one_line(error)}")
 
 
+def _time(call: Callable[..., object], copies: Sequence[Sequence[Any]]) -> Timing:
+    return timing.time_calls([functools.partial(call, *values) for values in copies])
+
+
 def _entry_cost() -> float:
     """The host's microseconds for a call to a compiled graph that does nothing."""
     return min(timeit.repeat(_empty_graph(), number=10, repeat=3)) * 1e5
@@ -148,6 +152,7 @@ class _Bench:
         self.case = case
         self.original, self.arguments = self._extract(site.match.outputs)
         self.unfused, _ = self._extract([self._before_fused_tail(x) for x in site.match.outputs])
+        self.masks, self.sharers = shared_work.masks_and_sharers(site) if site.trains else ([], 1)
 
     def _extract(self, outputs: Sequence[Node]) -> tuple[GraphModule, list[Node]]:
         site = self.site
@@ -175,7 +180,7 @@ class _Bench:
         ]
         problem = self.site.sized.map(lambda x: (x.dtype, x.shape, x.stride()))
         codes = self.original.code, self.unfused.code
-        gradients = [self.site.needed] if self.site.trains else []
+        gradients = [self.site.needed, self.sharers] if self.site.trains else []
         return [*codes, operands, problem, self.site.match.channels_last, *gradients]
 
     @functools.cached_property
@@ -208,17 +213,32 @@ class _Bench:
         if self._stores_too_much():
             return DOES_NOT_FIT
         copies, settings = self.copies, inductor.without_attention_fusion(self.settings)
+
+        def by_inductor(module: GraphModule, copies: Sequence[Sequence[Any]]) -> Timing:
+            took = _time(inductor.compile_aside(module, copies[0], settings), copies)
+            # A model pays for entering a compiled graph once, and not at each of its sites.
+            return dataclasses.replace(took, host=max(took.host - _entry_cost(), 0))
+
         try:
             module = self._both_ways(self.unfused, copies[0]) if self.site.trains else self.unfused
-            copies = [[*self.upstream, *values] for values in copies]
-            compiled = inductor.compile_aside(module, copies[0], settings)
-            took = timing.time_calls([functools.partial(compiled, *values) for values in copies])
+            return self._timed(module, copies, by_inductor)
         except Exception as error:
             if memory.ran_out(error):
                 return DOES_NOT_FIT
             raise
-        # A model pays for entering a compiled graph once, and not at each of its sites.
-        return dataclasses.replace(took, host=max(took.host - _entry_cost(), 0))
+
+    def _timed(
+        self,
+        module: GraphModule,
+        operands: Sequence[Sequence[Any]],
+        time: Callable[[GraphModule, Sequence[Sequence[Any]]], Timing],
+    ) -> Timing:
+        """By `time`, less the other layers' shares of what it does with masks alone."""
+        copies = [[*self.upstream, *values] for values in operands]
+        masks = [len(self.upstream) + position for position in self.masks]
+        shared = shared_work.part_of(module, masks) if self.sharers > 1 else None
+        whole = time(module, copies)
+        return shared_work.less(whole, time(shared, copies), self.sharers) if shared else whole
 
     def _stores_too_much(self) -> bool:
         """Whether the nodes hold a huge tensor that Inductor, left to itself, would not store."""
@@ -236,9 +256,9 @@ class _Bench:
             return f"it failed its check on this GPU: {miss}"
         operands = [[*values, *packed] for values, packed in zip(self.copies, packs)]
         traced = self._traced(trial, operands[0])
-        return timing.time_calls([functools.partial(traced, *self.upstream, *x) for x in operands])
+        return self._timed(traced, operands, lambda module, copies: _time(module.forward, copies))
 
-    def _traced(self, trial: Trial, operands: Sequence[Any]) -> Callable[..., Tensors]:
+    def _traced(self, trial: Trial, operands: Sequence[Any]) -> GraphModule:
         """Trace the trial, so that the Python which only leads to its ops is not timed."""
         site, count = self.site, len(self.arguments)
 
@@ -259,7 +279,7 @@ class _Bench:
                     node.replace_all_uses_with(node.all_input_nodes[0])
                     module.graph.erase_node(node)
         module.recompile()
-        return module.forward
+        return module
 
     @functools.cached_property
     def truth(self) -> Truth:

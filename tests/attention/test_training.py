@@ -182,10 +182,13 @@ def test_the_probes_build_every_module_that_training_does(
 
 
 @pytest.mark.gpu
-def test_default_options_with_changing_lengths_on_a_gpu():
-    run = torch.compile(masked, backend="rocmfx", options={"strict": True})
+@pytest.mark.parametrize("select", [None, "force"])
+def test_changing_lengths_on_a_gpu(select):
+    run = torch.compile(masked, backend="rocmfx", options={"strict": True, "select": select})
     for length in (2048, 3000, 1777):
         made = (normal(2, length, n, 128, device="cuda").transpose(1, 2) for n in (8, 2, 2))
         mask = visible("cuda", length, [length, length // 2], window=300)
         check_gradients(masked, *(x.requires_grad_() for x in made), mask, run=run)
-    assert len(trained("attention")) == 2
+    declined = refused("attention")  # at this size, that depends on the GPU and its host
+    assert len(trained("attention") + declined) == 2
+    assert all("Inductor" in reason and not select for reason in declined)

@@ -97,11 +97,7 @@ def test_a_pair_that_loses_is_declined_though_its_forward_won_in_inference(stopw
     assert trained("attention") == [None] and "against Inductor's" in refused("attention")[0]
 
 
-def test_sizes_that_vary_are_measured_at_lengths_that_people_train_on(stopwatch, monkeypatch):
-    from rocmfx.selection import buckets
-
-    assert min(buckets._TRAINING_LENGTHS) > min(buckets._LENGTHS)
-    monkeypatch.setattr(buckets, "_TRAINING_LENGTHS", (40,))
+def test_sizes_that_vary_are_measured_around_the_first_length(stopwatch, monkeypatch):
     lengths, time_calls = set(), timing.time_calls
 
     def noting(calls):
@@ -110,9 +106,33 @@ def test_sizes_that_vary_are_measured_at_lengths_that_people_train_on(stopwatch,
 
     monkeypatch.setattr(timing, "time_calls", noting)
     run = compiled(attend, dynamic=True, **MEASURED)
-    for length in (9, 13):
+    for length in (18, 13):
         check_gradients(attend, *(leaf(1, 1, length, 16) for _ in "qkv"), run=run)
-    assert lengths == {9, 40} and trained("attention") == [BACKWARD]
+    assert lengths == {6, 18, 54} and trained("attention") == [BACKWARD]
+
+
+@pytest.mark.parametrize(("layers", "is_taken"), [(1, False), (3, True)])
+def test_work_on_a_mask_is_shared_out_among_its_layers(stopwatch, monkeypatch, layers, is_taken):
+    def function(x, mask):
+        for _ in range(layers):
+            x = attend(x, x, x, mask)
+        return x
+
+    def time_calls(calls):  # ours takes 80 and 30 for the mask, and Inductor's 94 and 6
+        results, code = calls[0](), calls[0].func.__self__.code if is_ours(calls[0]) else ""
+        is_whole = any(x.shape == (1, 1, 70, 16) for x in results)
+        took = (110 if is_whole else 30) if "rocmfx" in code else (100 if is_whole else 6)
+        return timing.Timing(took + 0.0, 0.0, 0.0)
+
+    def is_ours(call):
+        return hasattr(call.func, "__self__")
+
+    monkeypatch.setattr(timing, "time_calls", time_calls)
+    mask = torch.ones(70, 70, dtype=torch.bool).tril()
+    check_gradients(function, leaf(1, 1, 70, 16), mask, **MEASURED)
+    times = rocmfx.report().decisions[0].times_us
+    assert times == {"triton.attention": 80 + 30 / layers, "inductor": 94 + 6 / layers}
+    assert bool(applied("attention")) == is_taken
 
 
 @pytest.mark.gpu

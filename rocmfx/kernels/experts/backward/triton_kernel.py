@@ -149,6 +149,8 @@ def _of_shares(sums: Tensor, upstream: Tensor, bias: Tensor | None, slots: Slots
     sums = sums.view(slots.ids.shape)
     if bias is None:
         return sums
+    if spare := -slots.experts % 8:  # Inductor would pad it, after a guard on the number of tokens
+        bias = torch.nn.functional.pad(bias, (0, 0, 0, spare))
     is_live, by_expert = slots.is_live(), upstream @ bias.to(upstream.dtype).T
     experts = torch.where(is_live, slots.ids % slots.experts, 0).long()
     return torch.where(is_live, sums + by_expert.gather(1, experts), 0)
