@@ -50,6 +50,9 @@ def relayout(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """The same values, dense, with the axes in `order` from the slowest to the fastest."""
     if is_dense(tensor, order):
         return tensor
+    if any(map(_torch.is_symbolic, (*tensor.shape, *tensor.stride()))):
+        # Inductor could keep it for a backward with other strides, and take those for constants.
+        return laid_out(tensor, order)
     return RELAYOUT(tensor, list(order))
 
 

@@ -140,3 +140,13 @@ def test_default_options_with_changing_sizes(layout):
     for batch, side in (32, 56), (24, 49), (9, 64):
         check_gradients(model, leaf(batch, 8, side, side, layout=layout, device="cuda"), run=run)
     assert applied("grouped_conv")
+
+
+def test_a_sliced_input_whose_length_varies_trains_under_inductor():
+    def function(x, weight):
+        return F.conv1d(x[..., :-1], weight, groups=8)
+
+    run = compiled(function, with_inductor=True, dynamic=True)
+    for length in (20, 11):
+        check_gradients(function, leaf(2, 8, length), leaf(8, 1, 4), run=run)
+    assert trained("grouped_conv") == [DEPTHWISE]

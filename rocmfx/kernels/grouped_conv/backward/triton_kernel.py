@@ -30,7 +30,7 @@ from rocmfx.targets import Target
 
 _FEWEST_OUTPUTS = 2**21
 _FEWEST_BESIDE_CUDNN = 2**24  # for groups of 32 channels, for which it has kernels of its own
-_MOST_MERGED_TAPS = 25
+_MOST_TAPS_BY_DEFAULT = 25
 
 
 class _Backward(Kernel[GroupedConvGradients]):
@@ -118,7 +118,7 @@ class MergedConvBackward(_Backward):
         p = problem.forward
         if (width := width_of(p)) > 64:
             return f"groups of {width} channels nearly fill the library's tiles"
-        if (taps := math.prod(p.taps)) > _MOST_MERGED_TAPS:
+        if (taps := math.prod(p.taps)) > _MOST_TAPS_BY_DEFAULT:
             return f"a filter of {taps} taps is cut into many parts, and each reads the whole input"
         suits_cudnn = p.group_in == p.group_out == 32 and strided.has_channels_last(p.x)
         is_small = math.prod(p.output_shape) < _FEWEST_BESIDE_CUDNN and p.stride == (1, 1)
