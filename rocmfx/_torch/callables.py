@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import GraphModule
 from torch.fx.experimental.sym_node import METHOD_TO_OPERATOR
 
 _FUNCTIONS: dict[str, Any] = {
@@ -24,6 +25,8 @@ _FUNCTIONS: dict[str, Any] = {
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 # The others refer to tables of this process, or read the fake values in their graphs.
 _HIGHER_ORDER = ("tag_activation_checkpoint", "out_dtype")
+_KNOWN = ("aten", "prims", "rocmfx")
+_USES_FILES = ("aten::from_file", "aten::save", "debugprims::")
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 LIBRARIES = ("torch", "einops")
 """Those whose Python functions are known by their name and the library's version."""
@@ -32,7 +35,8 @@ LIBRARIES = ("torch", "einops")
 def name_of(target: Any) -> str | None:
     """The name by which `named` finds an op, or a function that a retrace leaves in a graph."""
     if isinstance(target, OpOverload):
-        return f"{target._schema.name}.{target._overloadname}"
+        name = f"{target._schema.name}.{target._overloadname}"
+        return None if name.startswith(_USES_FILES) else name
     if isinstance(target, HigherOrderOperator):
         return target.name() if target.name() in _HIGHER_ORDER else None
     return _NAMES.get(target) if isinstance(target, (*_BUILT_IN, types.FunctionType)) else None
@@ -49,8 +53,8 @@ def named(name: str) -> Any:
         import torch.export.custom_ops as _  # noqa: F401 (defines its ops)
     packet, overload = rest.split(".")
     op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    if not isinstance(op, OpOverload):
-        raise ValueError(f"{name} is not an op")
+    if not (isinstance(op, OpOverload) and name_of(op)):
+        raise ValueError(f"{name} is not an op that a stored graph may call")
     return op
 
 
@@ -63,7 +67,7 @@ def identity_of(target: Any) -> str | None:
         overloads = [identity_of(getattr(target, name)) for name in target.overloads()]
         return None if None in overloads else str(overloads)
     if isinstance(target, OpOverload):
-        is_known = target.namespace in ("aten", "prims", "rocmfx")
+        is_known = target.namespace in _KNOWN
         is_opened = not is_known and target._can_decompose()
         return None if is_opened else f"{target._schema} {target.tags}"
     if isinstance(target, HigherOrderOperator):
@@ -77,6 +81,19 @@ def identity_of(target: Any) -> str | None:
     if isinstance(target, types.FunctionType) and _is_as_released(target):
         return f"{target.__module__}.{target.__name__}"
     return None
+
+
+def is_patched(method: str) -> bool:
+    """Whether tensors have a method of this name that is somebody else's."""
+    return hasattr(torch.Tensor, method) and not identity_of(getattr(torch.Tensor, method))
+
+
+def batches_foreign_op(module: GraphModule) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    targets = [node.target for graph in graphs for node in graph.nodes]
+    ops = (x for x in targets if isinstance(x, OpOverload | OpOverloadPacket))
+    has_vmap = any(getattr(x, "__name__", "") == "_vmap_increment_nesting" for x in targets)
+    return has_vmap and any(str(op).partition(".")[0] not in _KNOWN for op in ops)
 
 
 def _is_as_released(function: types.FunctionType) -> bool:

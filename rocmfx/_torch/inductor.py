@@ -7,6 +7,7 @@ import os
 import sys
 import types
 import typing
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,18 @@ def freezes(settings: Settings) -> bool:
 
 
 def is_caching_off() -> bool:
-    return bool(config.force_disable_caches)
+    is_on = config.fx_graph_cache and torch._functorch.config.enable_autograd_cache
+    return bool(config.force_disable_caches or not is_on)
+
+
+def cache_identity() -> tuple[str, str]:
+    """It changes whenever Inductor's cache is emptied, moved or given another tag."""
+    from torch._inductor.runtime.runtime_utils import cache_dir
+
+    mark = Path(cache_dir(), "rocmfx-identity")
+    with contextlib.suppress(FileExistsError), mark.open("x") as file:
+        file.write(uuid.uuid4().hex)
+    return mark.read_text(), torch.compiler.config.cache_key_tag
 
 
 def described(settings: Settings) -> list[tuple[str, str]]:

@@ -52,8 +52,13 @@ if IS_POSSIBLE:
             return cls(restore(text, load), loaded[0], text, restore)
 
     class _Precompiled(precompile_context.BackendCacheArtifact[Compiled]):
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            vars(self).update(state)
+            _, text, _, check = self.content
+            check(text)  # torch compiles again after an error here, but not after a later one
+
         def after_deserialization(self) -> Compiled:
-            inductors, text, restore = self.content
+            inductors, text, restore, _ = self.content
             return restore(text, inductors.after_deserialization)
 
 
@@ -99,13 +104,21 @@ def recording(module: GraphModule, dynamos: GraphModule) -> Iterator[None]:
 
 
 def saveable(
-    run: Compiled, inductors: Compiled, dynamos: GraphModule, text: str, restore: Restore
+    run: Compiled,
+    inductors: Compiled,
+    dynamos: GraphModule,
+    text: str,
+    restore: Restore,
+    check: Callable[[str], object],
 ) -> Compiled:
-    """`run`, which calls `inductors`, as what the backend returns for Dynamo's graph."""
+    """`run`, which calls `inductors`, as what the backend returns for Dynamo's graph.
+
+    `check` raises where `restore` would refuse the text.
+    """
     if is_ahead_of_time():
         return _AheadOfTime(run, inductors, text, restore)
     key = str(dynamos._backend_id)
     recorded = PrecompileContext._backend_artifacts_by_key
     if artifact := recorded.pop(f"{key}_rocmfx", None):  # type: ignore[call-overload]
-        recorded[key] = _Precompiled(key, (artifact, text, restore))  # type: ignore[index]
+        recorded[key] = _Precompiled(key, (artifact, text, restore, check))  # type: ignore[index]
     return run

@@ -114,8 +114,9 @@ class Compiling:
         )
         if wires is None:
             return guarded
-        text = saved.describe(wires, self.inputs, verdict.report, verdict.readings)
-        return saving.saveable(guarded, inductors(), self.graph, text, saved.restore)
+        quantizes = self.options.quantize is not None
+        text = saved.describe(wires, self.inputs, verdict.report, verdict.readings, quantizes)
+        return saving.saveable(guarded, inductors(), self.graph, text, saved.restore, saved.checked)
 
 
 def _wires_to_save(rewritten: Rewritten) -> dict[str, Any]:

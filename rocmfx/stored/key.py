@@ -41,6 +41,8 @@ def key_of(
         raise plain.NotPlain("it is a part of a distributed model")
     if shape_guards.depend_on_values():
         raise plain.NotPlain("a number in it depends on a tensor's values")
+    if callables.batches_foreign_op(graph):
+        raise plain.NotPlain("it has both vmap and a custom op, whose rule may have changed")
     describer = _Describer(names)
     pairs = zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
     chosen = {k: v for k, v in vars(options).items() if k not in _OTHER_OPTIONS}
@@ -52,6 +54,7 @@ def key_of(
         dynamo.is_evaluating(),
         plain.encode(chosen),
         inductor.described(settings),
+        inductor.cache_identity(),  # so that what rids Inductor of a stale graph rids us of ours
         _torch.global_state(),
         _machine(sorted(describer.devices, key=str)),
         sorted((name, sys.modules[name].__version__) for name in describer.libraries),
@@ -102,6 +105,8 @@ class _Describer(plain.Encoder):
 
     def called(self, node: Node) -> str:
         if node.op == "call_method":
+            if callables.is_patched(str(node.target)):
+                raise plain.NotPlain(f"it calls {node.target}, a method that is not torch's")
             return str(node.target)
         if node.op != "call_function" or not (identity := self._identity_of(node.target)):
             raise plain.NotPlain(f"it calls {getattr(node.target, '__name__', node.target)}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rocmfx import targets
-from rocmfx._torch import inductor
+from rocmfx._torch import inductor, saving
 from rocmfx.graph.rewritten import Compiled
 from rocmfx.kernels import aiter_library
 from rocmfx.options import read_options
@@ -25,6 +25,7 @@ def describe(
     inputs: Sequence[Any],
     report: Report,
     readings: Sequence[Reading],
+    quantizes: bool,
 ) -> str:
     """The text that `restore` takes. `wires` is from `wiring.encode`, and `inputs` are Dynamo's."""
     gpus = sorted({str(x.device) for x in inputs if isinstance(x, Tensor) and x.is_cuda})
@@ -38,17 +39,24 @@ def describe(
         "targets": {gpu: targets.of_device(torch.device(gpu)).key for gpu in gpus},
         "probes": [plain.encode(x) for x in probes if x.kernel.name in used or by_size],
         "hipblaslt": str(aiter_library.hipblaslt()),
+        "needs_asking": quantizes and saving.is_precompiling(),
         "wiring": wires,
         "report": plain.encode(report),
     }
     return json.dumps(content)
 
 
-def restore(text: str, load: Callable[[], Compiled]) -> Compiled:
-    """The function that was saved. Raises RuntimeError, on which `caching_precompile` compiles."""
+def checked(text: str) -> dict[str, Any]:
+    """What `describe` wrote. Raises RuntimeError if this process cannot use that graph."""
     content = json.loads(text)
     if reason := _why_unfit(content):
         raise RuntimeError(f"rocmfx: this saved graph cannot be loaded, since {reason}.")
+    return content
+
+
+def restore(text: str, load: Callable[[], Compiled]) -> Compiled:
+    """The function that was saved."""
+    content = checked(text)
     wires, compiled = wiring.decode(content["wiring"]), load()
     decisions.record(plain.decode(content["report"]))
     wired: Compiled | None = None
@@ -64,6 +72,8 @@ def restore(text: str, load: Callable[[], Compiled]) -> Compiled:
 def _why_unfit(content: dict[str, Any]) -> str | None:
     if (content["version"], content["source"]) != (files.FORMAT_VERSION, inductor.source_digest()):
         return "another version of rocmfx made it: compile it again"
+    if content["needs_asking"]:  # torch would load it whatever the backend and its options
+        return "it was made with the quantize option, which this process may not want"
     for gpu, name in content["targets"].items():
         if (found := targets.of_device(torch.device(gpu)).key) != name:
             return f"its kernels are for {name}, and this GPU is {found}: compile it again"

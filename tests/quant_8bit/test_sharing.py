@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from rocmfx._torch import dynamo
 from rocmfx.graph.capture import capture
 from rocmfx.problems.linear_8bit import FORMATS, QUANTIZE_ROWS
 from tests.quant_8bit.spellings import FN, by_hand, in_place
@@ -19,7 +20,7 @@ def quantisers_left(function, *inputs):
     graphs = []
 
     def backend(graph, examples):
-        captured = capture(graph, examples)
+        captured = capture(graph, examples, dynamo.ModuleNames())
         graphs.append(captured.module)
         captured.module.recompile()
         return captured.boundary.around(captured.module.forward)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import rocmfx
-from rocmfx._torch import inductor
+from rocmfx._torch import callables, inductor
 from rocmfx.kernels import linear
 from rocmfx.passes.registry import PASSES
 from tests.injected import Injected
@@ -171,3 +171,33 @@ def test_a_dump_is_written_whatever_is_stored(starts, layer, tmp_path):
     assert not starts.is_warm(
         under, torch._inductor.config.patch(force_disable_caches=True), layer, normal(3, 64)
     )
+
+
+def test_a_method_added_to_tensors_is_never_taken_from_a_file(starts, layer, monkeypatch):
+    def function(x):
+        return layer(x).scaled()
+
+    x = normal(3, 64)
+    for factor in (2, 3):
+        monkeypatch.setattr(torch.Tensor, "scaled", lambda x, k=factor: x * k, raising=False)
+        torch.compiler.reset()
+        torch.testing.assert_close(compiled(function)(x), function(x), atol=0.05, rtol=0.02)
+    assert not starts.files and "a method that is not torch's" in starts.log
+
+
+def test_what_rids_inductor_of_a_stale_graph_rids_us_of_ours(starts, layer, monkeypatch, tmp_path):
+    x = normal(3, 64)
+    assert starts.repeats(check, layer, x)
+    for context in (
+        torch.compiler.config.patch(cache_key_tag="another"),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        assert not starts.is_warm(under, context, layer, x)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "emptied"))
+    assert starts.repeats(check, layer, x)
+
+
+def test_a_stored_graph_cannot_name_an_op_that_opens_a_file():
+    assert callables.named("aten::fill_.Scalar") is torch.ops.aten.fill_.Scalar
+    with pytest.raises(ValueError, match="may call"):
+        callables.named("aten::from_file.default")

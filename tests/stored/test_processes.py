@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+import rocmfx
 from rocmfx._torch import inductor, saving
 from tests.stored import second_process as models
 from tests.support import normal
@@ -63,3 +64,25 @@ def test_a_loaded_graph_follows_its_weights_and_needs_its_rocmfx(tmp_path, monke
     monkeypatch.setattr(inductor, "source_digest", lambda: "another")
     with pytest.raises(RuntimeError, match="another version of rocmfx"):
         models.loaded(tmp_path)
+
+
+@pytest.mark.skipif(not saving.IS_POSSIBLE, reason="this torch saves only Inductor's graphs")
+@pytest.mark.parametrize("why", ["quantised", "another rocmfx"])
+def test_precompiling_compiles_again_where_a_saved_graph_will_not_do(why, tmp_path, monkeypatch):
+    from torch._dynamo.package import DynamoCache
+
+    monkeypatch.setattr(DynamoCache, "path_prefix", lambda: str(tmp_path / "dynamo"))
+    model = models.Layer()
+    with monkeypatch.context() as patch, torch._dynamo.config.patch(caching_precompile=True):
+        if why == "quantised":
+            patch.setenv("ROCMFX_QUANTIZE", "mxfp4_w4a16")
+        else:
+            patch.setattr(inductor, "source_digest", lambda: "another")
+        models.fast(model)(normal(3, 64, device=models.DEVICE))
+        torch.compiler.save_cache_artifacts()
+    torch.compiler.reset()
+    rocmfx.reset()
+    refusals = counters["dynamo_cache"]["dynamo_cache_error"]
+    monkeypatch.setattr("torch._dynamo.package.logger.warning", lambda *args, **named: None)
+    assert models.precompiled() == KERNELS
+    assert counters["dynamo_cache"]["dynamo_cache_error"] == refusals + 1
