@@ -212,7 +212,7 @@ def test_an_op_of_unknown_cost_is_listed_as_such():
 
 def test_a_graph_that_goes_to_inductor_whole_was_never_seen():
     with torch.enable_grad():
-        compiled(nn.Linear(32, 32, dtype=BF16))(normal(2, 32))
+        compiled(nn.Linear(32, 32, dtype=BF16), training=False)(normal(2, 32))
     assert "never seen: the shares leave out 1 graph that" in rocmfx.report().summary()
 
 

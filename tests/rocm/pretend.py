@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("cuda", 0)
 
+_METHODS = ("to", "new_empty", "new_empty_strided", "new_zeros", "contiguous", "flip")
 _FACTORIES = (
     *("arange", "empty", "empty_like", "empty_strided", "full", "ones", "rand", "randint"),
     *("bmm", "randn", "randperm", "tensor", "zeros"),
@@ -125,7 +126,7 @@ def _on_the_cpu(function):
     @functools.wraps(function)
     def call(*args, **kwargs):
         result = function(*map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
-        if gpu.allocations is not None:
+        if gpu.allocations is not None and not any(result is x for x in args):
             gpu.allocations.append(result)
         return result
 
@@ -144,7 +145,7 @@ def install(patch):
             "device": property(lambda x: meta if x.is_meta else DEVICE),
             "is_cuda": property(lambda x: not x.is_meta),
             "get_device": lambda x: 0,
-            **{x: _on_the_cpu(getattr(torch.Tensor, x)) for x in ("to", "new_empty", "new_zeros")},
+            **{x: _on_the_cpu(getattr(torch.Tensor, x)) for x in _METHODS},
         },
         torch.cuda: {
             "is_available": gpu.is_available,

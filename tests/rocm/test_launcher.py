@@ -17,6 +17,7 @@ from rocmfx import _triton, targets
 from rocmfx.checks import subprocesses, verify
 from rocmfx.cli import doctor, main
 from rocmfx.kernels.registry import OPERATIONS
+from rocmfx.problems.attention import AttentionGradients
 from rocmfx.runtime import launch_cache
 from tests import stand_ins
 from tests.rocm.pretend import DEVICE
@@ -146,7 +147,9 @@ def described(launch, tensors):
 def test_a_repeated_launch_reaches_hip_as_a_first_one_does(operation, rocm, launches, monkeypatch):
     def solved(kernel, target, stream):
         """The launches of one call on new tensors, and how many went through Triton's Python."""
-        problem = next(verify.legal_examples(operation, kernel, target, DEVICE))
+        problems = verify.legal_examples(operation, kernel, target, DEVICE)
+        # Its first examples split their work, and a call that adds shares up is never repeated.
+        problem = [*problems][-1] if operation.problem is AttentionGradients else next(problems)
         packs, tile = kernel.pack(problem, target), kernel.tiles(problem, target)[0]
         rocm.stream, rocm.allocations = stream, []
         slow.clear()

@@ -15,8 +15,8 @@ _MOST_ROWS_WORTH_TIMING = 4096
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     if len(call.x) <= MOST_ROWS_THAT_PAY:
         return triton_kernel.launch(call, target, [])
-    tensors, is_nvidia = (call.words, call.scales, *call.nested), target.vendor == "nvidia"
-    weight = expanding.launch(tensors, call.format, call.x.dtype, is_nvidia)
+    tensors = call.words, call.scales, *call.nested
+    weight = expanding.launch(tensors, call.format, call.x.dtype, target)
     if call.bias is None:
         torch.mm(call.x, weight.T, out=call.out)
     else:

@@ -51,15 +51,19 @@ def expand_4bit_kernel(
 
 
 def launch(
-    tensors: Sequence[Tensor], constants: formats.Format, dtype: torch.dtype, is_nvidia: bool
+    tensors: Sequence[Tensor],
+    constants: formats.Format,
+    dtype: torch.dtype,
+    target: Target | None = None,
 ) -> Tensor:
     """`tensors` are those of `formats.Flattened`, with the codes as words."""
     words, scales, *nested = tensors
+    spans = 4 * target.lanes if target else _SPANS_A_PROGRAM  # each thread then loads 128 bits
     out = words.new_empty((words.shape[0], words.shape[1] * 8), dtype=dtype)
     if count := out.numel() // BLOCK:
         _triton.launch(
             expand_4bit_kernel,
-            (-(-count // _SPANS_A_PROGRAM),),
+            (-(-count // spans),),
             words,
             scales=scales,
             nested=tuple(nested),
@@ -67,8 +71,8 @@ def launch(
             count=count,
             FORMAT=constants,
             SWIZZLED_ROW=out.shape[1] // BLOCK if constants.swizzled else 0,
-            SPANS=_SPANS_A_PROGRAM,
-            PTX=is_nvidia,
+            SPANS=spans,
+            PTX=target is not None and target.vendor == "nvidia",
         )
     return out
 
@@ -80,7 +84,7 @@ def _expanded_like(codes: Tensor, dtype: torch.dtype) -> Tensor:
 @launcher("triton_expand_mxfp4", lambda codes, scales: _expanded_like(codes, torch.bfloat16))
 def expand(codes: Tensor, scales: Tensor) -> Tensor:
     constants = formats.format_of(BLOCK, False, (), torch.bfloat16)
-    return launch((codes.view(torch.int32), scales), constants, torch.bfloat16, False)
+    return launch((codes.view(torch.int32), scales), constants, torch.bfloat16)
 
 
 def expanded_after(
@@ -96,5 +100,5 @@ def _expand_after(
 ) -> Tensor:
     codes, *scales = map(formats.aligned, weight)
     constants = formats.format_of(block, swizzled, tuple(book), after.dtype)
-    is_nvidia = targets.of_key(target).vendor == "nvidia"
-    return launch((codes.view(torch.int32), *scales), constants, after.dtype, is_nvidia)
+    tensors = codes.view(torch.int32), *scales
+    return launch(tensors, constants, after.dtype, targets.of_key(target))
