@@ -220,7 +220,7 @@ def test_check_leaves_aiter_to_its_forks(aiter_with, monkeypatch, capsys):
     monkeypatch.setattr(verify, "all_kernels", lambda: iter(kernels))
     monkeypatch.setenv("GPU_ARCHS", "gfx950")
     assert main(["check", "--target", "gfx950"]) == 0
-    assert capsys.readouterr().out.count("| passed") == 9 and log.here() == []
+    assert capsys.readouterr().out.count("| passed") == 10 and log.here() == []
 
 
 def test_each_passs_share_of_the_gain_and_the_plot(tmp_path):

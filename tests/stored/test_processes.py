@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from rocmfx._torch import inductor, saving
 from tests.stored import second_process as models
 from tests.support import normal
 
+ROOT = Path(__file__).parents[2]
 KERNELS = ["triton.linear"]
 
 
@@ -44,7 +46,8 @@ def test_a_second_process_needs_no_pass_and_no_other_kernel(starts, tmp_path, mo
         assert models.precompiled() == KERNELS
         expected |= {"loaded": KERNELS, "precompiled": KERNELS}
     command = [sys.executable, "-m", "tests.stored.second_process", str(tmp_path)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2])
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}  # on which a saved graph guards
+    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | threads)
     found = json.loads(output.splitlines()[-1])
     modules = found.pop("modules")
     assert found == expected and "rocmfx.kernels.linear" in modules
