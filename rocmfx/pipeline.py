@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
@@ -22,9 +22,11 @@ from rocmfx.passes.registry import PASSES
 from rocmfx.problems import summary
 from rocmfx.reporting.decisions import Decision, Report
 from rocmfx.reporting.dumps import Dump
-from rocmfx.selection import budget
+from rocmfx.selection import budget, joining
 from rocmfx.selection.chooser import Chooser
 from rocmfx.selection.room import Room
+
+_FUSIONS = "fusions"
 
 
 @dataclass
@@ -34,6 +36,8 @@ class _Finding:
     anchor: Node
     outcome: Choice | str
     site: Site | None = None
+    left: dict[Node, str] = field(default_factory=dict)
+    """Why each part next to the site did not join it."""
 
     @property
     def choice(self) -> Choice | None:
@@ -62,6 +66,7 @@ class Pipeline:
     def run(self) -> Report:
         report, ledger = Report(), Ledger(self.captured, self.options)
         self._check_exclude(report)
+        parts: dict[Node, Decision] = {}
         for each in PASSES:
             if not getattr(self.options, each.name, True):
                 report.note(f"the {each.name} pass is turned off.")
@@ -74,9 +79,14 @@ class Pipeline:
                     decisions = _decisions(each.name, finding)
                     self.dump.mark(decisions[0], finding.covered)
                     entries += zip(decisions, _worked_on(each, finding))
+                    for node, decision in _parts(finding, decisions[0]).items():
+                        if decision.applied or node not in parts:  # two sites may border on it
+                            parts[node] = decision
                 self._rewrite(findings)
             for decision, worked_on in entries:
                 ledger.enter(decision, worked_on)
+        for decision in parts.values():
+            ledger.enter(decision, ())
         ledger.close(report)
         if self.chooser.unusable:
             report.note(f"not using {listing(self.chooser.unusable, named=True)}.")
@@ -95,8 +105,27 @@ class Pipeline:
         for anchor in sorted(node for group in found for node in group):
             is_our_glue = anchor.meta.get(INSERTED) and _torch.is_aten(anchor)
             if not (anchor in settled or is_our_glue) and (finding := self._look_at(anchor, each)):
+                finding = self._with_parts(finding, settled)
                 settled.update(finding.covered)
                 yield finding
+
+    def _with_parts(self, finding: _Finding, taken: set[Node]) -> _Finding:
+        """The finding, grown by whichever of its neighbours should join its kernel."""
+        anchor, site, choice = finding.anchor, finding.site, finding.outcome
+        if not (self.options.fusions and site and isinstance(choice, Choice)) or site.trains:
+            return finding
+
+        def decide(match: Match) -> tuple[Site, Choice]:
+            if (larger := self._site(anchor, match)).trains:
+                raise NearMiss("it needs gradients, and parts join a kernel only where none flow")
+            return larger, self.chooser.choose(larger)
+
+        try:
+            site, choice, left = joining.join(site, choice, taken, decide)
+        except Exception as error:
+            self.has_failed = True
+            return replace(finding, left={anchor: messages.failed(error, self.options.strict)})
+        return _Finding(anchor, choice, site, left)
 
     def _kept_whole(self, each: Pass) -> Iterator[_Finding]:
         """The products of this pass's kind that the retrace could not see into."""
@@ -179,6 +208,25 @@ def _worked_on(each: Pass, finding: _Finding) -> list[list[Node]]:
     first, *others = finding.anchors
     region = [node for node in finding.site.region.nodes if node not in others]
     return [[first, *region], *([anchor] for anchor in others)]
+
+
+def _parts(finding: _Finding, host: Decision) -> dict[Node, Decision]:
+    """A decision for each part next to the finding's site, whose own decision is `host`."""
+    joined = finding.site.match.joined if finding.site else ()
+    reason = f"it joins the {host.pass_name} kernel" if host.applied else host.reason
+    return {
+        node: Decision(
+            _FUSIONS,
+            node.meta.get("module", ""),
+            applied=host.applied and node in joined,
+            kernel=host.kernel if node in joined else None,
+            reason=why,
+            source=source_line(node),
+            node=node.name,
+            target=host.target,
+        )
+        for node, why in (finding.left | dict.fromkeys(joined, reason)).items()
+    }
 
 
 def _decisions(pass_name: str, finding: _Finding) -> list[Decision]:

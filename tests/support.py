@@ -81,7 +81,7 @@ def poisoned():
 def solve(kernel, problem, target, tile=None):
     """Run one kernel on poisoned outputs: interpreted for CPU tensors, for real on a GPU."""
     target = targets.named(target) if isinstance(target, str) else target
-    skip_if_triton_is_too_old(reason := kernel.refusal(problem, target))
+    skip_if_triton_is_too_old(reason := kernel.why_illegal(problem, target))
     assert reason is None, reason
     tile = kernel.tiles(problem, target)[0] if tile is None else tile
     with poisoned():

@@ -42,7 +42,7 @@ def cases(
 
 
 def _tiles(kernel: Kernel[Any], problem: Problem, target: Target) -> Sequence[Tile]:
-    return [] if kernel.refusal(problem, target) else kernel.tiles(problem, target)
+    return [] if kernel.why_illegal(problem, target) else kernel.tiles(problem, target)
 
 
 def compile_all(chosen: list[Case], target: Target) -> tuple[list[Record], list[str]]:

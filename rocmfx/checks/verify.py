@@ -25,7 +25,7 @@ def all_kernels() -> Iterator[tuple[Operation[Any], Kernel[Any]]]:
 def legal_examples(
     operation: Operation[Any], kernel: Kernel[Any], target: Target, device: torch.device
 ) -> Iterator[Problem]:
-    return (x for x in operation.examples(device) if kernel.refusal(x, target) is None)
+    return (x for x in operation.examples(device) if kernel.why_illegal(x, target) is None)
 
 
 @torch.no_grad()

@@ -64,6 +64,9 @@ class Kernel(ABC, Generic[P]):
     is_differentiable: ClassVar[bool] = False
     """`apply` is plain PyTorch, so autograd gives its gradients without a backward kernel."""
 
+    parts: ClassVar[frozenset[str]] = frozenset()
+    """The names in `Problem.parts` that `apply` computes. It is never offered any other."""
+
     @property
     def provider(self) -> str:
         return self.name.partition(".")[0]
@@ -74,6 +77,12 @@ class Kernel(ABC, Generic[P]):
 
         Sizes may be symbolic. Comparing one adds a guard, which is safe but may cost a recompile.
         """
+
+    def why_illegal(self, problem: P, target: Target) -> str | None:
+        """`refusal`, after that of any part which this kernel does not know."""
+        if unknown := sorted(problem.parts() - self.parts):
+            return f"it cannot include the {' or the '.join(unknown)}"
+        return self.refusal(problem, target)
 
     def is_relevant(self, problem: P, target: Target) -> bool:
         """False where nobody would expect this kernel, so that reports do not list its refusal."""

@@ -62,7 +62,7 @@ class BySize(Kernel[Any]):
         self.name = main.name  # type: ignore[misc]
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        return self.main.refusal(problem, target)
+        return self.main.why_illegal(problem, target)
 
     def apply(self, problem: Problem, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         results = self.main.apply(problem, (), target, ())  # only for their shapes and strides
@@ -96,7 +96,7 @@ def _by_size(
     table, problem = entry.table, entry.template.map(lambda _: next(given))
     bucket = bisect.bisect(table.bounds, sum(tensors[i].numel() for i in table.varying))
     kernels = table.kernels[bucket], *table.spares
-    kernel = next((each for each in kernels if not each.refusal(problem, entry.target)), None)
+    kernel = next((each for each in kernels if not each.why_illegal(problem, entry.target)), None)
     if kernel is None:
         from rocmfx.kernels.registry import operation_of  # which imports every kernel
 

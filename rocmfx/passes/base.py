@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,17 @@ from rocmfx.problems import Problem
 
 class NearMiss(Exception):
     """The nodes resemble a pattern but are not it. The message is the reason that users read."""
+
+
+class LeftAlone(NamedTuple):
+    """A part, such as a norm, that is next to a match but cannot join it."""
+
+    node: Node
+    reason: str
+
+
+def _no_offers(taken: Collection[Node]) -> tuple[()]:
+    return ()
 
 
 def _as_they_are(results: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -56,6 +67,14 @@ class Match:
     """Those of the original's INT8 product. With too few for PyTorch, it becomes `required` too."""
     sees_through_detach: bool = False
     """Whatever is detached in the region leaves the gradients alone, like a softmax's shift."""
+    joins: "Callable[[Collection[Node]], Iterable[Match | LeftAlone]]" = _no_offers
+    """`joins(taken)`: larger matches that include neighbouring parts, and none of those nodes.
+
+    They come largest first, with the parts that cannot join among them. They are asked for only
+    under the `fusions` option, and where no gradient flows.
+    """
+    joined: tuple[Node, ...] = ()
+    """In such a match, a node of each part. Reports list them under `fusions`."""
 
     @property
     def needs_packs(self) -> bool:

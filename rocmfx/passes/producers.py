@@ -107,6 +107,14 @@ def read(x: Node, quantiser: Collection[Node], block: int) -> Iterator[Producer]
     yield Producer(x, Steps(value(x).dtype))
 
 
+def norms(node: Node) -> Iterator[Producer]:
+    """`node` as a norm with whatever scales, shifts and rounds it, and nothing before the norm."""
+    last = _rounding(node)
+    for found in _fusions(last.source, Steps(last.dtype)):
+        if found.steps.eps is not None and found.residual is None:
+            yield found
+
+
 def _fusions(node: Node, steps: Steps) -> Iterator[Producer]:
     yield from _products(node, steps)
     for left, right in _both_ways(node, aten.add.Tensor):

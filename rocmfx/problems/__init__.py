@@ -50,6 +50,11 @@ class Problem:
         self.map(note)
         return found
 
+    def parts(self) -> set[str]:
+        """The names of the neighbouring steps that it includes. See `Kernel.parts`."""
+        nested = (x for x in vars(self).values() if isinstance(x, Problem))
+        return {name for problem in nested for name in problem.parts()}
+
     def lengths(self) -> list[Any]:
         """Those of its sizes that are the likeliest to differ between calls."""
         return []

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rocmfx.problems import Problem
 from rocmfx.problems.corners import cut, kept
+from rocmfx.problems.parts import Joined
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Linear(Problem):
     activation: str = "none"
     gated: bool = False
     scale: float = 1.0
+    joined: Joined | None = None
 
     @property
     def widths(self) -> list[int]:
@@ -39,4 +41,5 @@ class Linear(Problem):
             x=cut(self.x, [rows], last),
             weights=tuple(cut(weight, [width], last) for weight in self.weights),
             biases=tuple(cut(bias, [width], last) for bias in self.biases),
+            joined=self.joined and self.joined.corner_of(rows, width, last),
         )

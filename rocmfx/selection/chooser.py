@@ -63,7 +63,7 @@ class Chooser:
     def _stand_in(self, site: Site, target: Target) -> Choice | None:
         """Choose the change that Inductor would make, if making none could run out of memory."""
         for kernel in operation_of(site.problem).kernels:
-            if not kernel.stands_in_for_inductor or kernel.refusal(site.problem, target):
+            if not kernel.stands_in_for_inductor or kernel.why_illegal(site.problem, target):
                 continue
             if site.trains and kernel.why_not_trained(site.problem, target):
                 self.needs_inductors_own = True
@@ -134,6 +134,7 @@ class Chooser:
             x for provider in self.options.providers for x in kernels if x.provider == provider
         ]
         likely = [x for x in allowed if x.provider != "aiter" or target.vendor == "amd"]
+        likely = [x for x in likely if problem.parts() <= x.parts]
         return [x for x in likely if x.is_relevant(problem, target)] or allowed
 
     def _with_backward(self, kernel: Kernel, site: Site, target: Target) -> Sequence[Kernel]:
@@ -151,7 +152,7 @@ class Chooser:
 
     def _check(self, kernel: Kernel, site: Site, target: Target, select: str) -> None:
         with _torch.faking(site.captured.fake_mode):
-            reason = kernel.refusal(site.problem, target)
+            reason = kernel.why_illegal(site.problem, target)
             if site.trains and not (reason or isinstance(kernel, Trained)):
                 reason = kernel.why_not_trained(site.problem, target)
                 reason = reason or (None if kernel.is_differentiable else self._nobody("backward"))
