@@ -7,8 +7,9 @@ from torch.fx import Node
 from rocmfx.options import Options
 from rocmfx.passes import linear, nodes
 from rocmfx.passes.base import Match, Pass
-from rocmfx.passes.linear import Spelling
-from rocmfx.passes.nodes import aten
+from rocmfx.passes.fusions import adapters
+from rocmfx.passes.linear_spelling import Spelling
+from rocmfx.passes.linear_spelling import gating as gating
 
 # Merging moves later products up to the first, so their results live longer. Every layer of a
 # decoder projects the same encoder output, and those must not all be held at once.
@@ -34,7 +35,8 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
 
 def _can_join(first: Spelling, other: Spelling, options: Options) -> bool:
     def kind(each: Spelling) -> object:
-        return each.x, each.x_axes, each.depth, each.alpha, nodes.value(each.node).dtype
+        dtype = nodes.value(each.node).dtype
+        return each.x, each.x_axes, each.depth, each.alpha, dtype, adapters.is_down(each)
 
     if (
         kind(first) != kind(other)
@@ -54,20 +56,6 @@ def _gated(gate: Spelling, up: Spelling) -> Match | None:
     if gate.result_axes != up.result_axes or not (found := gating(gate.node, up.node)):
         return None
     return linear.match_of([gate, up], [found[0]], found[1], gated=True)
-
-
-def gating(gate: Node, up: Node) -> tuple[Node, str] | None:
-    """The node that computes `activation(gate) * up`, and the activation's name."""
-    activated, product = nodes.sole_user(gate), nodes.sole_user(up)
-    activation = nodes.activation(activated)
-    if not (activated and activation and nodes.is_call(product, aten.mul.Tensor, aten.mul_.Tensor)):
-        return None
-    is_pair = nodes.sole_user(activated) is product
-    return (
-        (product, activation)
-        if is_pair and nodes.value(gate).shape == nodes.value(up).shape
-        else None
-    )
 
 
 PASS = Pass("merge_linears", linear.ANCHORS, recognise)

@@ -9,6 +9,7 @@ infinity reach only the outputs that they take part in. With no rows, nothing is
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.activations import activate
+from rocmfx.kernels.parts import epilogue, prologue
 
 WIDEST_STRIDE = 2**20  # so that offsets inside a tile fit 32 bits; tiles are placed with 64
 
@@ -92,17 +93,39 @@ def biased(
     return y
 
 
+@triton.jit
+def _squared(y: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    """One row leaves its squares with their lanes. More rows have no registers for that."""
+    if BM == 1:
+        return y * y
+    else:
+        return tl.sum(y * y, -1, keep_dims=True)
+
+
+@triton.jit
+def _row_totals(squares: tl.tensor) -> tl.tensor:
+    """The sums of what `_squared` gave, as `[1, rows]`."""
+    totals = tl.sum(squares, -1)
+    if len(squares.shape) == 3:
+        return tl.sum(totals, 0)[None, :]
+    else:
+        return totals[None, :]
+
+
 @triton.jit(do_not_specialize=["rows"])
 def rocmfx_linear(
     X: tl.tensor, Weights: tl.tuple, Biases: tl.tuple, Outs: tl.tuple, widths: tl.tuple,
     rows: int, depth: int, x_stride: int, n_stride: int, k_stride: int, scale: float,
+    Before: tl.tuple, Total: tl.tensor, Lowered: tl.tuple, Ups: tl.tuple, Residuals: tl.tuple,
+    S: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr,
     BM: tl.constexpr, OUTPUTS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     SLICES: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, SHUFFLED: tl.constexpr,
     EVEN: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue.
+    """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, with no epilogue or parts.
 
-    A workgroup has OUTPUTS of N, in a tile of BN, which is the next power of two.
+    A workgroup has OUTPUTS of N, in a tile of BN, which is the next power of two. A norm's passes
+    over x take STEP of K at a time.
     """
     SIZES: tl.constexpr = (OUTPUTS, BN, BK, SLICES)
     row_blocks = tl.cdiv(rows, BM)  # neighbours share a weight tile, and so its trip from memory
@@ -130,10 +153,21 @@ def rocmfx_linear(
         total = tl.zeros((SLICES, BN, BM), tl.float32)
     up = total
     overlap.begin(OVERLAP)
+    if Before is not None:
+        row, is_row, columns = first_row + m, m < rows - first_row, tl.arange(0, STEP)[None, :]
+        Rows = X + m * x_stride
+        found = prologue.statistics(Rows, Before, row, is_row, columns, depth, S)
+        squares = _squared(((m + k) * 0).to(tl.float32), BM)
     for start in tl.range(first, last, BK, num_stages=STAGES):
         left, remaining = last - start, width - block * OUTPUTS
         inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
         x = tl.load(X + m * x_stride + k, inside, 0.0)
+        if Before is not None:
+            y = prologue.summed(x, Before, found, row, is_row, start + k, depth, S)
+            if S.defers:
+                squares += _squared(y, BM)
+            y = prologue.normalised(y, Before, found, start + k, depth, S)
+            x = y.to(tl.float32 if BM == 1 else x.dtype)
         w = _weight_tile(W + corner, remaining, left, n_stride, k_stride, SIZES, SHUFFLED, EVEN)
         total = _accumulate(total, w, x, BM)
         if GATED:
@@ -147,13 +181,26 @@ def rocmfx_linear(
     n, m = block * OUTPUTS + tl.arange(0, BN)[:, None], first_row + tl.arange(0, BM)[None, :]
     places = (tl.program_id(1) * rows + m).to(tl.int64) * width + n
     is_ours = n < (width if OUTPUTS == BN else tl.minimum(width, (block + 1) * OUTPUTS))
-    total = _collect(total, BM)
+    total, exists, factor = _collect(total, BM), m < rows, scale
+    if S.defers:
+        factor = scale * prologue.reciprocal_root(_row_totals(squares), depth, S.eps)
     for index in tl.static_range(len(Outs)):
         if which == index:
-            y = activate(biased(total, Biases[index], n, is_ours, scale), ACTIVATION)
+            out = biased(total, Biases[index], n, is_ours, factor)
+            out = epilogue.adapted(
+                out, Lowered[index], Ups[index], m, exists, n, is_ours, rows, RANKS[index]
+            )
+            out = activate(out, ACTIVATION)
             if GATED:
-                y *= biased(_collect(up, BM), Biases[1], n, is_ours, scale)
-            tl.store(Outs[index] + places, y, is_ours & (m < rows))
+                gated = biased(_collect(up, BM), Biases[1], n, is_ours, factor)
+                out *= epilogue.adapted(
+                    gated, Lowered[1], Ups[1], m, exists, n, is_ours, rows, RANKS[1]
+                )
+            out = epilogue.added(out, Residuals, places, is_ours & exists)
+            tl.store(Outs[index] + places, out, is_ours & exists)
+    if Total is not None:  # noqa: SIM102, as Triton settles only the outer test as it compiles
+        if tl.program_id(0) < row_blocks:
+            prologue.keep_total(Total, Rows, Before, found, row, is_row, columns, depth, S)
 
 
 @triton.jit

@@ -11,9 +11,11 @@ from rocmfx.kernels import overlap
 from rocmfx.kernels.linear import few_rows
 from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile, tiles
 from rocmfx.kernels.ops import launcher
+from rocmfx.kernels.parts import epilogue, flat, prologue
 from rocmfx.targets import Target
 
 _FINISH_BLOCK = 1024
+_NORM_ELEMENTS_A_LANE = 16
 
 
 def _empty_results(
@@ -23,11 +25,11 @@ def _empty_results(
     shuffled: bool,
     activation: str,
     gated: bool,
+    parts: Sequence[Tensor | None],
     *unused: object,
 ) -> list[Tensor]:
-    return [
-        x.new_empty(x.shape[0], weight.shape[0]) for weight in (weights[:1] if gated else weights)
-    ]
+    outs = [x.new_empty(x.shape[0], w.shape[0]) for w in (weights[:1] if gated else weights)]
+    return outs + flat.extra_results(x, parts)
 
 
 @launcher("linear", _empty_results)
@@ -38,26 +40,36 @@ def linear(
     shuffled: bool,
     activation: str,
     gated: bool,
+    parts: Sequence[Tensor | None],
+    constants: Sequence[float],
     scale: float,
     target: str,
     tile: Sequence[int],
 ) -> list[Tensor]:
-    """Without a `tile`, one is picked for this call, or many rows go to the vendor's GEMM."""
+    """Without a `tile`, one is picked for this call, or many rows go to the vendor's GEMM.
+
+    `parts` and `constants` are from `flat.flattened`.
+    """
     gpu, (rows, depth) = targets.of_key(target), x.shape
     widths = tuple(weight.shape[0] for weight in weights)
     biases = tuple(None if bias is None else bias.contiguous() for bias in biases)
     uses_vendor = not tile and rows > FEW_ROWS and x.is_cuda and not shuffled and scale == 1
+    uses_vendor = uses_vendor and not parts
     if uses_vendor and activation == "none":
         return [F.linear(x, w, b if b is None else b.to(x.dtype)) for w, b in zip(weights, biases)]
-    outs = _empty_results(x, weights, biases, shuffled, activation, gated)
+    results = _empty_results(x, weights, biases, shuffled, activation, gated, parts)
+    count = 1 if gated else len(weights)
+    outs, totals = results[:count], results[count:]
     if uses_vendor:
         finish([F.linear(x, w)[None] for w in weights], biases, outs, activation, scale, gpu)
         return outs
 
     if x.stride(1) != 1 or x.stride(0) > few_rows.WIDEST_STRIDE:
         x = x.contiguous()
-    sizes = GemmTile(*tile) if tile else tiles(rows, widths, depth, gated, shuffled, gpu)[0]
+    joined = flat.restored(parts, constants)
+    sizes = GemmTile(*(tile or tiles(rows, widths, depth, gated, shuffled, gpu, joined)[0]))
     is_split = sizes.splits > 1
+    assert not (is_split and parts), "parts need whole sums"
     sums = [x.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in widths if is_split]
     blocks = sum(-(-out.shape[-1] // sizes.outputs) for out in sums or outs)
     _triton.launch(
@@ -74,6 +86,10 @@ def linear(
         n_stride=weights[0].stride(0),
         k_stride=weights[0].stride(1),
         scale=1.0 if is_split else scale,
+        **prologue.arguments(joined, torch.float32 if sizes.rows == 1 else x.dtype),
+        Total=totals[0] if totals else None,
+        **epilogue.arguments(x, joined, len(weights), gpu),
+        STEP=_NORM_ELEMENTS_A_LANE * gpu.lanes * sizes.warps // sizes.rows,
         BM=sizes.rows,
         OUTPUTS=sizes.outputs,
         BN=sizes.padded_outputs,
@@ -92,7 +108,7 @@ def linear(
     )
     if is_split:
         finish(sums, biases, outs, activation, scale, gpu)
-    return outs
+    return results
 
 
 def finish(

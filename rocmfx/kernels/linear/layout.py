@@ -58,11 +58,14 @@ def why_large_enough(n: int, k: int) -> str:
     return f"N*K={n * k} (N={n}, K={k}) is {_SMALLEST_WEIGHT} or more"
 
 
-def why_ineligible(problem: Linear) -> str | None:
-    """The limits that every matrix-unit kernel here shares: the shape, then the dtype."""
+def why_ineligible(problem: Linear, shuffled: bool = True) -> str | None:
+    """The limits that every matrix-unit kernel here shares: the shape, then the dtype.
+
+    A weight that is read where it lies may have any number of outputs.
+    """
     k = problem.x.shape[1]
     for n in problem.widths:
-        if reason := why_not_shuffled(n, k):
+        if reason := why_not_shuffled(n, k, (16 if shuffled else 1, 16)):
             return reason
         if n == 0 or k == 0:
             return f"the weight is empty (N={n}, K={k})"

@@ -7,16 +7,18 @@ from torch import Tensor
 
 from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.base import Tensors
+from rocmfx.kernels.parts import reference as parts
 from rocmfx.problems.linear import Linear
 from rocmfx.problems.linear_8bit import Linear8bit
 
 
 def reference(problem: Linear) -> Tensors:
-    products = [F.linear(problem.x, weight) * problem.scale for weight in problem.weights]
+    x, totals = parts.before(problem.x, joined := problem.joined)
+    products = [F.linear(x, weight) * problem.scale for weight in problem.weights]
     biased = [
         y if bias is None else y + bias.to(y.dtype) for y, bias in zip(products, problem.biases)
     ]
-    return activated(problem, biased)
+    return parts.after(activated(problem, parts.adapted(biased, x, joined)), joined) + totals
 
 
 def activated(problem: Linear | Linear8bit, products: Sequence[Tensor]) -> Tensors:

@@ -7,6 +7,7 @@ layer gets narrow tiles that are deep in K, and a wide one gets wide tiles, whic
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 FEW_ROWS = 64
@@ -76,7 +77,13 @@ _MANY_ROWS_RDNA = GemmTile(128, 64, 64, 1, 1, 8, 1)
 
 
 def tiles(
-    rows: int, widths: Sequence[int], depth: int, gated: bool, shuffled: bool, target: Target
+    rows: int,
+    widths: Sequence[int],
+    depth: int,
+    gated: bool,
+    shuffled: bool,
+    target: Target,
+    joined: Joined | None = None,
 ) -> list[GemmTile]:
     per_unit = sum(widths) / target.compute_units
     kind = "narrow" if per_unit < 24 else "middling" if per_unit < 64 else "wide"
@@ -100,9 +107,12 @@ def tiles(
         found = [GemmTile(block, *sizes) for sizes in table[kind]]
         if target.vendor == "nvidia" and not shuffled:
             found = [_balanced(tile, widths[:1] if gated else widths, target) for tile in found]
-    if len(widths) > 1:  # each result of a split needs a launch of its own to finish it
+    parts = joined.parts() if joined else set()
+    if len(widths) > 1 or parts:  # each result of a split needs a launch of its own to finish it
         found = [tile for tile in found if tile.splits == 1]
-    return list(dict.fromkeys(_fitted(tile, depth, 1 + gated, target) for tile in found))
+    # Beside x itself, shared memory holds a residual, and what the norm makes of them.
+    inputs = 1 + ("branch" in parts) + ("norm" in parts)
+    return list(dict.fromkeys(_fitted(tile, depth, 1 + gated, inputs, target) for tile in found))
 
 
 def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile:
@@ -117,11 +127,11 @@ def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile
     return tile._replace(outputs=next(n for n in sizes if turns(n) == turns(tile.outputs)))
 
 
-def _fitted(tile: GemmTile, depth: int, weights: int, target: Target) -> GemmTile:
+def _fitted(tile: GemmTile, depth: int, weights: int, inputs: int, target: Target) -> GemmTile:
     """The tile, made no deeper than the weight, and small enough for shared memory."""
 
     def stage_bytes(step: int) -> int:
-        return 2 * step * (tile.rows + weights * tile.padded_outputs)
+        return 2 * step * (inputs * tile.rows + weights * tile.padded_outputs)
 
     is_amd = target.vendor == "amd"
     room = target.shared_bytes // 2  # so that two workgroups, and two waves a SIMD, fit

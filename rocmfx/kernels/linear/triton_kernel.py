@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rocmfx.kernels import parts
 from rocmfx.kernels.base import (
     DynamicSizes,
     Kernel,
@@ -13,6 +14,7 @@ from rocmfx.kernels.base import (
 from rocmfx.kernels.linear import frozen, launching, layout
 from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
 from rocmfx.kernels.linear.tiles import FEW_ROWS, tiles
+from rocmfx.kernels.parts import flat, rules
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
 
@@ -20,13 +22,14 @@ from rocmfx.targets import Target
 class _TritonLinear(Kernel[Linear]):
     shuffled: bool
     uses_matrix_unit = True
+    parts = parts.ALL
 
     def refusal(self, problem: Linear, target: Target) -> str | None:
-        if reason := layout.why_ineligible(problem) or why_not_gpu(target):
+        if reason := layout.why_ineligible(problem, self.shuffled) or why_not_gpu(target):
             return reason
         if (depth := problem.x.shape[1]) > WIDEST_STRIDE:
             return f"K={depth} is over {WIDEST_STRIDE}"
-        return why_no_matrix_product(target)
+        return rules.why_not(problem.joined) or why_no_matrix_product(target)
 
     def why_not_timed(self, problem: Linear, target: Target) -> str | None:
         if (rows := problem.x.shape[0]) > FEW_ROWS:
@@ -43,9 +46,12 @@ class _TritonLinear(Kernel[Linear]):
 
     def tiles(self, problem: Linear, target: Target) -> Sequence[Tile]:
         rows, depth = problem.x.shape
-        return tiles(rows, problem.widths, depth, problem.gated, self.shuffled, target)
+        return tiles(
+            rows, problem.widths, depth, problem.gated, self.shuffled, target, problem.joined
+        )
 
     def apply(self, problem: Linear, packs: Tensors, target: Target, tile: Tile) -> Tensors:
+        tensors, constants = flat.flattened(problem.joined)
         results = launching.linear(
             problem.x,
             weights=packs or problem.weights,
@@ -53,6 +59,8 @@ class _TritonLinear(Kernel[Linear]):
             shuffled=self.shuffled,
             activation=problem.activation,
             gated=problem.gated,
+            parts=tensors,
+            constants=constants,
             scale=problem.scale,
             target=target.key,
             tile=tile,
