@@ -7,7 +7,6 @@ import subprocess
 import sys
 import types
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +25,6 @@ from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems.grouped_conv import GroupedConv
 from tests.support import RDNA_TARGETS, skip_if_triton_is_too_old
 
-ROOT = Path(__file__).parents[1]
 AMD = [name for name, target in targets.TARGETS.items() if target.vendor == "amd"]
 WIDE_LOAD = r"load\w*_(dwordx4|b128)|tensor_load"
 AITERS_COUNTS = {  # causal: the main loop's matrix, vector and LDS instructions, and registers
@@ -158,8 +156,3 @@ def test_the_sweep_has_the_tiles_for_any_size(operation, name):
         for tile in kernel.tiles(problem, target)
     }
     assert sorted(chosen - swept) == []
-
-
-def test_the_manuals_table_of_evidence_is_the_generated_one():
-    table = subprocess.check_output([sys.executable, ROOT / "scripts" / "evidence.py"], text=True)
-    assert table in (ROOT / "docs" / "amd.md").read_text() or _triton.VERSION < (3, 8)

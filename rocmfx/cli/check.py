@@ -7,7 +7,8 @@ not even whether there is one, and never imports aiter, which would open it.
 import argparse
 import functools
 import os
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -22,11 +23,18 @@ from rocmfx.selection import aiter_probe
 from rocmfx.targets import Target
 
 
+class Outcome(NamedTuple):
+    verdict: Literal["passed", "skipped", "failed"]
+    detail: str
+
+    def __str__(self) -> str:
+        opening = {"passed": "passed,", "skipped": "skipped:", "failed": "**FAILED**:"}
+        return f"{opening[self.verdict]} {self.detail}"
+
+
 def run(arguments: argparse.Namespace) -> int:
     emulated = targets.named(arguments.target or "gfx942")
-    ((_, gpu),) = subprocesses.run_each([_present_gpu], aiter_probe.TIMEOUT_S)
-    if isinstance(gpu, subprocesses.Crash):
-        raise UsageError(f"the GPU cannot be opened ({gpu.reason}): `rocmfx doctor` may say why")
+    gpu = present_gpu()
     if gpu and arguments.target and emulated.name != gpu.name:
         raise UsageError(f"this GPU is {gpu.name}: leave out --target, or hide the GPU to emulate")
     target, device = (gpu, torch.device("cuda", 0)) if gpu else (emulated, torch.device("cpu"))
@@ -35,28 +43,47 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"No GPU: each kernel's source runs one example on the CPU, as for {target.name}.\n")
     print(f"| Kernel | Result on {target.name} |\n|---|---|", flush=True)
 
-    kernels = [
+    kernels, failures = kernels_for(target), 0
+    for kernel, outcome in outcomes(kernels, target, device):
+        failures += outcome.verdict == "failed"
+        print(f"| `{kernel.name}` | {outcome} |", flush=True)
+    print(f"\n{failures} of {len(kernels)} kernels failed.")
+    return 1 if failures else 0
+
+
+def present_gpu() -> Target | None:
+    """This machine's GPU, as another process finds it."""
+    ((_, gpu),) = subprocesses.run_each([_present_gpu], aiter_probe.TIMEOUT_S)
+    if isinstance(gpu, subprocesses.Crash):
+        raise UsageError(f"the GPU cannot be opened ({gpu.reason}): `rocmfx doctor` may say why")
+    return gpu
+
+
+def kernels_for(target: Target) -> list[Kernel[Any]]:
+    """The kernels that take one of their operation's examples on `target`."""
+    return [
         kernel
         for operation, kernel in verify.all_kernels()
         if any(verify.legal_examples(operation, kernel, target, torch.device("meta")))
     ]
+
+
+def outcomes(
+    kernels: Sequence[Kernel[Any]], target: Target, device: torch.device
+) -> Iterator[tuple[Kernel[Any], Outcome]]:
+    """Each kernel with the outcome of its check, as they finish."""
     jobs = [functools.partial(_check, kernel, target, device) for kernel in kernels]
-    failures = 0
-    for index, result in subprocesses.run_each(
-        jobs, aiter_probe.TIMEOUT_S, min(4, len(os.sched_getaffinity(0)))
-    ):
-        if isinstance(result, subprocesses.Crash):
-            failures, result = failures + 1, f"**FAILED**: {result.reason}"
-        print(f"| `{kernels[index].name}` | {result} |", flush=True)
-    print(f"\n{failures} of {len(kernels)} kernels failed.")
-    return 1 if failures else 0
+    at_once = min(4, len(os.sched_getaffinity(0)))
+    for index, result in subprocesses.run_each(jobs, aiter_probe.TIMEOUT_S, at_once):
+        crashed = isinstance(result, subprocesses.Crash)
+        yield kernels[index], Outcome("failed", result.reason) if crashed else result
 
 
 def _present_gpu() -> Target | None:
     return targets.of_device(torch.device("cuda")) if torch.cuda.is_available() else None
 
 
-def _check(kernel: Kernel[Any], target: Target, device: torch.device) -> str:
+def _check(kernel: Kernel[Any], target: Target, device: torch.device) -> Outcome:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     if isinstance(kernel, AiterKernel) and (
         reason := aiter_library.why_absent()
@@ -64,6 +91,6 @@ def _check(kernel: Kernel[Any], target: Target, device: torch.device) -> str:
         or aiter_library.why_missing(*kernel.aiter_functions)
         or kernel.why_not_ready(device)
     ):
-        return f"skipped: {reason}"
+        return Outcome("skipped", reason)
     errors = verify.verify(kernel.name, target, device, quick=device.type == "cpu")
-    return f"passed, largest error {max(errors):.1e} in {len(errors)} results"
+    return Outcome("passed", f"largest error {max(errors):.1e} in {len(errors)} results")

@@ -1,0 +1,1 @@
+"""What is known of each kernel on each target, and for which source. See docs/amd.md."""
