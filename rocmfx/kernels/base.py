@@ -67,6 +67,9 @@ class Kernel(ABC, Generic[P]):
     parts: ClassVar[frozenset[str]] = frozenset()
     """The names in `Problem.parts` that `apply` computes. It is never offered any other."""
 
+    yardstick: ClassVar[str] = ""
+    """The name of a kernel that gives the parts a launch of ours. Joining them has to beat it."""
+
     @property
     def provider(self) -> str:
         return self.name.partition(".")[0]

@@ -1,6 +1,6 @@
 """Whether the parts next to a site, such as a norm or a residual add, should join its kernel."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -55,6 +55,14 @@ def _why_worse(joined: Choice, alone: Choice) -> str | None:
     if not (joined.kernel and alone.kernel and joined.times_us and alone.times_us):
         return None
     with_parts, without = joined.times_us[joined.kernel.name], alone.times_us[alone.kernel.name]
+    if (yardstick := joined.kernel.yardstick) in joined.times_us:
+        if joined.kernel.name == yardstick:
+            return f"it is quicker with a launch of its own: {_listed(joined.times_us)}"
+        # Another kernel may win without the parts, and would gain as much after their launch.
+        lead = alone.times_us.get(joined.kernel.name, without) - without
+        if with_parts <= joined.times_us[yardstick] - lead:
+            return None
+        return f"{alone.kernel.name} cannot include it, and measured {lead:.1f} us quicker"
     apart = joined.times_us.get(BASELINE, 0) - alone.times_us.get(BASELINE, 0)
     has_baselines = BASELINE in joined.times_us and BASELINE in alone.times_us
     apart = max(apart if has_baselines else 0, _LAUNCH_US)
@@ -64,3 +72,7 @@ def _why_worse(joined: Choice, alone: Choice) -> str | None:
         f"{joined.kernel.name} measured {with_parts:.1f} us with it, against {without:.1f} us "
         f"without and {apart:.1f} us for Inductor's launch"
     )
+
+
+def _listed(times_us: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} measured {took:.1f} us" for name, took in sorted(times_us.items()))

@@ -93,25 +93,6 @@ def biased(
     return y
 
 
-@triton.jit
-def _squared(y: tl.tensor, BM: tl.constexpr) -> tl.tensor:
-    """One row leaves its squares with their lanes. More rows have no registers for that."""
-    if BM == 1:
-        return y * y
-    else:
-        return tl.sum(y * y, -1, keep_dims=True)
-
-
-@triton.jit
-def _row_totals(squares: tl.tensor) -> tl.tensor:
-    """The sums of what `_squared` gave, as `[1, rows]`."""
-    totals = tl.sum(squares, -1)
-    if len(squares.shape) == 3:
-        return tl.sum(totals, 0)[None, :]
-    else:
-        return totals[None, :]
-
-
 @triton.jit(do_not_specialize=["rows"])
 def rocmfx_linear(
     X: tl.tensor, Weights: tl.tuple, Biases: tl.tuple, Outs: tl.tuple, widths: tl.tuple,
@@ -157,7 +138,7 @@ def rocmfx_linear(
         row, is_row, columns = first_row + m, m < rows - first_row, tl.arange(0, STEP)[None, :]
         Rows = X + m * x_stride
         found = prologue.statistics(Rows, Before, row, is_row, columns, depth, S)
-        squares = _squared(((m + k) * 0).to(tl.float32), BM)
+        squares = prologue.squared(((m + k) * 0).to(tl.float32), BM)
     for start in tl.range(first, last, BK, num_stages=STAGES):
         left, remaining = last - start, width - block * OUTPUTS
         inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
@@ -165,7 +146,7 @@ def rocmfx_linear(
         if Before is not None:
             y = prologue.summed(x, Before, found, row, is_row, start + k, depth, S)
             if S.defers:
-                squares += _squared(y, BM)
+                squares += prologue.squared(y, BM)
             y = prologue.normalised(y, Before, found, start + k, depth, S)
             x = y.to(tl.float32 if BM == 1 else x.dtype)
         w = _weight_tile(W + corner, remaining, left, n_stride, k_stride, SIZES, SHUFFLED, EVEN)
@@ -183,7 +164,7 @@ def rocmfx_linear(
     is_ours = n < (width if OUTPUTS == BN else tl.minimum(width, (block + 1) * OUTPUTS))
     total, exists, factor = _collect(total, BM), m < rows, scale
     if S.defers:
-        factor = scale * prologue.reciprocal_root(_row_totals(squares), depth, S.eps)
+        factor = scale * prologue.reciprocal_root(prologue.row_totals(squares), depth, S.eps)
     for index in tl.static_range(len(Outs)):
         if which == index:
             out = biased(total, Biases[index], n, is_ours, factor)

@@ -60,6 +60,25 @@ def reciprocal_root(squares: tl.tensor, depth: int, EPS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def squared(y: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    """One row leaves its squares with their lanes. More rows have no registers for that."""
+    if BM == 1:
+        return y * y
+    else:
+        return tl.sum(y * y, -1, keep_dims=True)
+
+
+@triton.jit
+def row_totals(squares: tl.tensor) -> tl.tensor:
+    """The sums of what `squared` gave, as `[1, rows]`."""
+    totals = tl.sum(squares, -1)
+    if len(squares.shape) == 3:
+        return tl.sum(totals, 0)[None, :]
+    else:
+        return totals[None, :]
+
+
+@triton.jit
 def _affine(
     y: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, k: tl.tensor, depth: int, OFFSET: tl.constexpr
 ) -> tl.tensor:
