@@ -24,8 +24,10 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
         return
     if first.trains_weight:  # the `linear` pass says so
         return
-    later = (linear.read_linear(user) for user in sorted(first.x.users) if node < user)
-    siblings = [each for each in later if each and _can_join(first, each, options)]
+    names = _names(first.x)
+    readers = sorted({user for x in names for user in x.users if node < user})
+    later = (each for each in map(linear.read_linear, readers) if each and each.x in names)
+    siblings = [each for each in later if _can_join(first, each, options)]
     group = [first, *siblings][:MOST_SIBLINGS]
     if len(group) == 2:
         yield from filter(None, (_gated(*group), _gated(*reversed(group))))
@@ -33,10 +35,19 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
         yield linear.match_of(group, [each.node for each in group])
 
 
+def _names(x: Node) -> list[Node]:
+    """`x` and its casts to its own dtype, which later nodes read in its place."""
+    casts = (y for y in x.users if nodes.is_cast(y) and nodes.operand(y) is x)
+    return [
+        x,
+        *(z for y in casts if nodes.value(y).dtype == nodes.value(x).dtype for z in _names(y)),
+    ]
+
+
 def _can_join(first: Spelling, other: Spelling, options: Options) -> bool:
     def kind(each: Spelling) -> object:
         dtype = nodes.value(each.node).dtype
-        return each.x, each.x_axes, each.depth, each.alpha, dtype, adapters.is_down(each)
+        return each.x_axes, each.depth, each.alpha, dtype, adapters.is_down(each)
 
     if (
         kind(first) != kind(other)

@@ -102,7 +102,6 @@ def test_weights_that_are_plain_arguments_are_read_in_place():
 @pytest.mark.parametrize(
     ("n", "k", "dtype", "reason"),
     [
-        (24, 64, torch.bfloat16, "N=24 is not a multiple of 16"),
         (32, 72, torch.bfloat16, "K=72 is not a multiple of 32"),
         (32, 48, torch.float16, "K=48 is not a multiple of 32"),
         (32, 64, torch.float32, "the dtype is fp32, not bf16 or fp16: cast the model"),
@@ -113,6 +112,12 @@ def test_ineligible_layer_is_left_alone_with_its_numbers(n, k, dtype, reason):
     assert torch.equal(compiled(layer)(x), layer(x))
     (given,) = refused("linear")
     assert given.startswith(reason)
+
+
+def test_an_odd_width_is_read_in_place():
+    check(nn.Linear(64, 23, dtype=torch.bfloat16), normal(3, 64))
+    assert applied("linear") == ["triton.linear_in_place"]
+    assert "N=23 is not a multiple of 16" in rocmfx.report().decisions[0].reason
 
 
 @pytest.mark.parametrize("inside", [False, True])

@@ -168,13 +168,13 @@ def rocmfx_linear(
     for index in tl.static_range(len(Outs)):
         if which == index:
             out = biased(total, Biases[index], n, is_ours, factor)
-            out = epilogue.adapted(
+            out = epilogue.adapted_tile(
                 out, Lowered[index], Ups[index], m, exists, n, is_ours, rows, RANKS[index]
             )
             out = activate(out, ACTIVATION)
             if GATED:
                 gated = biased(_collect(up, BM), Biases[1], n, is_ours, factor)
-                out *= epilogue.adapted(
+                out *= epilogue.adapted_tile(
                     gated, Lowered[1], Ups[1], m, exists, n, is_ours, rows, RANKS[1]
                 )
             out = epilogue.added(out, Residuals, places, is_ours & exists)

@@ -6,10 +6,13 @@ from itertools import chain, product
 from typing import Any
 
 from rocmfx.kernels.gate_rules import META, WIDE, GateRules, any_size, without_splits
-from rocmfx.kernels.linear.examples import random_linear
+from rocmfx.kernels.linear.examples import random_linear, with_parts
 from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.problems.linear import Linear
 from rocmfx.targets import Target
+
+_MOST_JOINED_ROWS = 16
+_PARTS: list[dict[str, Any]] = [{"norm": "rms"}, {"norm": "layer", "branch": "offset"}]
 
 
 def _sweep() -> Iterator[tuple[Hashable, Linear]]:
@@ -20,7 +23,9 @@ def _sweep() -> Iterator[tuple[Hashable, Linear]]:
     for gated, depth, rows, total in chain(*grids):
         widths = [total >> gated] * (1 + gated)
         gate: dict[str, Any] = {"activation": "silu", "gated": True} if gated else {}
-        yield (), random_linear(META, rows, widths, depth, True, **gate)
+        yield (), (problem := random_linear(META, rows, widths, depth, True, **gate))
+        for parts in _PARTS if rows <= _MOST_JOINED_ROWS else ():
+            yield tuple(parts), with_parts(problem, **parts)
 
 
 def _why_narrow(function: str, problem: Linear, tile: GemmTile, target: Target) -> str | None:
@@ -32,7 +37,9 @@ def _why_narrow(function: str, problem: Linear, tile: GemmTile, target: Target) 
 def _random_problem(rng: random.Random) -> Linear:
     gate: dict[str, Any] = rng.choice([{}, {"gated": True, "activation": "silu"}])
     widths = [any_size(rng, 2**16, 16)] * (1 + bool(gate))
-    return random_linear(META, any_size(rng, 256), widths, any_size(rng, 2**14, 32), **gate)
+    problem = random_linear(META, any_size(rng, 256), widths, any_size(rng, 2**14, 32), **gate)
+    is_joined = len(problem.x) <= _MOST_JOINED_ROWS and rng.random() < 0.5
+    return with_parts(problem, **rng.choice(_PARTS)) if is_joined else problem
 
 
 GATE = GateRules(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rocmfx import _torch
 from rocmfx.kernels import parts
 from rocmfx.kernels.base import (
     DynamicSizes,
@@ -37,7 +38,9 @@ class _TritonLinear(Kernel[Linear]):
         return None
 
     def why_not_by_default(self, problem: Linear, target: Target) -> str | None:
-        return layout.why_too_small(sum(problem.widths), problem.x.shape[1])
+        rows, depth = problem.x.shape
+        too_small = layout.why_too_small(sum(problem.widths), depth)
+        return too_small or rules.why_not_by_default(problem.joined, rows)
 
     def why_by_default(self, problem: Linear, target: Target) -> str:
         rows, depth = problem.x.shape
@@ -97,6 +100,8 @@ class InPlaceLinear(_TritonLinear):
     shuffled = False
 
     def dynamic_sizes(self, problem: Linear) -> DynamicSizes:
+        if any(_torch.hint(width) % 8 for width in problem.widths):
+            return DynamicSizes.UNSUITED  # at many rows Inductor pads it for the vendor's GEMM
         return DynamicSizes.LARGE_GO_TO_VENDOR if problem.scale == 1 else DynamicSizes.ADAPTS
 
     def refusal(self, problem: Linear, target: Target) -> str | None:

@@ -14,12 +14,13 @@ from torch import Tensor
 from rocmfx import _triton
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
-from rocmfx.kernels.parts import prologue
+from rocmfx.kernels.parts import prologue, rules
 from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 _DEEPEST_STEP = 4096
 _ELEMENTS_A_LANE = 16
+_HIGHEST_RANK = tl.constexpr(rules.HIGHEST_RANK)
 
 
 def arguments(x: Tensor, joined: Joined, count: int, target: Target) -> dict[str, Any]:
@@ -106,6 +107,24 @@ def adapted(
             up = tl.load(Up + n * RANK + r, is_output, 0.0).to(tl.float32)
             y += up * tl.load(Lowered + r * rows + m, is_row, 0.0)
     return y
+
+
+@triton.jit
+def adapted_tile(
+    y: tl.tensor, Lowered: tl.tensor, Up: tl.tensor, m: tl.tensor, is_row: tl.tensor,
+    n: tl.tensor, is_output: tl.tensor, rows: int, RANK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`adapted`, for a Triton kernel's `[outputs, rows]`.
+
+    With one row, every lane holds all the sums and would load all of `Up`. So lanes share the rank.
+    """
+    if Up is not None and y.shape[1] == 1:
+        r = tl.arange(0, _HIGHEST_RANK)[None, :]
+        up = tl.load(Up + n * RANK + r, is_output & (r < RANK), 0.0).to(tl.float32)
+        lowered = tl.load(Lowered + r * rows + m, is_row & (r < RANK), 0.0)
+        return y + tl.sum(up * lowered, 1, keep_dims=True)
+    else:
+        return adapted(y, Lowered, Up, m, is_row, n, is_output, rows, RANK)
 
 
 @triton.jit

@@ -13,3 +13,9 @@ def why_not(joined: Joined | None) -> str | None:
     if len({each.down.dtype for each in adapters}) > 1:
         return "the adapters have different dtypes"
     return None
+
+
+def why_not_by_default(joined: Joined | None, rows: int) -> str | None:
+    if joined and joined.norm and rows > 1:
+        return f"each workgroup would repeat the norm of M={rows} rows, which only timing can judge"
+    return None

@@ -48,12 +48,12 @@ def read(product: Node, x: Node, taken: Collection[Node]) -> FoundAdapter | Left
         return None
     result = _narrowed(total, product)
     if result is None:
-        return LeftAlone(total, "the adapter's sum is in another dtype than the layer's result")
+        return LeftAlone(up.node, "the adapter's sum is in another dtype than the layer's result")
     steps = norms.between([pair[pair[0] is last]], [down.x, down.weight, up.weight])
     if reader := norms.other_reader(steps, {*steps, total}):
-        return LeftAlone(total, f"the adapter's product is also {reading.use_by(reader)}")
+        return LeftAlone(up.node, f"the adapter's product is also {reading.use_by(reader)}")
     if down.bias or up.bias:
-        return LeftAlone(total, "the adapter has a bias")
+        return LeftAlone(up.node, "the adapter has a bias")
     return FoundAdapter(result, down, up, scale * more * down.alpha * up.alpha)
 
 
