@@ -43,7 +43,10 @@ def verify(name: str, target: Target, device: torch.device, quick: bool) -> list
         packs, tiles = kernel.pack(problem, target), kernel.tiles(problem, target)
         # The reference comes last, and no result is freed before. Else an output that a kernel
         # fails to write could be given memory that still holds the right answer.
-        solved = {x: kernel.apply(problem, packs, target, x) for x in tiles[: 1 if quick else None]}
+        solved = {
+            tile: kernel.apply(problem.disposable(), packs, target, tile)
+            for tile in tiles[: 1 if quick else None]
+        }
         expected = operation.expected(problem)
         for tile, results in solved.items():
             errors += _errors(results, expected, f"{summary(problem)} {tile or ''}")

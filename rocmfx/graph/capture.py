@@ -84,6 +84,14 @@ class Captured:
         makers = (node, *self.writers_of(node)) if self.trains else ()
         return any(x.meta.get(autograd.NEEDS_GRADIENT) for x in makers if not x < node)
 
+    def note_writes(self, node: Node) -> bool:
+        """Enter the node in `writers`. Returns whether it writes to anything."""
+        written = _torch.operands_written(node)
+        for operand in written:
+            for storage in _torch.storages(operand.meta.get("val")):
+                self.writers.setdefault(storage, []).append(node)
+        return bool(written)
+
     def writers_of(self, node: Node) -> list[Node]:
         storages = _torch.storages(node.meta.get("val")) if self.writers else ()
         found = (writer for storage in storages for writer in self.writers.get(storage, ()))
@@ -108,12 +116,10 @@ def capture(graph: GraphModule, inputs: Sequence[Any], names: dynamo.ModuleNames
         if node in quantising:
             quantisers.write_elsewhere(node, fake_mode)
         _spell_out_autocast(node, captured)
-        for written in _torch.operands_written(node):
-            for storage in _torch.storages(written.meta.get("val")):
-                captured.writers.setdefault(storage, []).append(node)
-            if autograd.is_recorded(node) and not isinstance(node.meta.get("val"), Tensor):
-                needs = any(map(captured.needs_gradient, node.all_input_nodes))
-                node.meta[autograd.NEEDS_GRADIENT] = needs  # it has no result to go by
+        is_silent = captured.note_writes(node) and not isinstance(node.meta.get("val"), Tensor)
+        if is_silent and autograd.is_recorded(node):
+            needs = any(map(captured.needs_gradient, node.all_input_nodes))
+            node.meta[autograd.NEEDS_GRADIENT] = needs  # it has no result to go by
     for placeholder, value in given.items():
         if isinstance(value, Tensor) and retrace.is_gathered(placeholder):
             packs.rule_out(value, "FSDP frees its weight between calls, so it is not packed")

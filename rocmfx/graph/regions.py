@@ -9,6 +9,7 @@ from rocmfx import _torch
 from rocmfx.graph.capture import Captured
 from rocmfx.passes.base import Match, NearMiss
 from rocmfx.passes.nodes import name_of
+from rocmfx.passes.reading import readers
 
 _MOST_MOVED = 64
 
@@ -42,7 +43,7 @@ def ancestors(
 
 def region_of(match: Match, captured: Captured) -> Region:
     """The match's nodes. Raises `NearMiss` unless one op at the first output can do all."""
-    roots = *match.outputs, *match.writes
+    roots = *match.outputs, *match.writes, *match.updates
     nodes = ancestors(roots, lambda x: x not in match.inputs and x.op != "placeholder")
     spot = min(match.outputs)
     late = ancestors(match.inputs, lambda x: not x < spot, all_operands)
@@ -51,6 +52,8 @@ def region_of(match: Match, captured: Captured) -> Region:
     if len(late) > _MOST_MOVED or not all(map(_can_move, late)):
         raise NearMiss("one of its operands is not ready until after its first result is needed")
     _check_writes(match, {*nodes, *late}, captured)
+    for update in match.updates:
+        _check_update(update, match, nodes)
     return Region(nodes, late)
 
 
@@ -64,6 +67,8 @@ def _check_writes(match: Match, inside: set[Node], captured: Captured) -> None:
     first, last, spot = min(inside), max(inside), min(match.outputs)
     for node in (*match.inputs, *inside):
         for writer in captured.writers_of(node):
+            if writer in match.updates:
+                continue
             if writer in inside:
                 _check_own_write(node, writer, match, inside)
             elif first < writer < last and _is_read_across(node, writer, spot, match, inside):
@@ -73,11 +78,11 @@ def _check_writes(match: Match, inside: set[Node], captured: Captured) -> None:
 
 def _is_read_across(node: Node, writer: Node, spot: Node, match: Match, inside: set[Node]) -> bool:
     """Whether doing all the region's reads at `spot` would change what they see of this write."""
-    readers = [user for user in node.users if user in inside]
+    ours = [user for user in node.users if user in inside]
     if node in match.inputs:
-        return any((reader < writer) != (spot < writer) for reader in readers)
+        return any((reader < writer) != (spot < writer) for reader in ours)
     # A view that is made after the write sees what its base does, and the base is checked too.
-    return node < writer and any(writer < reader for reader in readers)
+    return node < writer and any(writer < reader for reader in ours)
 
 
 def _check_own_write(node: Node, writer: Node, match: Match, inside: set[Node]) -> None:
@@ -89,6 +94,27 @@ def _check_own_write(node: Node, writer: Node, match: Match, inside: set[Node]) 
         seen_outside = any(writer < user or _torch.is_view(user) for user in others)
     if node in match.inputs or seen_outside:
         raise NearMiss("it writes in place to a tensor that something else uses")
+
+
+def _check_update(update: Node, match: Match, nodes: Sequence[Node]) -> None:
+    """Refuse a write to an input if anything would notice that it is put off until the kernel."""
+    spot, memory = min(match.outputs), _memory(update)
+    assert update < spot and update.args[0] in match.inputs
+    gone = {*match.outputs, *match.updates}
+    for node in reversed(nodes):
+        if gone.issuperset(readers(node)):
+            gone.add(node)
+    node = update
+    while (node := node.next) is not spot:
+        is_alias = _torch.is_view(node) and _memory(node) & memory
+        if node in gone or is_alias:
+            continue
+        if any(_memory(x) & memory for x in _torch.operands_read(node)):
+            raise NearMiss(f"{name_of(node)} uses the cache between its write and the kernel")
+
+
+def _memory(node: Node) -> set[object]:
+    return {*_torch.storages(node.meta.get("val"))}
 
 
 def extract(

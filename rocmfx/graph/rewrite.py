@@ -59,6 +59,9 @@ class Rewriter:
             new.meta["val"] = old.meta["val"]  # its later views and writers know this storage
             old.replace_all_uses_with(new)
             self._replaced[old] = new
+        for update in site.match.updates:  # whatever reads one comes after the kernel
+            self._replaced[update] = written = update.all_input_nodes[0]
+            update.replace_all_uses_with(written)
         self._covered.update(site.region.nodes)
 
     def _for_autograd(self, site: Site, outer: set[Node], node: Node, value: Any) -> Any:
@@ -119,6 +122,8 @@ class Rewriter:
                 copy = self.graph.node_copy(node, copies.__getitem__)
             copy.meta |= {key: spot.meta[key] for key in _INHERITED if key in spot.meta}
             copy.meta[INSERTED] = True
+            if _torch.is_ours(copy):
+                self.captured.note_writes(copy)
             sources = _torch.operands_read(copy) if site.trains else ()
             copy.meta[autograd.NEEDS_GRADIENT] = any(map(self.captured.needs_gradient, sources))
             # Results are never shared: the model may write to one, or return both.

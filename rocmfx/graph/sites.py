@@ -58,11 +58,28 @@ class Site:
         if len(devices := {tensor.device for tensor in tensors}) > 1:
             raise NearMiss("its operands are on different devices")
         self.device = devices.pop()
+        self.updated = [self.inputs.index(x.all_input_nodes[0]) for x in match.updates]
+        """The positions of the inputs that it writes to."""
+        self._check_written()
         self.is_symbolic = any(_torch.is_symbolic(n) for x in tensors for n in x.shape)
         self.trains = gradient_flow.needs_gradients(match, self.region, captured)
         """Whether gradients flow through it."""
         self.needed = [self.trains and captured.needs_gradient(node) for node in self.inputs]
         """For each input, whether it gets a gradient."""
+
+    def _check_written(self) -> None:
+        """A kernel has to write to the inputs themselves, and to nothing that it also reads."""
+        written, tensors = self.problem.written(), self.problem.tensors()
+        for tensor, position in zip(written, self.updated, strict=True):
+            whole = self.values[position]
+            if _torch.storages(tensor) != _torch.storages(whole) or _repeats(tensor):
+                raise NearMiss("the kernel would read a copy or a broadcast of the cache")
+            if sum(x is tensor or _may_overlap(tensor, x) for x in tensors) > 1:
+                raise NearMiss("the cache shares its memory with another operand")
+
+    def disposable(self, values: Sequence[Any]) -> list[Any]:
+        """The same values, with copies of those that it writes to."""
+        return [strided.copy_of(x) if i in self.updated else x for i, x in enumerate(values)]
 
     @functools.cached_property
     def wanted(self) -> tuple[bool, ...]:
@@ -176,6 +193,20 @@ class Site:
             # Any kernel that reads a weight clears the flag by which its pack watches it.
             raise NearMiss("its weight has other uses in this graph, so is not packed")
         return upstream
+
+
+def _repeats(tensor: Tensor) -> bool:
+    meta = on_meta(tensor)
+    return any(size > 1 and not step for size, step in zip(meta.shape, meta.stride()))
+
+
+def _may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the stretches of memory from their first elements to their last do. It may guard."""
+    if not _torch.storages(first) & _torch.storages(second):
+        return False
+    starts = [x.storage_offset() * x.element_size() for x in (first, second)]
+    ends = [start + strided.footprint(x) for start, x in zip(starts, (first, second))]
+    return bool(starts[0] < ends[1] and starts[1] < ends[0])
 
 
 def _is_widened(weight: Node) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 import torch
@@ -20,16 +20,17 @@ HOMES = dict.fromkeys(("relayout", "stored"), strided.__name__)
 """For an op's name, a module that defines it when imported. Others need the whole registry."""
 
 
-def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+def opaque(name: str, fake: Callable[..., Any], writes: Collection[str] = ()) -> Callable[[F], F]:
     """Register a function as the op `rocmfx::name`, which Inductor calls without looking inside.
 
     The schema comes from the annotations. The function gets its tensors with the strides that
-    were traced; it must not write to them or return views of them. `fake` takes the same
-    arguments and allocates outputs with the same shapes, dtypes and strides as the real ones.
+    were traced. It must not return views of them, or leave a change in any but those that `writes`
+    names. `fake` takes the same arguments, and allocates outputs with the same shapes, dtypes and
+    strides as the real ones.
     """
 
     def register(function: F) -> F:
-        schema = torch.library.infer_schema(function, mutates_args=())
+        schema = torch.library.infer_schema(function, mutates_args=writes)
         LIBRARY.define(name + schema, tags=[torch.Tag.needs_exact_strides])
         LIBRARY.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"rocmfx::{name}", fake, lib=LIBRARY)
@@ -46,7 +47,7 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
     return register
 
 
-def launcher(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+def launcher(name: str, fake: Callable[..., Any], writes: Collection[str] = ()) -> Callable[[F], F]:
     """`opaque`, for a function that reaches the GPU through torch and `_triton.launch` alone.
 
     Its first argument is a tensor or a list of them, and none has a default. Its calls are recorded
@@ -54,7 +55,7 @@ def launcher(name: str, fake: Callable[..., Any]) -> Callable[[F], F]:
     """
 
     def register(function: F) -> F:
-        op = opaque(name, fake)(with_launch_cache(function))
+        op = opaque(name, fake, writes)(with_launch_cache(function))
         parameters = tuple(inspect.signature(function).parameters)
 
         @functools.wraps(function)

@@ -61,6 +61,11 @@ class Match:
     """What a report adds to the reason if a kernel takes it, such as why no more was matched."""
     writes: tuple[Node, ...] = ()
     """In-place writes that fill a tensor of the region. They join it, with all that they read."""
+    updates: tuple[Node, ...] = ()
+    """In-place writes to `inputs`, which the kernel makes too, as to a cache.
+
+    Each gives its first argument. The problem's `written` tensors are views of those, in order.
+    """
     fp8_needed: tuple[torch.dtype, ...] = ()
     """The formats that the original multiplies. On a GPU that lacks one, it becomes `required`."""
     int8_rows: int | None = None

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rocmfx import strided
 from rocmfx.problems.values import Fill
 
 P = TypeVar("P", bound="Problem")
@@ -54,6 +55,18 @@ class Problem:
         """The names of the neighbouring steps that it includes. See `Kernel.parts`."""
         nested = (x for x in vars(self).values() if isinstance(x, Problem))
         return {name for problem in nested for name in problem.parts()}
+
+    def written(self) -> list[Tensor]:
+        """Those of its tensors that a kernel changes in place, and gives as its last results.
+
+        The reference leaves them alone, and gives changed copies.
+        """
+        return []
+
+    def disposable(self: P) -> P:
+        """The same problem, with copies of the tensors that a kernel would change."""
+        written = set(map(id, self.written()))
+        return self.map(lambda x: strided.copy_of(x) if id(x) in written else x)
 
     def lengths(self) -> list[Any]:
         """Those of its sizes that are the likeliest to differ between calls."""

@@ -215,7 +215,7 @@ class Contest:
         site = self.site
         if site.trains or site.match.channels_last or not by_size.can_take(site.problem):
             return None
-        if any(self._loss(case) for _, case in rounds):
+        if site.updated or any(self._loss(case) for _, case in rounds):
             return None
         bests = {buckets.extent(site, sizes): self._best(case).kernel for sizes, case in rounds}
         if any(self.candidates[kernel] for kernel in bests.values()):

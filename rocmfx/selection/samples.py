@@ -32,9 +32,12 @@ class NoSample(Exception):
 
 
 def samples(site: Site, arguments: Sequence[Node], case: str | None = None) -> list[Any]:
-    """A value for each of the region's arguments, in one of the problem's hard cases or none."""
+    """A value for each of the region's arguments, in one of the problem's hard cases or none.
+
+    Those that the site writes to are never the user's own.
+    """
     for keeps_indices in (True, False):  # real ones may be out of range at another size
-        found = list(map(_Sampler(site, case, keeps_indices).value, arguments))
+        found = site.disposable([*map(_Sampler(site, case, keeps_indices).value, arguments)])
         with contextlib.suppress(indices.OutOfRange):
             indices.run_checked(site.region.nodes, dict(zip(arguments, found)), [], site.captured)
             return found

@@ -1,8 +1,9 @@
-"""Work on masks alone, such as summarising them, which a graph does once for all its layers."""
+"""Work that a graph does once for all its layers, such as summarising their masks."""
 
 from collections.abc import Collection
 from dataclasses import replace
 
+import torch
 from torch.fx import GraphModule, Node
 
 from rocmfx import _torch
@@ -36,6 +37,21 @@ def part_of(module: GraphModule, positions: Collection[int]) -> GraphModule | No
     results = [x for x in steps if x in reached and not _torch.is_view(x)]
     steps = regions.ancestors(results, lambda x: x.op != "placeholder", regions.all_operands)
     return regions.extract(module, arguments, steps, results)[0] if results else None
+
+
+def hoist_counters(module: GraphModule, site: Site) -> None:
+    """Make constants of the zeros that our ops count in and restore, if layers will share them."""
+    graph = site.captured.module.graph
+    ops = {x.target for x in site.match.updates}
+    if sum(len(graph.find_nodes(op="call_function", target=op)) for op in ops) <= len(site.updated):
+        return
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.zeros.default):
+        is_lent = (_torch.is_ours(x) and node not in _torch.operands_written(x) for x in node.users)
+        if all(is_lent) and not node.all_input_nodes:
+            _torch.set_literal(module, node.name, node.target(*node.args, **node.kwargs))
+            with module.graph.inserting_before(node):
+                node.replace_all_uses_with(module.graph.create_node("get_attr", node.name))
+            module.graph.erase_node(node)
 
 
 def less(whole: Timing, shared: Timing, sharers: int) -> Timing:

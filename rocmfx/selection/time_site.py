@@ -184,10 +184,16 @@ class _Bench:
         return [*codes, operands, problem, self.site.match.channels_last, *gradients]
 
     @functools.cached_property
-    def copies(self) -> list[list[Any]]:
+    def values(self) -> list[Any]:
+        """The samples, which no timed call writes to."""
         values = samples.samples(self.site, self.arguments, self.case)
         if self.site.match.channels_last:
             values[0] = strided.relayout(values[0], strided.CHANNELS_LAST)
+        return values
+
+    @functools.cached_property
+    def copies(self) -> list[list[Any]]:
+        values = self.site.disposable(self.values)
         tensors = [
             part for x in values if isinstance(x, Tensor) for part in _torch.inner_tensors(x)
         ]
@@ -272,6 +278,7 @@ class _Bench:
             mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
             fakes = _torch.tree_map_only(Tensor, mode.from_tensor, list(operands))
             module = _torch.trace(replacement, mode, fakes)
+            shared_work.hoist_counters(module, site)
         if site.match.channels_last:  # Inductor will not go back to the traced strides
             last = module.graph.output_node().all_input_nodes
             for node in list(module.graph.nodes) if site.trains else last:
@@ -283,4 +290,4 @@ class _Bench:
 
     @functools.cached_property
     def truth(self) -> Truth:
-        return Truth(self.site, self.copies[0], self.upstream)
+        return Truth(self.site, self.values, self.upstream)

@@ -50,11 +50,12 @@ class Truth:
         site = self.site
 
         def replacement(*values: Any) -> Tensors:
-            return site.finish(solve(site.describe(values)), values)
+            results = site.finish(solve(site.describe(values)), values)
+            return (*results, *(values[position] for position in site.updated))
 
         if self._whole:
             return _miss(zip(self._run(replacement, self.values), self._whole, strict=True))
-        results = solve(problem := site.describe(self.values))
+        results = solve(problem := site.describe(site.disposable(self.values)))
         if (miss := _miss_at_corners(results, self._corners)) or not site.trains:
             return miss
         kind = self.operation.backward.problem if self.operation.backward else Gradients
@@ -64,14 +65,15 @@ class Truth:
 
     def _run(self, forward: Callable[..., Tensors], values: Sequence[Any]) -> Tensors:
         if not self.site.trains:
-            return forward(*values)
+            return forward(*self.site.disposable(values))
         return both_ways(forward, self.site.needed, len(self.upstream))(*self.upstream, *values)
 
     def _bytes_needed(self) -> int:
         """Roughly: the inputs and a few steps in fp32, and what comparing the outputs takes."""
         site = self.site
         steps = memory.sizes_of(x for x in site.region.nodes if not _torch.is_view(x))
-        inputs, outputs = (sum(memory.sizes_of(x)) for x in (site.inputs, site.match.outputs))
+        results = *site.match.outputs, *site.match.updates
+        inputs, outputs = (sum(memory.sizes_of(x)) for x in (site.inputs, results))
         quantising = 20 * inputs if site.match.required else 0
         backward = 10 * inputs + 2 * sum(steps) if site.trains else 0
         return 2 * inputs + 6 * max(steps, default=0) + 10 * outputs + quantising + backward
@@ -97,13 +99,13 @@ class Truth:
             self._run(self._nodes(), self.values),
             dict(enumerate(self.operation.comparisons)),
         )
-        held = self.site.match.results or range(len(self.site.match.outputs))
+        held = self.site.match.results or range(len(plain))
         comparisons = [own.get(index, accuracy.by_dtype) for index in held]
         return accuracy.expectations(plain, self._in_fp32(), comparisons)
 
     def _nodes(self) -> torch.fx.GraphModule:
         site = self.site
-        outputs = site.match.outputs
+        outputs = *site.match.outputs, *site.match.updates
         return regions.extract(site.captured.module, site.inputs, site.region.nodes, outputs)[0]
 
     def _in_fp32(self) -> Tensors | None:
