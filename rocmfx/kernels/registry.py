@@ -4,6 +4,7 @@ from typing import Any
 
 from rocmfx.kernels import (
     attention,
+    decoding,
     experts,
     grouped_conv,
     latent_attention,
@@ -19,6 +20,7 @@ from rocmfx.problems import Problem
 
 _FORWARD: list[Operation[Any]] = [
     attention.OPERATION,
+    decoding.OPERATION,
     experts.OPERATION,
     experts.ROUTED_LINEAR,
     grouped_conv.OPERATION,

@@ -104,9 +104,13 @@ def width_of(problem: Attention) -> int:
     return next(n for n in (64, 128, 256) if problem.q.shape[3] <= n and problem.v.shape[3] <= n)
 
 
+def table_of(tables: dict[str, Table], target: Target) -> Table:
+    return tables.get(target.family, _PORTABLE)
+
+
 def pick(tables: dict[str, Table], problem: Attention, target: Target) -> Tile:
     width = width_of(problem)
-    many, few = tables.get(target.family, _PORTABLE)[width]
+    many, few = table_of(tables, target)[width]
     if not rules.is_decoding(problem):
         if target.is_rdna and rules.term_bytes(problem):
             is_full = target.family == "rdna3" and many.keys == 64

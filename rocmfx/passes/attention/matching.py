@@ -12,6 +12,7 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx.passes import nodes, reading
 from rocmfx.passes.attention import folding, operands
+from rocmfx.passes.attention.decoding import Offers
 from rocmfx.passes.attention.operands import Leeway, Operand
 from rocmfx.passes.attention.scores import Applied, Scores
 from rocmfx.passes.base import Match, NearMiss
@@ -126,7 +127,8 @@ def match(found: Found) -> Match:
         return (result,)
 
     sees = found.sees_through_detach
-    return Match(tuple(inputs.nodes), (output,), describe, finish, sees_through_detach=sees)
+    plain = Match(tuple(inputs.nodes), (output,), describe, finish, sees_through_detach=sees)
+    return plain if table or found.causal else replace(plain, joins=Offers(plain, q, k, v))
 
 
 def held_in_fp32(terms: list[Applied]) -> list[Applied]:
