@@ -107,6 +107,7 @@ def _with_norm(
     steps = norms.between([x], norm.producer.operands.values())
     starts = {*steps, *match.inputs, *(y.other for y in parts.adds)}
     inside = steps | norms.between(parts.outputs, starts)
+    steps |= {y for y in inside if sums.source(y) is source}  # the siblings' own views of it
     readers = (norms.other_reader(steps, inside), *(y.node for y in parts.adds if y.other in steps))
     if reader := next(filter(None, readers), None):
         left.append(LeftAlone(source, f"the norm is also {reading.use_by(reader)}"))
