@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from rocmfx import _torch
 from rocmfx._torch import dynamo, inductor, shards
-from rocmfx.graph import rewrite
+from rocmfx.graph import counters, rewrite
 from rocmfx.graph.capture import Captured, capture
 from rocmfx.graph.rewritten import Compiled
 from rocmfx.options import Options
@@ -60,7 +60,11 @@ class Deciding:
         holds_softmax &= not pipeline.chooser.needs_inductors_own
         if all(each.pass_name == UNTOUCHED for each in report.decisions):
             report.decisions.insert(0, handed_on("it holds nothing that an enabled pass looks for"))
-        rewritten = rewrite.finished(captured) if pipeline.applied and not self._dry_run else None
+        rewritten = None
+        if pipeline.applied and not self._dry_run:
+            if self._options.fusions:
+                counters.merge(captured)
+            rewritten = rewrite.finished(captured)
         return Verdict(rewritten, report, holds_softmax, pipeline.room.limit, captured.readings)
 
     def faster_of(

@@ -1,0 +1,155 @@
+"""Counters, such as the length of each layer's cache, at a cost that does not grow with layers.
+
+A counter is an input that holds one integer. No two are taken to hold the same. Each layer of a
+static cache makes its positions as `arange(tokens) + length`, and then steps its length in place:
+two launches, where our kernels read the positions. Here all steps become one launch at the end of
+the graph. Until then a length stays as it is, and so is itself the position of a single token.
+"""
+
+import collections
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from rocmfx import _torch
+from rocmfx.graph.capture import Captured, call_key
+from rocmfx.runtime.advancing import ADVANCE
+
+aten = torch.ops.aten
+
+_SIGNS: dict[Any, int] = {aten.add_.Tensor: 1, aten.sub_.Tensor: -1}
+_LARGEST_STEP = 2**20  # so that a sum of steps fits any counter's dtype
+
+
+def merge(captured: Captured) -> None:
+    """Share the launches of the graph's counters. It runs once every pass has."""
+    if captured.trains:  # a backward pass may read a counter, or run a part of the graph again
+        return
+    for steps in _last_steps(captured):
+        if len(steps) > 1:
+            advance = _advance_together(captured, steps)
+            steady = [x for x in steps if captured.writers_of(x) == [advance]]
+            _share_positions(captured, steady)
+
+
+def _last_steps(captured: Captured) -> Iterable[dict[Node, list[Node]]]:
+    """For each dtype and device, each counter's steps after which it has no other use."""
+    unread = _counters(captured)
+    found = collections.defaultdict[Any, dict[Node, list[Node]]](dict)
+    for node in reversed(captured.module.graph.nodes) if len(unread) > 1 else ():
+        for storage in _torch.storages([x.meta.get("val") for x in node.all_input_nodes]):
+            if (counter := unread.get(storage)) and _is_step(node, counter):
+                found[_kind(counter)].setdefault(counter, []).append(node)
+            else:
+                unread.pop(storage, None)
+    return found.values()
+
+
+def _counters(captured: Captured) -> dict[Any, Node]:
+    """Those that the graph writes to, by their storage. Inputs that share one are left out."""
+    owners = collections.defaultdict[Any, list[Node]](list)
+    for node in captured.inputs:
+        for storage in _torch.storages(node.meta.get("val")) & captured.writers.keys():
+            owners[storage].append(node)
+    return {storage: x for storage, (x, *others) in owners.items() if not others and _is_counter(x)}
+
+
+def _is_counter(node: Node) -> bool:
+    """Whether it is one integer, and all of its storage."""
+    value = node.meta["val"]
+    if not (_torch.is_plain(value) and value.dtype in (torch.int32, torch.int64)):
+        return False
+    sizes = value.numel() * value.itemsize, value.untyped_storage().nbytes()
+    return all(_torch.surely(size == value.itemsize) for size in sizes)
+
+
+def _is_step(node: Node, counter: Node) -> bool:
+    """Whether a node on this counter's storage moves all of it by a constant."""
+    if node.target not in _SIGNS or node.kwargs or type(amount := node.args[1]) is not int:
+        return False
+    return abs(amount) <= _LARGEST_STEP and _is_counter(node) and _kind(node) == _kind(counter)
+
+
+def _kind(node: Node) -> tuple[torch.dtype, torch.device]:
+    return node.meta["val"].dtype, node.meta["val"].device
+
+
+def _advance_together(captured: Captured, steps: dict[Node, list[Node]]) -> Node:
+    graph, counters = captured.module.graph, sorted(steps)
+    amounts = [sum(_SIGNS[x.target] * _amount(x) for x in steps[counter]) for counter in counters]
+    with graph.inserting_before(graph.output_node()):
+        advance = graph.call_function(ADVANCE, (counters, amounts))
+    for counter in counters:
+        for step in steps[counter]:  # from the last one back, so that none has a user
+            graph.erase_node(step)
+        for storage in _torch.storages(counter.meta["val"]):
+            captured.writers[storage].append(advance)
+    return advance
+
+
+def _amount(step: Node) -> int:
+    assert isinstance(step.args[1], int)
+    return step.args[1]
+
+
+def _share_positions(captured: Captured, counters: list[Node]) -> None:
+    """For counters that hold still until the graph ends."""
+    graph, groups = captured.module.graph, collections.defaultdict[object, list[Any]](list)
+    for counter in counters:
+        for positions, offsets in list(_stored_positions(captured, counter)):
+            groups[call_key(offsets)].append((positions, offsets, counter))
+    for group in groups.values():
+        sums, offsets, lengths = zip(*sorted(group))
+        if _torch.surely(sums[0].meta["val"].numel() == 1):
+            for positions, counter in zip(sums, lengths):
+                shape = [1] * positions.meta["val"].dim()
+                with _torch.faking(captured.fake_mode):
+                    value = counter.meta["val"].view(shape)
+                _replace(positions, aten.view.default, (counter, shape), value)
+        elif len(group) > 1:
+            with graph.inserting_before(sums[0]):
+                operands = [offsets[0]] * len(group), list(lengths)
+                together = graph.call_function(aten._foreach_add.List, operands)
+            together.meta["val"] = [x.meta["val"] for x in sums]
+            for index, positions in enumerate(sums):
+                _replace(positions, operator.getitem, (together, index), positions.meta["val"])
+        for unused in {x for x in offsets if not x.users}:
+            graph.erase_node(unused)
+
+
+def _replace(old: Node, op: Any, args: tuple[Any, ...], value: torch.Tensor) -> None:
+    with old.graph.inserting_before(old):
+        new = old.graph.call_function(op, args)
+    new.meta = old.meta | {"val": value}
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def _stored_positions(captured: Captured, counter: Node) -> Iterator[tuple[Node, Node]]:
+    """Each `arange(tokens) + counter` that Inductor would store for our kernels, with its range."""
+    for node in counter.users:
+        if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
+            continue
+        (offsets,) = (x for x in node.all_input_nodes if x is not counter)
+        if offsets.target is not aten.arange.default or _kind(offsets) != _kind(counter):
+            continue
+        if captured.writers_of(node) or captured.writers_of(offsets):
+            continue
+        readers = list(_readers(node))  # another's op, or the caller, might keep what it is given
+        if any(map(_torch.is_ours, readers)) and all(
+            _torch.is_ours(x) or _torch.is_aten(x) for x in readers
+        ):
+            yield node, offsets
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """The nodes that use this one's memory, but for those that only pass it on."""
+    memory = _torch.storages(node.meta["val"])
+    for user in node.users:
+        if memory & _torch.storages(user.meta.get("val")) and user.op != "output":
+            yield from _readers(user)
+        else:
+            yield user
