@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rocmfx import _torch, messages, strided
 from rocmfx._torch import writes
+from rocmfx._torch.glances import glance
 from rocmfx.runtime import watching
 from rocmfx.runtime.watching import Watch
 
@@ -193,7 +194,7 @@ class Lookup:
         self._wanted, self._limit = wanted, limit
         positions = sorted({position for _, sources in wanted for position in sources})
         self._weights = _torch.picker(positions)
-        self._has_wrappers = not all(map(_torch.is_plain, self._weights(example)))
+        self._has_wrappers = any(_parts([x])[0] is not x for x in self._weights(example))
         self._known: dict[tuple[object, ...], _Found] = {}
         self._misses = 0
         _lookups.add(self)
@@ -201,9 +202,8 @@ class Lookup:
     def __call__(self, args: Sequence[Any]) -> Tensors:
         # This runs for every weight on every call, so the loops stay inside `map`.
         parts = _parts(self._weights(args)) if self._has_wrappers else self._weights(args)
-        addresses = writes.addresses(parts)
-        is_capturing = watching.is_capturing(parts[0].device)
-        is_unwritten, versions = all(map(writes.is_unwritten, parts)), writes.versions(parts)
+        device, addresses, is_unwritten, versions = glance(parts)
+        is_capturing = watching.is_capturing(device)
         known = self._known.get(addresses) if is_unwritten and not is_capturing else None
         is_current = known and known.versions == versions
         if known and is_current and not any(map(Watch.has_lost_a_writer, known.unsettled)):
