@@ -142,6 +142,11 @@ class CpuBuilder(InterpreterBuilder):
     def cast_impl(self, x: TensorHandle, to: tl.dtype) -> TensorHandle:
         return rounded(numbers(x), to.scalar)
 
+    def create_int_cast(self, x: TensorHandle, to: tl.dtype, is_signed: bool) -> TensorHandle:
+        if not is_signed and x.data.dtype.kind == "i":  # which must not widen with its sign
+            x = TensorHandle(x.data.view(f"u{x.data.itemsize}"), x.dtype)
+        return self.cast_impl(x, to)
+
     def create_fp_to_fp(self, x: TensorHandle, to: tl.dtype, rounding: Any) -> TensorHandle:
         if rounding is not None and rounding.name == "RTZ":
             raise NotImplementedError("rounding towards zero has no CPU model")
