@@ -54,6 +54,7 @@ def test_fine_tuning_through_the_trainer(tmp_path):
 def test_quickstart_with_no_model_hub_says_that_its_weights_are_random(tmp_path):
     text = run("quickstart", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), ROCMFX_STRICT="1")
     assert "the weights are random" in text and "N=2 is not a multiple of 16" in text
+    assert re.search(r"Places emulated: .*gluon.attention in 1, .*triton.linear in", text)
     assert float(re.search(r"error against eager: (\S+)", text)[1]) < 0.1
 
 
