@@ -11,10 +11,12 @@ import torch
 
 from rocmfx import bench
 from rocmfx.backend import Backend
-from rocmfx.bench import replays
+from rocmfx.bench import launches, replays
 from rocmfx.bench.suite import (
     attention,
+    decoding,
     experts,
+    generating,
     gpu,
     grouped_conv,
     linear,
@@ -22,6 +24,7 @@ from rocmfx.bench.suite import (
     mxfp4,
     never_slower,
     runner,
+    steps,
     training,
     workers,
 )
@@ -35,6 +38,11 @@ SMALL_FLUX = {
     **{"num_layers": 0, "num_single_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16},
     **{"axes_dims_rope": (4, 6, 6), "joint_attention_dim": 32, "pooled_projection_dim": 32},
 }
+TINY = {
+    **{"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8},
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 48},
+}
+WITHOUT_INDUCTOR = Backend(lambda graph, *unused: graph.forward)
 
 
 @pytest.fixture
@@ -58,16 +66,24 @@ def no_gpu_needed(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**36, 2**36))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(gpu, "DEVICE", torch.device("cpu"))
+    monkeypatch.setattr(launches, "DEVICE_TYPE", "CPU")
     monkeypatch.setattr(bench, "machine", lambda: "a CPU")
-    monkeypatch.setattr(
-        "rocmfx.bench.comparison.backend", Backend(lambda graph, *unused: graph.forward)
-    )
+    monkeypatch.setattr("rocmfx.bench.comparison.backend", WITHOUT_INDUCTOR)
     monkeypatch.setattr(torch, "compile", partial(_without_inductor, torch.compile))
 
 
-def _without_inductor(compile, model, backend="eager", mode=None, **settings):
-    options = {"options": None} if backend == "eager" else {}
-    return compile(model, backend=backend, **settings | options)
+def _without_inductor(compile, model, backend="inductor", mode=None, **settings):
+    if backend == "inductor":
+        return compile(model, backend="eager", **settings | {"options": None})
+    return compile(model, backend=WITHOUT_INDUCTOR if backend == "rocmfx" else backend, **settings)
+
+
+def targets_read_from(label, row):
+    """What a row gives, and the figure of each target that is its alone."""
+    record = runner.run({"": {label: row}}, runner.suite()[1], [], jobs=None)
+    assert record.is_whole, record.outcomes[label].traceback
+    goals = json.loads(record.to_json())["targets"]
+    return record.outcomes[label].found, {x["name"]: x["figure"] for x in goals}
 
 
 def comparison(label, inductor=10.0, ours=5.0, errors=(1e-3, 1e-3), **beside):
@@ -100,10 +116,56 @@ def test_labels_are_distinct_and_targets_name_rows_that_exist():
     ],
 )
 def test_a_row_gives_what_its_targets_read(label, row, no_gpu_needed):
-    record = runner.run({"": {label: row}}, runner.suite()[1], [], jobs=None)
-    goals = json.loads(record.to_json())["targets"]
-    assert record.is_whole, record.outcomes[label].traceback
-    assert goals and all(goal["figure"] > 0 for goal in goals)
+    _, figures = targets_read_from(label, row)
+    assert figures and all(figure > 0 for figure in figures.values())
+
+
+def test_a_decoding_step_gives_what_its_targets_read(no_gpu_needed, monkeypatch):
+    monkeypatch.setattr(gpu, "moving_us", float)
+    row = partial(decoding.step, decoding.LLAMA_1B | TINY, 2, held=4, quantises=True)
+    found, figures = targets_read_from("8 Llama-8B layers, batch 1", row)
+    assert len(figures) == 3 and all(figure > 0 for figure in figures.values())
+    for goal in (x for x in decoding.GOALS if "Steps: " in x.name or "host time" in x.name):
+        assert goal.figure(found) == 1
+    weights, cached = 32 * (48 + 2 * 16 + 2 * 8 + 3 * 32 + 3), 2 * 2 * 4 * 8
+    assert found.beside_us[steps.LIMIT] == 2 * (weights + cached), "a tied embedding is read"
+    assert found.results[decoding.UNFUSED].error == found.results["eager"].error < 0.1
+    profile = found.to_dict()["launches"][steps.TUNED]
+    assert {x["name"]: x["count"] for x in profile}["aten::linear"] == 8
+    assert "rocmfx, launches a layer" in str(found) and runner._spoils(Outcome(found))
+
+
+def test_an_adapter_is_timed_beside_the_same_step_without_it(no_gpu_needed):
+    row = partial(decoding.adapted, steps.LLAMA_8B | TINY, 8, held=4)
+    found, figures = targets_read_from("8 Llama-8B layers, LoRA of rank 8", row)
+    products = {k: sum(x.name == "aten::linear" for x in v) for k, v in found.launches.items()}
+    assert (products["rocmfx"], products[decoding.NO_ADAPTER]) == (3 * 7 + 1, 7 + 1)
+    assert list(figures.values()) == [0] and 0 < found.results["rocmfx"].error < 0.1
+
+
+def test_every_way_to_generate_is_compiled_once_and_gives_the_same_text(no_gpu_needed, monkeypatch):
+    texts, rate = [], generating._tokens_a_second
+    monkeypatch.setattr(generating, "_ROUNDS", 1)
+    monkeypatch.setattr(generating, "_tokens_a_second", lambda x: (texts.append(x()), rate(x))[1])
+    monkeypatch.setattr("transformers.CompileConfig._compile_all_devices", True)
+    row = partial(generating.rates, steps.QWEN3_SMALL | TINY, held=3, new=4)
+    found, figures = targets_read_from(*decoding.GENERATING, row)
+    assert len(found) == 4 and figures["generate(): gain"] > 0
+    assert texts[0].shape == (1, 4) and all(torch.equal(texts[0], x) for x in texts)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("emc" + "lallln" * 4 + "lv", 6),
+        ("emc" + "lalll" * 3 + "lallvl" + "l", 5),
+        ("epppp" + "lalll" * 4 + "l", 6),
+        ("e" + "".join(f"l{own}alll" for own in "1234") + "l", 6),
+    ],
+    ids=["plain", "a stray between", "hoisted", "named apart"],
+)
+def test_launches_a_layer_leave_out_only_those_made_once(names, expected):
+    assert launches.a_layer([launches.Launch(name, 1.0) for name in names], 4) == expected
 
 
 @pytest.mark.parametrize("shape", [experts.QWEN3_30B, experts.GPT_OSS_20B])
@@ -112,24 +174,24 @@ def test_a_step_of_experts_is_held_to_the_bytes_that_it_reads(shape, no_gpu_need
     small = shape | sizes | {"num_hidden_layers": 1, "sliding_window": 4}
     monkeypatch.setattr(gpu, "moving_us", float)
     even, skewed = (experts.step(small, 3, "batched_mm", x, "", held=6) for x in (False, True))
-    assert even.beside_us[experts.LIMIT] > skewed.beside_us[experts.LIMIT] > 0
+    assert even.beside_us[steps.LIMIT] > skewed.beside_us[steps.LIMIT] > 0
     assert even.results["rocmfx"].error == even.results["eager"].error
 
 
-@pytest.mark.parametrize(("format", "goals"), [("FP8", 2), ("INT8", 1)])
+@pytest.mark.parametrize(("format", "goals"), [("FP8", 3), ("INT8", 2)])
 def test_an_8_bit_step_is_held_to_its_codes(format, goals, no_gpu_needed, monkeypatch):
     pytest.importorskip("torchao")
     monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda *x: None)
     monkeypatch.setattr(gpu, "moving_us", float)
     sizes = {"hidden_size": 64, "intermediate_size": 32, "head_dim": 2, "vocab_size": 16}
-    small = linear_8bit.LLAMA_8B | sizes | {"num_hidden_layers": 1}
-    label = next(x for x in linear_8bit.GROUPS["Steps"] if format in x)
+    small = steps.LLAMA_8B | sizes | {"num_hidden_layers": 1}
+    label = next(x for x in decoding.IN_8_BITS if format in x)
     row = partial(linear_8bit.step, small, format, 2, held=4)
-    record = runner.run({"": {label: row}}, linear_8bit.GOALS, [], jobs=None)
+    record = runner.run({"": {label: row}}, decoding.GOALS, [], jobs=None)
     assert record.is_whole, record.outcomes[label].traceback
     assert sum(x["figure"] > 0 for x in json.loads(record.to_json())["targets"]) == goals
     found, weights = record.comparisons[0], 64 * (2 * 64 + 2 * 16 + 3 * 32 + 16)
-    assert weights < found.beside_us[linear_8bit.LIMIT] < 1.25 * weights
+    assert weights < found.beside_us[steps.LIMIT] < 1.25 * weights
     assert 0 < found.results["rocmfx"].error < 0.1
 
 
@@ -228,6 +290,13 @@ def test_workers_stop_for_each_other_and_survive_a_crash(tmp_path):
     assert results["dies"].reason == "the process was ended by SIGKILL"
     with pytest.raises(ProcessLookupError):
         os.kill(results["ticks"], 0)
+
+
+@pytest.mark.gpu
+def test_the_profiler_sees_the_launches_of_a_cuda_graph():
+    found = decoding.step(steps.QWEN3_SMALL | {"num_hidden_layers": 4}, 1, "", held=64)
+    ours, theirs = (found.figures[steps.launches_a_layer(x)] for x in ("rocmfx", "inductor"))
+    assert 4 <= ours < theirs
 
 
 @pytest.mark.gpu

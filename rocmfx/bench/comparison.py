@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 from rocmfx import _torch, _triton, accuracy, messages, strided
 from rocmfx.backend import backend
-from rocmfx.bench import replays
+from rocmfx.bench import launches, replays
+from rocmfx.bench.launches import Launch
 from rocmfx.bench.training import Step, Stepped
 from rocmfx.checks import timing
 from rocmfx.reporting import decisions
@@ -23,6 +25,7 @@ FORMAT_VERSION = 1
 
 _WITHOUT = "without "
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 21, 1.02
+_QUEUED_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Comparison:
     beside_us: dict[str, float] = field(default_factory=dict)
     """Other times to judge it by, such as that of copying as many bytes."""
     notes: list[str] = field(default_factory=list)
+    figures: dict[str, float] = field(default_factory=dict)
+    """What else it has shown, and is no time."""
+    launches: dict[str, list[Launch]] = field(default_factory=dict)
+    """Those of one call, for each contender that was profiled."""
 
     @property
     def speedup(self) -> float:
@@ -77,6 +84,8 @@ class Comparison:
             "gain_by_pass": self.gain_by_pass,
             "beside_us": self.beside_us,
             "notes": self.notes,
+            "figures": self.figures,
+            "launches": {name: launches.by_kernel(x) for name, x in self.launches.items()},
             "decisions": [dict(zip(heading, row)) for row in decided],
         }
         return {"label": self.label, "results": results, **derived}
@@ -91,7 +100,9 @@ class Comparison:
                 f"  {name:<22} {x.time_us:>10.1f} us +-{x.spread_us:<7.1f} error {x.error:.1e}"
                 f"  peak {messages.size(x.peak_bytes):>10}  first call {x.first_call_s:5.1f} s"
             )
-        lines += [f"  {name:<22} {took:>10.1f} us" for name, took in self.beside_us.items()]
+        width = max([22, *map(len, self.beside_us)])
+        lines += [f"  {name:<{width}} {took:>10.1f} us" for name, took in self.beside_us.items()]
+        lines += [f"  {name}: {figure:.3g}" for name, figure in self.figures.items()]
         if len(shares := self.gain_by_pass) > 1:
             lines.append(
                 "  share of the gain: " + ", ".join(f"{k} {v:.0%}" for k, v in shares.items())
@@ -110,9 +121,11 @@ def compare(
     options: Mapping[str, Any] | None = None,
     peers: Mapping[str, Callable[..., Any]] | None = None,
     variants: Mapping[str, Mapping[str, Any]] | None = None,
+    others: Mapping[str, Callable[..., Any]] | None = None,
     by_pass: bool = False,
     kernel_only: bool = False,
     gpu_time: bool = False,
+    profiles: bool = False,
     truth: Any = None,
     first_args: Sequence[Any] | None = None,
     trains: bool = False,
@@ -122,7 +135,9 @@ def compare(
     `variants` are further runs of rocmfx, each with more options, and `by_pass` adds one without
     each pass. Whole calls are timed, host and all, taking turns. With `kernel_only` they are
     instead replayed in a CUDA graph, on enough copies of `args` (modules too) to defeat the
-    cache. `gpu_time` puts beside them each compiled call's time when it need not wait for the host.
+    cache. `gpu_time` puts beside them each compiled call's time when it need not wait for the host,
+    and that of `others`: models that rocmfx compiles too, whose results are not compared.
+    `profiles` adds each one's host time and launches, and leaves the process unfit for timing.
     `truth` replaces the result in fp32. With `first_args`, the model is compiled with
     `dynamic=True` by a call on those. If it `trains`, each call also computes every gradient.
     """
@@ -147,8 +162,8 @@ def compare(
         error, peak = _error_and_peak(calls[name], args, truths)
         facts[name] = error, peak + packs.total_bytes() - packed_before, first_call
 
-    def ours(**more: Any) -> Callable[..., Any]:
-        return torch.compile(model, backend=backend, options=options | more, dynamic=dynamic)
+    def ours(which: Callable[..., Any] = model, **more: Any) -> Callable[..., Any]:
+        return torch.compile(which, backend=backend, options=options | more, dynamic=dynamic)
 
     enter("eager", model)
     enter("inductor", torch.compile(model, mode=mode, dynamic=dynamic))
@@ -170,9 +185,13 @@ def compare(
     else:
         times = timing.time_in_turns([functools.partial(f, *args) for f in calls.values()])
     results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(calls, times)}
+    calls |= {name: functools.partial(ours(x), **kwargs) for name, x in (others or {}).items()}
     queued = {x: functools.partial(f, *args) for x, f in calls.items() if gpu_time and x != "eager"}
-    beside = {on_gpu(x): timing.time_calls([call]).device for x, call in queued.items()}
-    return Comparison(label, results, report, beside, notes)
+    found = Comparison(label, results, report, _queued(queued, profiles) if queued else {}, notes)
+    if profiles:
+        found.launches.update(x for x in zip(queued, launches.of_each([*queued.values()])) if x[1])
+        notes += ["the profiler saw no launch on this GPU."] * (not found.launches)
+    return found
 
 
 def on_gpu(contender: str) -> str:
@@ -180,9 +199,25 @@ def on_gpu(contender: str) -> str:
     return f"{contender}, GPU time"
 
 
+def on_host(contender: str) -> str:
+    """The key in `beside_us` of the time to issue a call, which `profiles` adds."""
+    return f"{contender}, host time"
+
+
 def machine() -> str:
     card, triton = torch.cuda.get_device_name(), _triton.triton.__version__
     return f"{card}, torch {torch.__version__}, Triton {triton}"
+
+
+def _queued(calls: Mapping[str, Callable[[], Any]], with_host: bool) -> dict[str, float]:
+    """Each call's GPU time. With its host time, both are medians of rounds taken in turns."""
+    with timing.in_a_turn([*calls.values()]):
+        count = _QUEUED_ROUNDS if with_host else 1
+        rounds = [[timing.time_calls([call]) for call in calls.values()] for _ in range(count)]
+    times = dict(zip(calls, zip(*rounds)))
+    device = {on_gpu(name): statistics.median(x.device for x in t) for name, t in times.items()}
+    host = {on_host(name): statistics.median(x.host for x in t) for name, t in times.items()}
+    return device | host if with_host else device
 
 
 def _compiles_again(call: Callable[..., Any], args: Sequence[Any]) -> bool:

@@ -9,11 +9,9 @@ from torch import Tensor, nn
 
 from rocmfx import bench
 from rocmfx.bench import Comparison
-from rocmfx.bench.suite import gpu, runner
+from rocmfx.bench.suite import runner, steps
 from rocmfx.bench.suite.record import Goal, gain_on_gpu, peak_memory
-from rocmfx.bench.suite.steps import LIMIT, TUNED, RepeatedStep, share_of_limit
-
-_VOCABULARY = 4096
+from rocmfx.bench.suite.steps import RepeatedStep, share_of_limit
 
 QWEN3_30B = {
     **{"model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 2048, "head_dim": 128},
@@ -21,14 +19,6 @@ QWEN3_30B = {
     **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
 GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32}
-
-
-def _model(shape: dict[str, Any], spelling: str) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(**shape, vocab_size=_VOCABULARY, pad_token_id=None)
-    settings = {"dtype": torch.bfloat16, "experts_implementation": spelling}
-    return AutoModelForCausalLM.from_config(config, **settings).eval()
 
 
 class Step(RepeatedStep):
@@ -40,8 +30,8 @@ class Step(RepeatedStep):
 
     @torch.no_grad()
     def bytes_read(self, token: Tensor) -> int:
-        """Of the experts that get a token, all other weights but the embedding, and the cache."""
-        unread = [self.model.get_input_embeddings().weight.nbytes]
+        """Experts that get no token are not read."""
+        unread: list[int] = []
 
         def note(experts: nn.Module, args: tuple[Tensor, ...]) -> None:
             hit = len(args[1].unique())
@@ -52,29 +42,29 @@ class Step(RepeatedStep):
         self(token)
         for hook in hooks:
             hook.remove()
-        cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers) // 2
-        return sum(x.nbytes for x in self.parameters()) - sum(unread) + cached
+        return super().bytes_read(token) - sum(unread)
 
 
 def step(
-    shape: dict[str, Any], batch: int, spelling: str, is_skewed: bool, label: str, held: int = 512
+    shape: dict[str, Any],
+    batch: int,
+    spelling: str,
+    is_skewed: bool,
+    label: str,
+    held: int = 512,
+    **more: Any,
 ) -> Comparison:
     """Skewed, every sequence is the same, and so goes to the same experts."""
-    with gpu.DEVICE:
-        text = torch.randint(_VOCABULARY, (1 if is_skewed else batch, held + 1)).expand(batch, -1)
-        model = Step(_model(shape, spelling), text[:, :-1], capacity=2 * held)
-        token = text[:, -1:].contiguous()
-    peers = {"inductor, tuned": torch.compile(model, options=TUNED)}
-    found = bench.compare(
-        label, model, (token,), mode="reduce-overhead", peers=peers, gpu_time=True
+    model = steps.causal_lm(shape, experts_implementation=spelling)
+    prompt, token = (
+        x.expand(batch, -1) for x in steps.random_text(model, 1 if is_skewed else batch, held)
     )
-    found.beside_us[LIMIT] = gpu.moving_us(model.bytes_read(token))
-    return found
+    return steps.compare(label, Step(model, prompt, 2 * held), token.contiguous(), **more)
 
 
 def prompt(shape: dict[str, Any], length: int, label: str) -> Comparison:
-    with gpu.DEVICE:
-        model, tokens = _model(shape, "grouped_mm"), torch.randint(_VOCABULARY, (1, length))
+    model = steps.causal_lm(shape, experts_implementation="grouped_mm")
+    tokens = steps.random_text(model, 1, length)[0].contiguous()
     return bench.compare(label, model, (tokens,), kwargs={"use_cache": False}, gpu_time=True)
 
 
@@ -83,13 +73,13 @@ def _costly(row: Callable[..., Comparison], *args: Any) -> runner.Costly:
 
 
 _QWEN, _OSS = "4 Qwen3-30B-A3B layers", "2 gpt-oss-20b layers"
-_SPELLINGS = "grouped_mm", "batched_mm"
+_SPELLINGS = {1: ["batched_mm"], 32: ["grouped_mm", "batched_mm"]}  # decoding.py has the fourth
 _QWEN_STEPS = {
     batch: {
         f"{_QWEN}, batch {batch:02}, {spelling}": _costly(step, QWEN3_30B, batch, spelling, False)
-        for spelling in _SPELLINGS
+        for spelling in spellings
     }
-    for batch in (1, 32)
+    for batch, spellings in _SPELLINGS.items()
 }
 _SKEWED = {f"{_QWEN}, batch 32, skewed": _costly(step, QWEN3_30B, 32, "grouped_mm", True)}
 _OSS_STEP = {f"{_OSS}, batch 01": _costly(step, GPT_OSS_20B, 1, "grouped_mm", False)}

@@ -3,7 +3,6 @@
 import timeit
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from rocmfx import bench, shuffle_weight
@@ -26,14 +25,6 @@ def projections(rows: int, widths: list[int], depth: int, label: str) -> Compari
     return bench.compare(label, _project, (layers, gpu.normal(rows, depth)), kernel_only=True)
 
 
-def decoding(batch: int, label: str) -> Comparison:
-    from rocmfx.bench.suite import llama
-
-    with gpu.DEVICE:
-        model, token = llama.DecodingStep(batch), torch.randint(1000, (batch, 1))
-    return bench.compare(label, model, (token,), mode="reduce-overhead")
-
-
 def watching(count: int, label: str) -> dict[str, float]:
     """What each call of a compiled graph spends on finding its packs and checking their weights."""
     weights = [nn.Parameter(gpu.normal(64, 64)) for _ in range(count)]
@@ -48,23 +39,17 @@ LAYERS = {
     f"layer M={m} N={n} K={k}": partial(projections, m, [n], k) for m in (1, 16) for n, k in SHAPES
 }
 QKV = {f"QKV M={m}": partial(projections, m, [4096, 1024, 1024], 4096) for m in (1, 16)}
-STEPS = {
-    f"Llama-1B step, batch {batch}": runner.Costly(partial(decoding, batch), gib=10, seconds=150)
-    for batch in (1, 8)
-}
 WATCHING = {"watching 224 weights": partial(watching, 224)}
 
 GROUPS: runner.Groups = {
     "One layer": LAYERS,
     "Q, K and V": QKV,
-    "Decoding": STEPS,
     "Watching": WATCHING,
 }
 GOALS = [
     Goal("Few-row Linear layers: mean gain", 1.1, [*LAYERS], mean=True),
     Goal("Few-row Linear layers: least gain", 1, [*LAYERS]),
     *(Goal(f"{label}: gain", 1.8, [label]) for label in QKV),
-    *(Goal(f"{label}: gain", 1.25, [label]) for label in STEPS),
     Goal(f"Watching: {_WATCHING}", 1, [*WATCHING], lambda x: x[_WATCHING], at_most=True),
 ]
 

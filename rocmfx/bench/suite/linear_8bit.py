@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rocmfx import _torch, bench, targets
+from rocmfx import bench, targets
 from rocmfx.bench import Comparison
-from rocmfx.bench.comparison import on_gpu
-from rocmfx.bench.suite import gpu, runner
-from rocmfx.bench.suite.record import Goal, gain_on_gpu, gain_over, time_over
-from rocmfx.bench.suite.steps import LIMIT, TUNED, RepeatedStep, share_of_limit
+from rocmfx.bench.suite import gpu, runner, steps
+from rocmfx.bench.suite.record import Goal, gain_on_gpu, gain_over
+from rocmfx.bench.suite.steps import RepeatedStep
 from rocmfx.checks import timing
 from rocmfx.kernels import codes
 from rocmfx.kernels.linear_8bit.examples import BLOCKS, random_codes
@@ -24,10 +23,6 @@ BF16 = torch.bfloat16
 QUANTISED = "rocmfx, fp8_w8a8"
 _UNQUANTISED = "eager in bf16", "Inductor in bf16"
 
-LLAMA_8B = {
-    **{"num_hidden_layers": 8, "hidden_size": 4096, "intermediate_size": 14336},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 4096},
-}
 FLUX: dict[str, Any] = {"num_layers": 1, "num_single_layers": 2}
 LAYERS = (7168, 2048), (4096, 7168)
 
@@ -50,32 +45,13 @@ def _in_fp32(step: RepeatedStep) -> RepeatedStep:
     return plain.float()
 
 
-def _bytes_read(step: RepeatedStep) -> int:
-    """Of all weights but the embedding, as they are stored, and of the full half of the cache."""
-    stored = sum(part.nbytes for x in step.parameters() for part in _torch.inner_tensors(x))
-    cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in step.cache.layers) // 2
-    return stored - step.model.get_input_embeddings().weight.nbytes + cached
-
-
-def step(shape: dict[str, int], format: str, batch: int, label: str, held: int = 512) -> Comparison:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with gpu.DEVICE:
-        llama = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **shape), dtype=BF16)
-        text = torch.randint(shape["vocab_size"], (batch, held + 1))
-    _quantise(llama.eval(), format)
-    model, token = RepeatedStep(llama, text[:, :-1], capacity=2 * held), text[:, -1:].contiguous()
-    found = bench.compare(
-        label,
-        model,
-        (token,),
-        mode="reduce-overhead",
-        peers={"inductor, tuned": torch.compile(model, options=TUNED)},
-        truth=_in_fp32(model)(token),
-        gpu_time=True,
-    )
-    found.beside_us[LIMIT] = gpu.moving_us(_bytes_read(model))
-    return found
+def step(shape: dict[str, Any], format: str, batch: int, label: str, held: int = 512) -> Comparison:
+    """A row of decoding.py."""
+    model = steps.causal_lm(shape)
+    prompt, token = steps.random_text(model, batch, held)
+    _quantise(model, format)
+    repeated = RepeatedStep(model, prompt, 2 * held)
+    return steps.compare(label, repeated, token, truth=_in_fp32(repeated)(token), profiles=True)
 
 
 class _BlockScaled(nn.Module):
@@ -142,16 +118,10 @@ def flux(settings: dict[str, Any], side: int, words: int, mode: str, label: str)
     )
 
 
-def _step(format: str, batch: int) -> runner.Costly:
-    return runner.Costly(partial(step, LLAMA_8B, format, batch), gib=24, seconds=200)
-
-
 def _layers(m: int) -> dict[str, runner.Row]:
     return {f"FP8 blocks M={m} N={n} K={k}": partial(block_scaled, m, n, k) for n, k in LAYERS}
 
 
-_FP8_STEP = "8 Llama-8B layers, dynamic FP8 by row, batch 1"
-_INT8_STEP = "8 Llama-8B layers, INT8 weights, batch 8"
 _FLUX = {
     f"3 Flux blocks, 4096 + 512 tokens, {mode}": runner.Costly(
         partial(flux, FLUX, 64, 512, mode), gib=14, seconds=180
@@ -160,20 +130,10 @@ _FLUX = {
 }
 
 GROUPS: runner.Groups = {
-    "Steps": {_FP8_STEP: _step("FP8", 1), _INT8_STEP: _step("INT8", 8)},
     "Block scales": _layers(16) | _layers(4096),
     "Quantising": _FLUX,
 }
 GOALS = [
-    Goal("FP8 step: share of the limit", 0.65, [_FP8_STEP], share_of_limit),
-    Goal(
-        "FP8 step: wall time over GPU time",
-        1.2,
-        [_FP8_STEP],
-        time_over(on_gpu("rocmfx")),
-        at_most=True,
-    ),
-    Goal("INT8 step: share of the limit", 0.6, [_INT8_STEP], share_of_limit),
     *(
         Goal(f"FP8 blocks M={m}: least gain over bf16", x, [*_layers(m)], gain_over(*_UNQUANTISED))
         for m, x in ((16, 1.6), (4096, 1.25))

@@ -2,9 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
-
-from rocmfx.bench.suite.steps import RepeatedStep
+from transformers import LlamaConfig, LlamaModel
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
@@ -26,20 +24,3 @@ class Layers(nn.Module):
 def padded_batch(width: int, lengths: tuple[int, ...] = PADDED_LENGTHS) -> tuple[Tensor, Tensor]:
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     return torch.randn(*mask.shape, width).bfloat16(), mask.long()
-
-
-class DecodingStep(RepeatedStep):
-    """Of Llama-3.2-1B's shape."""
-
-    def __init__(
-        self, batch: int, prompt: int = 512, capacity: int = 1024, layers: int = 16
-    ) -> None:
-        config = LlamaConfig(
-            **LLAMA_1B,
-            num_key_value_heads=8,
-            num_hidden_layers=layers,
-            vocab_size=128256,
-            tie_word_embeddings=True,
-        )
-        model = LlamaForCausalLM(config).bfloat16().eval()
-        super().__init__(model, torch.randint(config.vocab_size, (batch, prompt)), capacity)

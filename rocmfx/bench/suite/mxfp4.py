@@ -18,6 +18,8 @@ SHAPE = 16384, 4096
 LAYERS = ((14336, 4096), (4096, 14336))
 _MOVING, _UNQUANTISED = "moving the bytes", ("eager in bf16", "Inductor in bf16")
 
+gain_over_bf16 = gain_over(*_UNQUANTISED)
+
 
 def _quantiser(
     label: str, function: Callable[..., tuple[Tensor, ...]], *args: Tensor
@@ -56,6 +58,7 @@ def _decode_and_multiply(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def w4a16(m: int, n: int, k: int, label: str) -> Comparison:
+    """A row of decoding.py."""
     x, weights = gpu.normal(m, k), [gpu.normal(n, k) / k**0.5 for _ in range(3)]
     args = x, *rocmfx.quantize_mxfp4(weights[0])
     truth = F.linear(x.float(), rocmfx.dequantize_mxfp4(*args[1:], torch.float32))
@@ -79,7 +82,7 @@ def nf4(m: int, n: int, k: int, label: str) -> Comparison:
     return bench.compare(label, _call, (layer, x), kernel_only=True, truth=truth)
 
 
-def _layers(name: str, row: Callable[..., Comparison], *batches: int) -> dict[str, runner.Row]:
+def layers(name: str, row: Callable[..., Comparison], *batches: int) -> dict[str, runner.Row]:
     return {f"{name} M={m} N={n} K={k}": partial(row, m, n, k) for m in batches for n, k in LAYERS}
 
 
@@ -91,8 +94,7 @@ QUANTISERS = {
 
 GROUPS: runner.Groups = {
     "Quantisers": QUANTISERS,
-    "W4A16": _layers("W4A16", w4a16, 1, 16),
-    "NF4": _layers("NF4", nf4, 1, 16, 64),
+    "NF4": layers("NF4", nf4, 1, 16, 64),
 }
 GOALS = [
     *(
@@ -101,12 +103,11 @@ GOALS = [
     ),
     Goal("MXFP4, to_mx: gain", 4, ["to_mx"]),
     Goal("MXFP4, add, RMSNorm, quantise: gain", 2, ["add, RMSNorm, quantise"]),
-    *(Goal(f"{x}: gain over bf16", 2.5, [x], gain_over(*_UNQUANTISED)) for x in GROUPS["W4A16"]),
     *(
         Goal(
             f"NF4 M={m}: least gain over bitsandbytes",
             1,
-            [*_layers("NF4", nf4, m)],
+            [*layers("NF4", nf4, m)],
             gain_over("eager", "inductor"),
         )
         for m in (1, 16, 64)

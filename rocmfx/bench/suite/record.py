@@ -147,6 +147,7 @@ class Record:
         parts = [
             [f"{self.machine}: {count} rows in {self.seconds:.0f} s"],
             self._rows(),
+            self._figures(),
             self._goals(),
             self._check(),
             [f"Not run: {label}: {why}" for label, why in missing.items()],
@@ -183,6 +184,13 @@ class Record:
         heading = "Row", "Inductor, us", "rocmfx, us", "Gain", "Errors", "Kernels"
         notes = [f"Note: {row.label}: {text}" for row in self.comparisons for text in row.notes]
         return _table(heading, [tuple(cells(row)) for row in self.comparisons]) + notes
+
+    def _figures(self) -> list[str]:
+        """Those of rows that are no comparison. A comparison prints its own as it ends."""
+        found = {label: x.found for label, x in self._finished().items()}
+        named = {label: x for label, x in found.items() if isinstance(x, dict)}
+        cells = [(label, name, f"{x:.4g}") for label in named for name, x in named[label].items()]
+        return _table(("Row", "Shows", "Figure"), cells)
 
     def _goals(self) -> list[str]:
         def cells(x: dict[str, Any]) -> Sequence[str]:

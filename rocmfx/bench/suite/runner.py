@@ -27,7 +27,7 @@ Row = Callable[[str], Found]
 Groups = Mapping[str, Mapping[str, Row]]
 
 SUITE = (
-    *("models", "linear", "attention", "experts", "mxfp4", "linear_8bit"),
+    *("models", "decoding", "linear", "attention", "experts", "mxfp4", "linear_8bit"),
     *("grouped_conv", "training", "never_slower"),
 )
 
@@ -105,12 +105,17 @@ def _in_workers(rows: Mapping[str, Row], jobs: int) -> Generator[tuple[str, Outc
     costs = {label: x if isinstance(x, Costly) else Costly(x) for label, x in rows.items()}
     order = sorted(costs, key=lambda label: -costs[label].seconds) if jobs > 1 else costs
     todo = {x: workers.Job(functools.partial(attempt, rows[x], x), costs[x].gib) for x in order}
-    # An error on the GPU can spoil every later call of its process.
-    results = workers.run_each(todo, jobs, _free_gib(), spoils=lambda x: bool(x.traceback))
+    results = workers.run_each(todo, jobs, _free_gib(), spoils=_spoils)
     with contextlib.closing(results):
         for label, result in results:
             is_crash = isinstance(result, Crash)
             yield label, Outcome(None, result.reason, result.reason) if is_crash else result
+
+
+def _spoils(outcome: Outcome) -> bool:
+    """An error on the GPU can break its process's later calls, and the profiler can slow them."""
+    was_profiled = isinstance(outcome.found, Comparison) and outcome.found.launches
+    return bool(outcome.traceback or was_profiled)
 
 
 def _free_gib() -> float:
@@ -142,7 +147,7 @@ def _described(label: str, outcome: Outcome) -> str:
     if outcome.failure:
         return f"{label}: {'FAILED' if outcome.traceback else 'skipped'}: {outcome.failure}"
     if isinstance(outcome.found, dict):
-        return f"{label}: " + ", ".join(f"{x:.3g} {name}" for name, x in outcome.found.items())
+        return f"{label}: " + ", ".join(f"{x:.4g} {name}" for name, x in outcome.found.items())
     return str(outcome.found or f"{label}: done")
 
 

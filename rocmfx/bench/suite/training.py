@@ -12,23 +12,15 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.comparison import on_gpu
-from rocmfx.bench.suite import gpu, runner
+from rocmfx.bench.suite import gpu, runner, steps
 from rocmfx.bench.suite.experts import GPT_OSS_20B
 from rocmfx.bench.suite.record import LEAST_GAIN, Goal, gain_on_gpu, gain_over, peak_memory
+from rocmfx.bench.suite.steps import QWEN3_SMALL, VOCABULARY
 from rocmfx.bench.training import Step
 
 PACKED = (2048, 300, 1200, 700, 1900, 444, 1000, 600)
 """The lengths of the documents that share one row."""
-_VOCABULARY = 4096
-
-QWEN3_SMALL = {
-    **{"model_type": "qwen3", "num_hidden_layers": 12, "hidden_size": 1024, "head_dim": 128},
-    **{"intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8},
-}
-LLAMA_8B = {
-    **{"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 4096},
-    **{"intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
-}
+LLAMA_8B = steps.LLAMA_8B | {"num_hidden_layers": 4}
 
 _compare = partial(bench.compare, trains=True, gpu_time=True)
 
@@ -72,10 +64,10 @@ def decoder(shape: dict[str, Any], lengths: tuple[int, ...], rank: int, label: s
     """With a `rank`, only LoRAs on every layer are trained."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**shape, vocab_size=_VOCABULARY, pad_token_id=None)
+    config = AutoConfig.for_model(**shape, vocab_size=VOCABULARY, pad_token_id=None)
     with gpu.DEVICE:
         model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        tokens = torch.randint(_VOCABULARY, (1, sum(lengths)))
+        tokens = torch.randint(VOCABULARY, (1, sum(lengths)))
         positions = torch.cat([torch.arange(n) for n in lengths])[None]
     if rank:
         from peft import LoraConfig, get_peft_model
