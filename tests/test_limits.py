@@ -64,7 +64,7 @@ MANY = 2**23 + 300  # rows of 256
 HUGE = {  # a problem, and the fields whose first axis is that of the results
     "rows of Linear": lambda: (random_linear("cuda", MANY, [256], 256), "x"),
     "rows of 4-bit Linear": lambda: (
-        Linear4bit(normal(MANY, 256), mxfp4_weight(256, 256, "cuda")),
+        Linear4bit(normal(MANY, 256), (mxfp4_weight(256, 256, "cuda"),), (None,)),
         "x",
     ),
     "rows to quantise": lambda: (Mxfp4Quant(normal(2 * MANY, 256), 256, torch.bfloat16), "x"),

@@ -101,7 +101,7 @@ def launches_of(kernel, problem, target, monkeypatch):
 
 
 def four_bit(mode=None):
-    return Linear4bit(meta_tensor(16, 8192), mxfp4_weight(1024, 8192, META), None, mode)
+    return Linear4bit(meta_tensor(16, 8192), (mxfp4_weight(1024, 8192, META),), (None,), mode)
 
 
 @pytest.mark.parametrize(

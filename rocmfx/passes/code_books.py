@@ -6,7 +6,6 @@ Such a function is taken only if both its directions are, op for op, the product
 import functools
 import operator
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +15,10 @@ from torch.fx import GraphModule, Node
 from rocmfx import _torch
 from rocmfx._torch import autograd, functions
 from rocmfx.passes import nodes
-from rocmfx.passes.base import Match, NearMiss
+from rocmfx.passes.base import NearMiss
+from rocmfx.passes.layers_4bit import Layer
 from rocmfx.passes.nodes import aten, is_call, operand, value
-from rocmfx.problems.linear_4bit import ABSMAX_GROUP, CodeBookWeight, Linear4bit
+from rocmfx.problems.linear_4bit import ABSMAX_GROUP, CodeBookWeight
 from rocmfx.problems.mxfp4_quant import BLOCK
 
 _DOUBLE_QUANTISED = ("absmax_8bit", "absmax_code", "absmax", "absmax_offset")
@@ -36,7 +36,7 @@ def op(name: str) -> Any:
     return getattr(getattr(torch.ops.bitsandbytes, name, None), "default", None)
 
 
-def match_of(given: dict[str, Any], output: Node) -> Match:
+def layer_of(given: dict[str, Any], output: Node) -> Layer:
     """`given` has the arguments of `gemm_4bit`."""
     (n, k), block = (nodes.constant(given[name], name) for name in ("shapeB", "blocksize"))
     if block % BLOCK:
@@ -46,23 +46,27 @@ def match_of(given: dict[str, Any], output: Node) -> Match:
     book = _code_book(given["quant_type"])
     # With double quantisation, the op's `absmax` is the scales of the real one.
     scales = ("absmax",) if given["absmax_8bit"] is None else _DOUBLE_QUANTISED
-    names = ["A", "B", *scales, *(["bias"] if given["bias"] is not None else [])]
 
-    def describe(x: Tensor, codes: Tensor, *rest: Tensor) -> Linear4bit:
+    def read_weight(codes: Tensor, absmax: Tensor, *nested: Tensor) -> CodeBookWeight:
         codes = codes if codes.dtype == torch.uint8 else codes.view(torch.uint8)
-        absmax, *nested = rest[: len(scales)]
         if codes.numel() * 2 != n * k or absmax.numel() != n * k // block:
             raise NearMiss(
                 f"{codes.numel()} bytes of codes and {absmax.numel()} scales do not fit "
                 f"a weight of {n} x {k} in blocks of {block}"
             )
-        weight = CodeBookWeight(codes.reshape(n, k // 2), book, block, absmax, *nested)
-        return Linear4bit(x.reshape(-1, k), weight, rest[-1] if "bias" in names else None)
+        return CodeBookWeight(codes.reshape(n, k // 2), book, block, absmax, *nested)
 
-    def finish(results: tuple[Tensor, ...], x: Tensor, *rest: Tensor) -> tuple[Tensor]:
-        return (results[0].reshape(*x.shape[:-1], n),)
-
-    return Match(tuple(given[name] for name in names), (output,), describe, finish)
+    weight = tuple(given[name] for name in ("B", *scales))
+    return Layer(
+        output,
+        given["A"],
+        weight,
+        given["bias"],
+        read_weight,
+        rows=lambda x: x.reshape(-1, k),
+        restore=lambda product, x, codes: product.reshape(*x.shape[:-1], n),
+        kind=(book, block, k, *(value(each).dtype for each in weight[1:])),
+    )
 
 
 @functools.cache
@@ -74,16 +78,16 @@ def _code_book(name: str) -> tuple[float, ...]:
         return tuple(book.tolist())
 
 
-def in_training(call: Node) -> Iterator[Match]:
-    """Nothing for a function that holds no 4-bit product."""
+def in_training(call: Node) -> Layer | None:
+    """None for a function that holds no 4-bit product."""
     forward = functions.graphs_of(call)[0].graph
     if not forward.find_nodes(op="call_function", target=op("gemm_4bit")):
-        return
+        return None
     # In torch 2.11, Dynamo adds the forward's other tensors to the results.
     used = [call] if isinstance(value(call), Tensor) else [x for x in call.users if x.users]
     if len(used) != 1 or not is_call(output := used[0], functions.APPLY, operator.getitem):
         raise NearMiss("its autograd.Function has other results than the 4-bit product")
-    yield match_of(_Function(call, functions.both_ways(call, output)).arguments(), output)
+    return layer_of(_Function(call, functions.both_ways(call, output)).arguments(), output)
 
 
 class _Function:

@@ -1,5 +1,6 @@
 """Linear on 4-bit weights: torchao's, bitsandbytes', our own, and those that `quantize` makes."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -11,15 +12,15 @@ from torch.fx import Node
 from rocmfx import _torch
 from rocmfx._torch import functions
 from rocmfx.options import Options
-from rocmfx.passes import code_books, linear, nodes, quantizing
+from rocmfx.passes import code_books, layers_4bit, linear, nodes, quantizing
 from rocmfx.passes.base import Match, NearMiss, Pass
+from rocmfx.passes.layers_4bit import Layer
 from rocmfx.passes.linear import Spelling
 from rocmfx.passes.mxfp4_quant import to_mx
 from rocmfx.passes.nodes import aten
 from rocmfx.problems.linear_4bit import (
     OUR_SCALE_MODE,
     DenseWeight,
-    Linear4bit,
     Mxfp4Weight,
 )
 from rocmfx.problems.mxfp4_quant import BLOCK, DEQUANTIZE, QUANTIZE, SCALE_MODES, why_not_blocks
@@ -31,22 +32,39 @@ def _anchors() -> Collection[Any]:
 
 
 def recognise(node: Node, options: Options) -> Iterator[Match]:
+    if first := _layer(node, options):
+        yield from layers_4bit.matches(first, _later_layers(first, options))
+
+
+def _later_layers(first: Layer, options: Options) -> Iterator[Layer]:
+    """Those of the same input that the options let share a launch with this one."""
+    if not options.merge_linears or nodes.excluding(first.node, options):
+        return
+    for node in layers_4bit.readers_after(first):
+        with contextlib.suppress(NearMiss):  # it is reported at its own anchor
+            is_open = node.target is not functions.APPLY and not nodes.excluding(node, options)
+            if is_open and (layer := _layer(node, options)):
+                yield layer
+
+
+def _layer(node: Node, options: Options) -> Layer | None:
     if node.target is code_books.op("gemm_4bit"):
-        yield code_books.match_of(nodes.arguments(node), node)
-    elif node.target is functions.APPLY:
-        yield from code_books.in_training(node)
-    elif node.target is code_books.op("gemv_4bit"):
+        return code_books.layer_of(nodes.arguments(node), node)
+    if node.target is functions.APPLY:
+        return code_books.in_training(node)
+    if node.target is code_books.op("gemv_4bit"):
         raise NearMiss("bitsandbytes is older than 0.50, or has repacked this weight for the CPU")
-    elif spelling := linear.read_linear(node):
-        weight = nodes.value(spelling.weight)
-        source = quantizing.before_views(spelling.weight)
-        if hasattr(weight, "qdata") and type(weight).__module__.startswith("torchao."):
-            yield _torchao(spelling, weight)
-        elif nodes.is_call(source, DEQUANTIZE):
-            _check_only_transposed(spelling, source)
-            yield _dequantised(spelling, source)
-        elif scheme := quantizing.scheme_for(spelling, options, "mxfp4"):
-            yield _quantised(spelling, scheme)
+    if (spelling := linear.read_linear(node)) is None:
+        return None
+    weight = nodes.value(spelling.weight)
+    source = quantizing.before_views(spelling.weight)
+    if hasattr(weight, "qdata") and type(weight).__module__.startswith("torchao."):
+        return _torchao(spelling, weight)
+    if nodes.is_call(source, DEQUANTIZE):
+        _check_only_transposed(spelling, source)
+        return _dequantised(spelling, source)
+    scheme = quantizing.scheme_for(spelling, options, "mxfp4")
+    return _quantised(spelling, scheme) if scheme else None
 
 
 def _check_only_transposed(spelling: Spelling, source: Node) -> None:
@@ -79,7 +97,7 @@ def _swaps_axes(node: Node) -> bool:
     raise NearMiss("its dequantised weight is reshaped or sliced before the product")
 
 
-def _match(
+def _spelt(
     spelling: Spelling,
     weight_inputs: Sequence[Node],
     read_weight: Callable[..., Mxfp4Weight | DenseWeight],
@@ -88,32 +106,39 @@ def _match(
     input_scale_mode: str | None = None,
     like_torchao: bool = False,
     required: bool = False,
-) -> Match:
+) -> Layer:
     if (spelling.alpha, spelling.beta) != (1, 1) or not spelling.has_plain_bias:
         raise NearMiss("it is an addmm with alpha, beta or a matrix for a bias")
     biases = () if spelling.bias is None else (spelling.bias,)
     if not all(_torch.is_plain(nodes.value(each)) for each in (spelling.x, *biases)):
         raise NearMiss("its input or bias is not a plain tensor")
 
-    def describe(x: Tensor, *rest: Tensor) -> Linear4bit:
-        weight, bias = read_weight(*rest[: len(weight_inputs)]), rest[-1] if biases else None
-        return Linear4bit(spelling.rows(x), weight, bias, input_scale_mode, like_torchao)
-
-    def finish(
-        results: tuple[Tensor, ...], x: Tensor, weight: Tensor, *rest: Tensor
-    ) -> tuple[Tensor]:
+    def restore(product: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         if len(weight_inputs) > 1 and spelling.weight_axes != (0, 1):  # codes are always [N, K/2]
             weight = weight.t()
-        return (spelling.restore(results[0], x, weight),)
+        return spelling.restore(product, x, weight)
 
-    inputs = x or spelling.x, *weight_inputs, *biases
-    return Match(inputs, (spelling.node,), describe, finish, required=required)
+    # A weight that something else reads is quantised on every call, as its siblings then would be.
+    is_shared = required and nodes.sole_user(quantizing.before_views(spelling.weight)) is None
+    return Layer(
+        spelling.node,
+        x or spelling.x,
+        tuple(weight_inputs),
+        spelling.bias,
+        read_weight,
+        spelling.rows,
+        restore,
+        kind=(required, is_shared) if spelling.keeps_rows else None,
+        input_scale_mode=input_scale_mode,
+        like_torchao=like_torchao,
+        required=required,
+    )
 
 
-def _quantised(spelling: Spelling, scheme: str) -> Match:
+def _quantised(spelling: Spelling, scheme: str) -> Layer:
     if reason := why_not_blocks(nodes.value(spelling.x).shape[spelling.x_axes[-1]]):
         raise NearMiss(reason)
-    return _match(
+    return _spelt(
         spelling,
         [spelling.weight],
         lambda weight: DenseWeight(spelling.matrix(weight)),
@@ -122,13 +147,13 @@ def _quantised(spelling: Spelling, scheme: str) -> Match:
     )
 
 
-def _dequantised(spelling: Spelling, weight: Node) -> Match:
+def _dequantised(spelling: Spelling, weight: Node) -> Layer:
     """`linear(x, dequantize_mxfp4(...))`, which is W4A4 if x is such a round trip too."""
     parts = nodes.operand(weight, 0), nodes.operand(weight, 1)
     is_along_k = spelling.x_axes[-1] == len(spelling.x_axes) - 1
     if not (is_along_k and (call := _round_trip(spelling.x))):
-        return _match(spelling, parts, Mxfp4Weight)
-    return _match(spelling, parts, Mxfp4Weight, x=call["x"], input_scale_mode=call["scale_mode"])
+        return _spelt(spelling, parts, Mxfp4Weight)
+    return _spelt(spelling, parts, Mxfp4Weight, x=call["x"], input_scale_mode=call["scale_mode"])
 
 
 def _round_trip(node: Node) -> dict[str, Any] | None:
@@ -146,7 +171,7 @@ def _round_trip(node: Node) -> dict[str, Any] | None:
     return given if is_alike and not given["shuffle"] and not given["like_torchao"] else None
 
 
-def _torchao(spelling: Spelling, weight: Any) -> Match:
+def _torchao(spelling: Spelling, weight: Any) -> Layer:
     if type(weight).__name__ != "MXTensor":
         raise NearMiss(f"its weight is a torchao {type(weight).__name__}, not an MXTensor")
     try:
@@ -177,7 +202,7 @@ def _torchao(spelling: Spelling, weight: Any) -> Match:
 
     # Where torchao's own product cannot run, there is no original to fall back on or to time.
     required = uses_scaled_mm and not _torch.scaled_mm_takes_mxfp4(weight.device)
-    return _match(
+    return _spelt(
         spelling,
         [spelling.weight],
         read,

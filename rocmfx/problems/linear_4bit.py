@@ -1,4 +1,4 @@
-"""Linear on a weight of 4-bit codes."""
+"""Linear on weights of 4-bit codes."""
 
 from dataclasses import dataclass, replace
 
@@ -6,9 +6,13 @@ from torch import Tensor
 
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.corners import cut, kept
+from rocmfx.problems.parts import Joined
 
 ABSMAX_GROUP = 256
 """How many double-quantised maxima share a scale of their own."""
+
+MOST_MERGED_ROWS = 16
+"""Up to this many rows, W4A16 products share a launch with their siblings and their activation."""
 
 OUR_SCALE_MODE = "even"
 """The mode in which the `quantize` option quantises weights and inputs."""
@@ -55,44 +59,71 @@ class DenseWeight(Problem):
     values: Tensor
 
 
+Weight4bit = Mxfp4Weight | CodeBookWeight | DenseWeight
+
+
 @dataclass(frozen=True, eq=False)
 class Linear4bit(Problem):
-    """`x @ weight.T + bias`, accumulated in fp32. The one result is `[M, N]` in x's dtype."""
+    """`activation(x @ weight.T + bias)` for each weight, summed in fp32: one `[M, N]` apiece.
+
+    The results are in x's dtype. If `gated`, there are two weights of one shape, and one result:
+    the first with the activation, times the second without it.
+    """
 
     x: Tensor
     """`[M, K]`."""
-    weight: Mxfp4Weight | CodeBookWeight | DenseWeight
-    bias: Tensor | None = None
+    weights: tuple[Weight4bit, ...]
+    """Each with its own N. They have one `format_of`."""
+    biases: tuple[Tensor | None, ...]
+    """Each `[N]`."""
     input_scale_mode: str | None = None
     """For W4A4, the mode in which `x` is first quantised to MXFP4. None for W4A16."""
     like_torchao: bool = False
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """M, N and K."""
-        rows = self.weight.values if isinstance(self.weight, DenseWeight) else self.weight.codes
-        return self.x.shape[0], rows.shape[0], self.x.shape[1]
+    activation: str = "none"
+    gated: bool = False
+    joined: Joined | None = None
 
     @property
     def widths(self) -> list[int]:
-        """With `biases`, as the problems of several weights have them."""
-        return [self.sizes[1]]
+        return [
+            (x.values if isinstance(x, DenseWeight) else x.codes).shape[0] for x in self.weights
+        ]
 
     @property
-    def biases(self) -> tuple[Tensor | None]:
-        return (self.bias,)
+    def sizes(self) -> tuple[int, int, int]:
+        """M, the N of all the weights together, and K."""
+        return self.x.shape[0], sum(self.widths[1:], self.widths[0]), self.x.shape[1]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one product and its bias, and no more."""
+        return len(self.weights) == 1 and self.activation == "none" and not self.parts()
 
     def samples(self) -> Fills:
-        weight = self.weight
-        return [(weight.scales, values.scale_bytes)] if isinstance(weight, Mxfp4Weight) else []
+        return [(x.scales, values.scale_bytes) for x in self.weights if isinstance(x, Mxfp4Weight)]
 
     def corner(self, parts: int, last: bool) -> "Linear4bit":
-        (m, n, _), weight = self.sizes, self.weight
-        if m > n or isinstance(weight, CodeBookWeight):  # whose maxima cannot be cut by row
-            return replace(self, x=cut(self.x, kept([m], parts), last))
-        n, m = kept((n, m), parts)
-        if isinstance(weight, Mxfp4Weight):
-            weight = Mxfp4Weight(weight.codes, weight.plain_scales())
-        weight = weight.map(lambda tensor: cut(tensor, [n], last))
-        x, bias = cut(self.x, [m], last), cut(self.bias, [n], last)
-        return replace(self, x=x, weight=weight, bias=bias)
+        (m, total, _), n, weights = self.sizes, max(self.widths), self.weights
+        if m > total or isinstance(weights[0], CodeBookWeight):  # whose maxima cannot be cut by row
+            (m,) = kept([m], parts)
+        else:
+            n, m = kept((n, m), parts)
+            weights = tuple(_corner_rows(weight, n, last) for weight in weights)
+        return replace(
+            self,
+            x=cut(self.x, [m], last),
+            weights=weights,
+            biases=tuple(cut(bias, [n], last) for bias in self.biases),
+            joined=self.joined and self.joined.corner_of(m, n, last),
+        )
+
+
+def format_of(weight: Weight4bit) -> object:
+    """Equal for weights that one kernel can decode alike."""
+    return vars(weight.map(lambda tensor: tensor.dtype))
+
+
+def _corner_rows(weight: Weight4bit, count: int, last: bool) -> Weight4bit:
+    if isinstance(weight, Mxfp4Weight):
+        weight = Mxfp4Weight(weight.codes, weight.plain_scales())
+    return weight.map(lambda tensor: cut(tensor, [count], last))

@@ -9,8 +9,8 @@ import torch
 
 from rocmfx import accuracy, targets
 from rocmfx.kernels.linear_4bit import OPERATION
-from rocmfx.kernels.linear_4bit.examples import code_book_weight, mxfp4_weight
-from rocmfx.problems.linear_4bit import Linear4bit, Mxfp4Weight
+from rocmfx.kernels.linear_4bit.examples import code_book_weight, mxfp4_weight, single
+from rocmfx.problems.linear_4bit import Mxfp4Weight
 from tests.mxfp4.support import by_definition, values_of
 from tests.support import skip_if_triton_is_too_old, solve
 
@@ -50,7 +50,7 @@ def _product(name, target, problem):
 
 
 def truth(problem):
-    x, weight = problem.x.double(), problem.weight
+    x, (weight,), (bias,) = problem.x.double(), problem.weights, problem.biases
     if problem.input_scale_mode:
         x = values_of(*by_definition(x, problem.input_scale_mode))
     if isinstance(weight, Mxfp4Weight):
@@ -65,12 +65,12 @@ def truth(problem):
             )
             absmax += weight.absmax_offset
         w = (torch.tensor(weight.code_book).double()[codes] * absmax).view(len(weight.codes), -1)
-    return x @ w.T + (0 if problem.bias is None else problem.bias.double())
+    return x @ w.T + (0 if bias is None else bias.double())
 
 
 def assert_right(got, problem):
     """MXFP4 is rounded once, at the end. A code book's entry, absmax and product are too."""
-    roundings = 1 if isinstance(problem.weight, Mxfp4Weight) else 2
+    roundings = 1 if isinstance(problem.weights[0], Mxfp4Weight) else 2
     assert got.dtype == problem.x.dtype and got.is_contiguous()
     assert accuracy.error(got, truth(problem)) <= roundings * torch.finfo(got.dtype).eps / 2
 
@@ -78,7 +78,7 @@ def assert_right(got, problem):
 @pytest.mark.parametrize("m", [1, 30])
 def test_a_long_k_is_split_among_workgroups(product, m):
     weight = mxfp4_weight(24, 4224, CPU)
-    problem = Linear4bit(torch.randn(m, 4224).bfloat16(), weight, torch.randn(24).bfloat16())
+    problem = single(torch.randn(m, 4224).bfloat16(), weight, torch.randn(24).bfloat16())
     assert_right(product(problem), problem)
 
 
@@ -89,11 +89,11 @@ def _random_problem(draw, multiple, batches):
     bias = torch.randn(2 * n).to(dtype)[::2] if draw.random() < 0.5 else None
     if draw.random() < 0.5:
         weight = mxfp4_weight(n, k, CPU, swizzled=draw.random() < 0.5)
-        return Linear4bit(x, weight, bias, draw.choice([None, None, "floor"]))
+        return single(x, weight, bias, draw.choice([None, None, "floor"]))
     block = 64 if multiple == 256 else draw.choice([32, 64, 128, 512])
     if k % block:
         x = x.repeat(1, block // 32)[:, : (k := k // block * block + block)]
-    return Linear4bit(x, code_book_weight(n, k, CPU, draw.random() < 0.5, block), bias)
+    return single(x, code_book_weight(n, k, CPU, draw.random() < 0.5, block), bias)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -113,13 +113,13 @@ def test_every_code_under_every_scale_decodes_exactly(product, dtype, largest):
     scales = torch.arange(low, high + 1, dtype=torch.uint8)[:, None].repeat(1, 4)
     codes = torch.randperm(256).byte().view(4, 64).repeat(len(scales) // 4 + 1, 1)[: len(scales)]
     weight = Mxfp4Weight(codes, scales)
-    got = torch.cat([product(Linear4bit(x, weight)) for x in torch.eye(128, dtype=dtype).split(32)])
+    got = torch.cat([product(single(x, weight)) for x in torch.eye(128, dtype=dtype).split(32)])
     assert torch.equal(got.double(), values_of(codes, scales).T)
 
 
 def test_nan_reaches_only_its_own_row_and_column(product):
-    problem = Linear4bit(torch.randn(3, 256).bfloat16(), mxfp4_weight(20, 256, CPU))
-    problem.x[2, 9], problem.weight.scales[19, 7] = math.nan, 255
+    problem = single(torch.randn(3, 256).bfloat16(), mxfp4_weight(20, 256, CPU))
+    problem.x[2, 9], problem.weights[0].scales[19, 7] = math.nan, 255
     spoilt = torch.zeros(3, 20, dtype=torch.bool)
     spoilt[2], spoilt[:, 19] = True, True
     assert torch.equal(product(problem).isnan(), spoilt)
@@ -130,13 +130,13 @@ def test_operands_that_start_at_odd_addresses(product):
         room = tensor.new_empty(tensor.numel() + 1)
         return room[1:].view(tensor.shape).copy_(tensor)
 
-    problem = Linear4bit(torch.randn(3, 256).half(), mxfp4_weight(20, 256, CPU))
+    problem = single(torch.randn(3, 256).half(), mxfp4_weight(20, 256, CPU))
     assert torch.equal(product(problem.map(shifted)), product(problem))
 
 
 def test_no_rows_give_an_empty_result(product):
     for mode in (None, "even"):
-        problem = Linear4bit(torch.randn(0, 4096).half(), mxfp4_weight(20, 4096, CPU), None, mode)
+        problem = single(torch.randn(0, 4096).half(), mxfp4_weight(20, 4096, CPU), None, mode)
         got = product(problem)
         assert (got is None and mode) or got.shape == (0, 20)
 
@@ -147,7 +147,7 @@ def test_no_rows_give_an_empty_result(product):
 )
 def test_w4a4_on_fp4_matrix_units(target, m, n, k, swizzled):
     weight = mxfp4_weight(n, k, CPU, swizzled)
-    problem = Linear4bit(torch.randn(m, k).half(), weight, torch.randn(n).half(), "even")
+    problem = single(torch.randn(m, k).half(), weight, torch.randn(n).half(), "even")
     if (got := _product("triton.linear_w4a4", target, problem)) is None and target is None:
         pytest.skip("needs gfx950 or gfx1250")
     assert_right(got, problem)
@@ -157,10 +157,10 @@ def test_w4a4_on_fp4_matrix_units(target, m, n, k, swizzled):
     ("change", "reason"),
     [
         ({"x": torch.ones(2, 128)}, "the dtype is fp32"),
-        ({"weight": mxfp4_weight(8, 256, CPU).map(lambda x: x[:, ::2])}, "not contiguous"),
+        ({"weights": (mxfp4_weight(8, 256, CPU).map(lambda x: x[:, ::2]),)}, "not contiguous"),
     ],
 )
 def test_refusals_say_why(change, reason):
-    problem = Linear4bit(torch.ones(2, 128).half(), mxfp4_weight(8, 128, CPU))
+    problem = single(torch.ones(2, 128).half(), mxfp4_weight(8, 128, CPU))
     changed = dataclasses.replace(problem, **change)
     assert reason in KERNELS["triton.linear_4bit"].refusal(changed, targets.named("gfx942"))

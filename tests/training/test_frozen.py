@@ -128,7 +128,7 @@ def random_forward(rng, kind):
     make = mxfp4_weight if kind == "mxfp4" else code_book_weight
     weight = make(widths[0], k, cpu, rng.random() < 0.5)
     bias = normal(widths[0], dtype=dtype) if bias else None
-    problem = Linear4bit(normal(m, k, dtype=dtype), weight, bias)
+    problem = Linear4bit(normal(m, k, dtype=dtype), (weight,), (bias,))
     return problem, lambda dtype: (decoded(weight, torch.float64).to(dtype),)
 
 

@@ -44,7 +44,7 @@ class _Variant(aiter_base.Variant[Linear4bit]):
         weight = examples.mxfp4_weight(n=256, k=4096, device=device)
         for rows in aiter_base.ROW_COUNTS:
             x = torch.randn(rows, 4096, dtype=self.dtype, device=device)
-            yield Linear4bit(x, weight, input_scale_mode=OUR_SCALE_MODE), ()
+            yield Linear4bit(x, (weight,), (None,), OUR_SCALE_MODE), ()
 
 
 class AiterW4A4(aiter_base.AiterKernel[Linear4bit]):
@@ -69,7 +69,7 @@ class AiterW4A4(aiter_base.AiterKernel[Linear4bit]):
         return operands.pack(problem)
 
     def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        weight = operands.weight_of(problem, packs)
+        (weight,), (bias,) = operands.weights_of(problem, packs), problem.biases
         assert isinstance(weight, Mxfp4Weight)
         codes, scales = operands.quantised_input(problem)
         product = _gemm(
@@ -79,4 +79,4 @@ class AiterW4A4(aiter_base.AiterKernel[Linear4bit]):
             w_scales=weight.plain_scales(),
             dtype=problem.x.dtype,
         )
-        return (product if problem.bias is None else product + problem.bias,)
+        return (product if bias is None else product + bias,)

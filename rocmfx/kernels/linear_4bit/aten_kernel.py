@@ -16,20 +16,20 @@ class AtenLinear4bit(operands.Trainable):
     name = "aten.linear_4bit"
 
     def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
-        return isinstance(problem.weight, DenseWeight)
+        return isinstance(problem.weights[0], DenseWeight)
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        if not isinstance(problem.weight, DenseWeight):
+        if not self.is_relevant(problem, target):
             return "the graph already does this"
-        return None
+        return operands.why_not_plain(problem)
 
     def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         x, dtype = problem.x, operands.product_dtype(problem)
         if problem.input_scale_mode:
             x = mxfp4.dequantize(*operands.quantised_input(problem), dtype)
-        weight = decoded(operands.weight_of(problem, packs), dtype)
+        weight, (bias,) = decoded(operands.weights_of(problem, packs)[0], dtype), problem.biases
         if dtype == problem.x.dtype:
-            return (F.linear(x, weight, problem.bias),)
+            return (F.linear(x, weight, bias),)
         # A product in bf16 would be rounded to bf16 before it became fp16.
-        bias = None if problem.bias is None else problem.bias.float()
+        bias = None if bias is None else bias.float()
         return (F.linear(x.float(), weight.float(), bias).to(problem.x.dtype),)

@@ -30,7 +30,7 @@ class TritonLinear4bitBackward(Kernel[Linear4bitGradients]):
 
     def why_not_timed(self, problem: Linear4bitGradients, target: Target) -> str | None:
         """Inductor decodes MXFP4 once, and saves it. bitsandbytes decodes twice, as we do."""
-        is_saved = isinstance(problem.forward.weight, Mxfp4Weight)
+        is_saved = isinstance(problem.forward.weights[0], Mxfp4Weight)
         return (
             frozen.why_not_twice(problem.forward.sizes[0], _MOST_MXFP4_ROWS) if is_saved else None
         )
@@ -38,7 +38,7 @@ class TritonLinear4bitBackward(Kernel[Linear4bitGradients]):
     def apply(
         self, problem: Linear4bitGradients, packs: Tensors, target: Target, tile: Tile
     ) -> Tensors:
-        weight = operands.weight_of(problem.forward, problem.kept)
+        (weight,) = operands.weights_of(problem.forward, problem.kept)
         weights = (expanding.expanded_after(x, weight, target) for x in problem.upstream)
         return frozen.gradients(problem, weights)
 
@@ -72,19 +72,20 @@ def _examples(device: torch.device) -> Iterator[Linear4bitGradients]:
     def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=device)
 
-    nested = Linear4bit(normal(7, 320), code_book_weight(72, 320, device, nested=True), normal(72))
+    book = code_book_weight(72, 320, device, nested=True)
+    nested = Linear4bit(normal(7, 320), (book,), (normal(72),))
     yield frozen.example(Linear4bitGradients, nested, trains_biases=True)
     swizzled = mxfp4_weight(200, 160, device, swizzled=True)
-    half = Linear4bit(normal(30, 160, dtype=torch.float16), swizzled)
+    half = Linear4bit(normal(30, 160, dtype=torch.float16), (swizzled,), (None,))
     yield frozen.example(Linear4bitGradients, half)
-    dense = Linear4bit(normal(150, 256), DenseWeight(normal(128, 256)))
+    dense = Linear4bit(normal(150, 256), (DenseWeight(normal(128, 256)),), (None,))
     yield frozen.example(Linear4bitGradients, dense, operands.pack(dense))
 
 
 def _random_problem(rng: random.Random) -> Linear4bitGradients:
     x = meta_tensor(any_size(rng, 512), any_size(rng, 2**14, 32))
     weight = mxfp4_weight(any_size(rng, 2**14), x.shape[1], META)
-    return frozen.example(Linear4bitGradients, Linear4bit(x, weight))
+    return frozen.example(Linear4bitGradients, Linear4bit(x, (weight,), (None,)))
 
 
 OPERATION = Operation(

@@ -11,18 +11,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rocmfx._triton.gluon_language import gl, gluon
-from rocmfx.kernels import matrix, overlap
+from rocmfx.kernels import matrix, overlap, parts
 from rocmfx.kernels.base import Tile, why_no_gluon
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.linear_4bit import (
     decode,
     epilogue,
+    finishing,
     formats,
+    holding,
     launching,
+    siblings,
     tiles,
     triton_kernel,
 )
-from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.problems.linear_4bit import CodeBookWeight, Linear4bit
+from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 _MOST_ROWS = 32
@@ -36,11 +40,13 @@ class _Layouts(NamedTuple):
     sums: Any  # of `[waves, N, M]`
     words: Any  # of `[waves, N, 4 spans of K, 4 words]`
     inputs: Any  # of `[waves, M, 4 spans of K, 32 elements]`
+    held: Any  # `inputs` as `[M, K of a step]`
+    banks: Any  # of x in LDS
     in_place: bool  # whether each lane decodes the very weights that it gives to the product
 
 
 @functools.cache
-def _layouts(target: Target, waves: int) -> Any:
+def _layouts(target: Target, rows: int, waves: int) -> Any:
     """The constants of a `_Layouts`."""
     grid, order = [waves, 1, 1], [3, 1, 2, 0]
     if target.matrix_unit == "mfma":
@@ -64,9 +70,27 @@ def _layouts(target: Target, waves: int) -> Any:
         sums=sums,
         words=gl.BlockedLayout([1, 1, 1, 4], lanes, [*grid, 1], order),
         inputs=gl.BlockedLayout([1, 1, 4 if is_doubled else 1, 32], lanes, [*grid, 1], order),
+        held=_held_layout(target, rows, waves, lanes, is_doubled),
+        banks=gl.SwizzledSharedLayout(8, 1, 8, [1, 0]),
         in_place=not is_doubled,
     )
     return Constants(chosen)
+
+
+def _held_layout(target: Target, rows: int, waves: int, lanes: list[int], is_doubled: bool) -> Any:
+    def doublings(first: int, end: int) -> list[int]:
+        return [first << i for i in range((end // first).bit_length() - 1)]
+
+    down = [[m, 0] for m in doublings(1, lanes[1])]
+    along = [[0, 0 if is_doubled else k] for k in doublings(32, 32 * lanes[2])]
+    own = [[0, k] for k in doublings(1, 128) if [0, k] not in along]
+    return gl.DistributedLinearLayout(
+        own + [[m, 0] for m in doublings(lanes[1], rows)],
+        along + down if target.vendor == "nvidia" else down + along,
+        [[0, k] for k in doublings(128, 128 * waves)],
+        [],
+        [rows, 128 * waves],
+    )
 
 
 @gluon.jit
@@ -117,25 +141,14 @@ def _fetch(
 
 @gluon.jit(do_not_specialize=["rows"])
 def linear_4bit_direct_kernel(
-    x: gl.tensor,
-    words: gl.tensor,
-    scales: gl.tensor,
-    nested: gl.tuple,
-    out: gl.tensor,
-    bias: gl.tensor,
-    rows: int,
-    N: gl.constexpr,
-    K: gl.constexpr,
-    FORMAT: gl.constexpr,
-    BM: gl.constexpr,
-    BN: gl.constexpr,
-    AHEAD: gl.constexpr,
-    SPLITS: gl.constexpr,
-    L: gl.constexpr,
-    PTX: gl.constexpr,
-    NATIVE: gl.constexpr,
+    x: gl.tensor, words: gl.tuple, scales: gl.tuple, nested: gl.tuple, outs: gl.tuple,
+    biases: gl.tuple, Lowered: gl.tuple, Ups: gl.tuple, Residuals: gl.tuple, rows: int,
+    WIDTHS: gl.constexpr, RANKS: gl.constexpr, ACTIVATION: gl.constexpr, GATED: gl.constexpr,
+    K: gl.constexpr, FORMAT: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, SPLITS: gl.constexpr,
+    Before: gl.tuple, Total: gl.tensor, S: gl.constexpr, HELD: gl.constexpr,
+    AHEAD: gl.constexpr, L: gl.constexpr, PTX: gl.constexpr, NATIVE: gl.constexpr,
     OVERLAP: gl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     DTYPE: gl.constexpr = x.dtype.element_ty
     TABLES: gl.constexpr = FORMAT.tables
     WAVES: gl.constexpr = gl.num_warps()
@@ -146,15 +159,17 @@ def linear_4bit_direct_kernel(
     TURN: gl.constexpr = 128 * WAVES * AHEAD * SPLITS
     STEPS: gl.constexpr = (K + TURN - 1) // TURN * AHEAD
     RAGGED: gl.constexpr = K % TURN != 0
-    first_row, first_column = tiles.corner(N, BM, BN, 1)
+    spot = siblings.place(WIDTHS, GATED, BM, BN, 1)
+    first_row = spot[0]
     first_span = gl.program_id(1) * (STEPS * WAVES * 4)
 
-    # Rows past the end repeat the last, which keeps their masks out of the loop.
-    n = gl.minimum(first_column + _along(BN, 1, WORDS), N - 1)
+    n, which = siblings.outputs(_along(BN, 1, WORDS), spot, BN, GATED)
     span = first_span + _along(WAVES, 0, WORDS) * 4 + _along(4, 2, WORDS)
-    source = words, scales, n, _along(4, 3, WORDS)
+    source = siblings.chosen(words, which), siblings.chosen(scales, which), n, _along(4, 3, WORDS)
+    nested = siblings.chosen_nested(nested, which)
     k = (first_span + _along(WAVES, 0, INPUTS) * 4 + _along(4, 2, INPUTS)) * 32
     x += first_row * K
+    # Rows past the end repeat the last, which keeps their masks out of the loop.
     m = gl.minimum(_along(BM, 1, INPUTS), (rows - first_row - 1).to(gl.int32))
     x_offsets = m * K + k + _along(32, 3, INPUTS)
     if TABLES is not None:
@@ -164,11 +179,18 @@ def linear_4bit_direct_kernel(
     queue: gl.tuple = ()
     for early in gl.static_range(AHEAD):
         queue += (_fetch(source, span + early * WAVES * 4, K, FORMAT, RAGGED),)
+    if HELD:
+        held = gl.allocate_shared_memory(DTYPE, [STEPS, HELD, 128 * WAVES], L.banks)
+        holding.fill(held, x, Before, Total, rows, K, S, L.lanes)
     total = gl.zeros((WAVES, BN, BM), gl.float32, SUMS)
     for turn in range(0, STEPS, AHEAD):
         for i in gl.static_range(AHEAD):  # unrolled, so that the queue turns without moves
-            start = (turn + i) * WAVES * 128
-            inputs = _rows(formats.load(x + start + x_offsets, k + start < K, RAGGED))
+            if HELD:
+                by_wave = holding.load(held, turn + i, BM, L.held).reshape(BM, WAVES, 4, 32)
+                inputs = _rows(by_wave.permute(1, 0, 2, 3))
+            else:
+                start = (turn + i) * WAVES * 128
+                inputs = _rows(formats.load(x + start + x_offsets, k + start < K, RAGGED))
             codes, stored, at = queue[0]
             later = gl.minimum(turn + i + AHEAD, STEPS - 1) * WAVES * 4
             queue = queue[1:] + (_fetch(source, span + later, K, FORMAT, RAGGED),)  # noqa: RUF005
@@ -189,14 +211,34 @@ def linear_4bit_direct_kernel(
             )
             total = matrix.product(left, right, total, L.unit, L.version)
 
-    epilogue.store(total, out, bias, (first_row, first_column), (rows, N), BM, L.lanes)
+    total, up, m, n = epilogue.totals(total, spot, rows, BM, L.lanes, GATED)
+    finishing.store(
+        total, up if GATED else None, m, n, spot[2], rows,
+        outs, biases, Lowered, Ups, Residuals, WIDTHS, RANKS, ACTIVATION,
+    )  # fmt: skip
+
+
+def _tiles(
+    sizes: tuple[int, int, int],
+    is_mxfp4: bool,
+    is_plain: bool,
+    joined: Joined | None,
+    target: Target,
+) -> list[tiles.DirectTile]:
+    if is_plain:
+        return tiles.for_direct(*sizes, target)
+    whole = tiles.for_direct_whole(*sizes, is_mxfp4, target)
+    if holding.is_needed(joined):
+        return holding.fitting(whole, *sizes, target)
+    return tiles.whole_first(whole, tiles.for_direct(*sizes, target))
 
 
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
-    m, n, k = call.sizes
-    if m > _MOST_ROWS and not tile:
+    if (m := len(call.x)) > _MOST_ROWS and not tile:
         return triton_kernel.launch(call, target, tile)
-    bm, bn, waves, ahead, splits = tile or tiles.for_direct(m, n, k, target)[0]
+    is_mxfp4 = call.format.tables is None
+    chosen = tile or _tiles(call.sizes, is_mxfp4, call.is_plain, call.joined, target)[0]
+    bm, bn, waves, ahead, splits = chosen
     call.launch(
         linear_4bit_direct_kernel,
         target,
@@ -204,7 +246,8 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         BN=bn,
         AHEAD=ahead,
         SPLITS=splits,
-        L=_layouts(target, waves),
+        **holding.arguments(call.joined, m, call.total),
+        L=_layouts(target, bm, waves),
         PTX=target.vendor == "nvidia",
         NATIVE=target.fp4_conversion,
         num_warps=waves,
@@ -214,6 +257,7 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
 class DirectLinear4bit(launching.DecodingKernel):
     name = "gluon.linear_4bit_direct"
     uses_matrix_unit = True
+    parts = parts.ALL
     op = staticmethod(launching.as_op("gluon_linear_4bit_direct", _launch))
 
     def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
@@ -225,7 +269,9 @@ class DirectLinear4bit(launching.DecodingKernel):
         if problem.input_scale_mode and target.fp4_matrix:
             return f"{target.name} multiplies W4A4 without decoding it"
         reason = launching.why_too_many_rows(problem, _MOST_ROWS)
-        return reason or super().refusal(problem, target) or why_no_gluon()
+        reason = reason or super().refusal(problem, target) or why_no_gluon()
+        return reason or holding.why_not(self, problem, target)
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
-        return tiles.for_direct(*problem.sizes, target)
+        is_mxfp4 = not isinstance(problem.weights[0], CodeBookWeight)
+        return _tiles(problem.sizes, is_mxfp4, problem.is_plain, problem.joined, target)

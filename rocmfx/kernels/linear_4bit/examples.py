@@ -1,10 +1,19 @@
 """Random problems that between them reach each kernel, weight format and row of tiles."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from rocmfx.problems.linear_4bit import ABSMAX_GROUP, CodeBookWeight, Linear4bit, Mxfp4Weight
+from rocmfx.kernels.parts.examples import random_joined
+from rocmfx.problems.linear_4bit import (
+    ABSMAX_GROUP,
+    CodeBookWeight,
+    Linear4bit,
+    Mxfp4Weight,
+    Weight4bit,
+)
 
 
 def random_bytes(*shape: int, device: torch.device, low: int = 0, high: int = 256) -> torch.Tensor:
@@ -29,16 +38,29 @@ def code_book_weight(
     return CodeBookWeight(codes, book, block, random_bytes(blocks, device=device), *parts)
 
 
+def single(
+    x: torch.Tensor, weight: Weight4bit, bias: torch.Tensor | None = None, mode: str | None = None
+) -> Linear4bit:
+    return Linear4bit(x, (weight,), (bias,), mode)
+
+
+def with_parts(problem: Linear4bit, **parts: Any) -> Linear4bit:
+    return replace(problem, joined=random_joined(problem.x, problem.widths, **parts))
+
+
 def examples(device: torch.device) -> Iterator[Linear4bit]:
     def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return torch.randn(shape, dtype=dtype, device=device)
 
-    yield Linear4bit(random(1, 2048), mxfp4_weight(128, 2048, device))
-    yield Linear4bit(random(7, 1024), code_book_weight(128, 1024, device, nested=True), random(128))
-    yield Linear4bit(random(30, 640, dtype=torch.float16), mxfp4_weight(200, 640, device))
-    yield Linear4bit(random(150, 512), code_book_weight(256, 512, device))
-    yield Linear4bit(
-        random(16, 2048), mxfp4_weight(128, 2048, device, swizzled=True), None, "rceil"
-    )
-    yield Linear4bit(random(50, 1024), mxfp4_weight(128, 1024, device), random(128), "even")
-    yield Linear4bit(random(256, 1024), mxfp4_weight(256, 1024, device), None, "even")
+    yield single(random(1, 2048), mxfp4_weight(128, 2048, device))
+    yield single(random(7, 1024), code_book_weight(128, 1024, device, nested=True), random(128))
+    yield single(random(30, 640, dtype=torch.float16), mxfp4_weight(200, 640, device))
+    yield single(random(150, 512), code_book_weight(256, 512, device))
+    yield single(random(16, 2048), mxfp4_weight(128, 2048, device, swizzled=True), None, "rceil")
+    yield single(random(50, 1024), mxfp4_weight(128, 1024, device), random(128), "even")
+    yield single(random(256, 1024), mxfp4_weight(256, 1024, device), None, "even")
+    weights = tuple(mxfp4_weight(n, 2048, device) for n in (64, 24, 24))
+    yield with_parts(Linear4bit(random(1, 2048), weights, (None,) * 3), norm="rms")
+    books = tuple(code_book_weight(40, 2048, device, nested=True) for _ in range(2))
+    gate = Linear4bit(random(3, 2048), books, (None, None), activation="silu", gated=True)
+    yield with_parts(gate, ranks=(8, 8), residuals=1)

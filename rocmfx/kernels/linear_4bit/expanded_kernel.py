@@ -15,12 +15,12 @@ _MOST_ROWS_WORTH_TIMING = 4096
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
     if len(call.x) <= MOST_ROWS_THAT_PAY:
         return triton_kernel.launch(call, target, [])
-    tensors = call.words, call.scales, *call.nested
-    weight = expanding.launch(tensors, call.format, call.x.dtype, target)
-    if call.bias is None:
-        torch.mm(call.x, weight.T, out=call.out)
+    (words,), (scales,), (bias,), (out,) = call.words, call.scales, call.biases, call.outs
+    weight = expanding.launch((words, scales, *call.nested), call.format, call.x.dtype, target)
+    if bias is None:
+        torch.mm(call.x, weight.T, out=out)
     else:
-        torch.addmm(call.bias.to(weight.dtype), call.x, weight.T, out=call.out)
+        torch.addmm(bias.to(weight.dtype), call.x, weight.T, out=out)
 
 
 class ExpandedLinear4bit(launching.DecodingKernel):
@@ -36,7 +36,8 @@ class ExpandedLinear4bit(launching.DecodingKernel):
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
         if not self.is_relevant(problem, target):
             return f"it serves an input in 16 bits of over {MOST_ROWS_THAT_PAY} rows"
-        return why_no_matrix_product(target) or super().refusal(problem, target)
+        reason = operands.why_not_plain(problem) or why_no_matrix_product(target)
+        return reason or super().refusal(problem, target)
 
     def why_not_timed(self, problem: Linear4bit, target: Target) -> str | None:
         if (rows := problem.sizes[0]) > _MOST_ROWS_WORTH_TIMING:

@@ -1,6 +1,6 @@
 """What the kernels that decode their weight share: an op signature, a launch and a base class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from rocmfx import _torch, _triton, targets
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tensors, Tile
-from rocmfx.kernels.linear_4bit import expanding, formats, operands, splitting
+from rocmfx.kernels.linear_4bit import expanding, finishing, formats, operands, splitting
 from rocmfx.kernels.ops import launcher
-from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.kernels.parts import epilogue, flat, rules
+from rocmfx.problems.linear_4bit import MOST_MERGED_ROWS, Linear4bit, format_of
+from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 _MOST_ROWS_WORTH_TIMING = 1024
@@ -19,82 +21,149 @@ MOST_ROWS_THAT_PAY = 128
 
 
 class Call(NamedTuple):
-    """The operands of one call, as kernels read them."""
+    """The operands of one call, as kernels read them. Most have an entry for each weight."""
 
     x: Tensor
-    words: Tensor
-    scales: Tensor
-    nested: tuple[Tensor, ...]
-    """For double quantisation: the book, the scales and the offset of `scales`."""
+    words: Tensors
+    scales: Tensors
+    nested: Tensors
+    """For double quantisation: the book, the scales and the offset of each of `scales` in turn."""
     format: formats.Format
-    bias: Tensor | None
-    out: Tensor
+    biases: tuple[Tensor | None, ...]
+    activation: str
+    gated: bool
+    joined: Joined
+    outs: Tensors
+    total: Tensor | None
+    """For the sum of a branch."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(words.shape[0] for words in self.words)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        return self.x.shape[0], self.words.shape[0], self.x.shape[1]
+        return self.x.shape[0], sum(self.widths), self.x.shape[1]
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.words) == 1 and self.activation == "none" and not self.joined.parts()
 
     def launch(
-        self, kernel: Any, target: Target, BM: int, BN: int, SPLITS: int, **constants: Any
+        self,
+        kernel: Any,
+        target: Target,
+        BM: int,
+        BN: int,
+        SPLITS: int,
+        inputs: Tensor | None = None,
+        **own: Any,
     ) -> None:
-        """Launch a workgroup for each tile and split of K. `constants` are the kernel's own."""
-        m, n, k = self.sizes
-        shares = splitting.shares_for(self.out, SPLITS)
+        """Launch a workgroup for each tile and split of K.
+
+        `inputs` is x in the order in which the kernel reads it, and `own` are its own arguments.
+        """
+        (m, _, k), widths = self.sizes, self.widths
+        ending = last = {
+            "outs": self.outs,
+            "biases": self.biases,
+            **epilogue.arguments(self.x, self.joined, len(widths), target),
+            "ACTIVATION": self.activation,
+        }
+        if SPLITS > 1:
+            shares = tuple(self.x.new_empty((SPLITS, m, n), dtype=torch.float32) for n in widths)
+            nothing = epilogue.arguments(self.x, Joined(), len(widths), target)
+            ending = {"outs": shares, "biases": (None,) * len(widths), "ACTIVATION": "none"}
+            ending |= nothing
+        gated = self.gated and SPLITS == 1
+        across = -(-2 * widths[0] // BN) if gated else sum(-(-n // BN) for n in widths)
         _triton.launch(
             kernel,
-            (-(-m // BM) * -(-n // BN), SPLITS),
-            self.x,
+            (-(-m // BM) * across, SPLITS),
+            self.x if inputs is None else inputs,
             words=self.words,
             scales=self.scales,
             nested=self.nested,
-            out=shares,
-            bias=self.bias if SPLITS == 1 else None,
+            **ending,
             rows=m,
-            N=n,
+            WIDTHS=widths,
+            GATED=gated,
             K=k,
             FORMAT=self.format,
             BM=BM,
             BN=BN,
             SPLITS=SPLITS,
-            **constants,
+            **own,
             **overlap.options(target),
         )
-        if SPLITS > 1:
-            splitting.add_up(shares, self.bias, self.out, target)
+        if SPLITS > 1 and self.is_plain:
+            splitting.add_up(shares[0], self.biases[0], self.outs[0], target)
+        elif SPLITS > 1:
+            finishing.add_up(shares, last, target)
 
 
-def _allocate(x: Tensor, weight: list[Tensor], dtype: torch.dtype, *rest: Any) -> Tensor:
-    return x.new_empty((x.shape[0], weight[0].shape[0]), dtype=dtype)
+def _allocate(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    gated: bool,
+    parts: Sequence[Tensor | None],
+    *rest: Any,
+) -> list[Tensor]:
+    codes = weights[: 1 if gated else None : len(weights) // len(biases)]
+    outs = [x.new_empty((x.shape[0], each.shape[0]), dtype=dtype) for each in codes]
+    return outs + flat.extra_results(x, parts)
 
 
-def as_op(name: str, launch: Callable[[Call, Target, list[int]], None]) -> Callable[..., Tensor]:
+def as_op(
+    name: str, launch: Callable[[Call, Target, list[int]], None]
+) -> Callable[..., list[Tensor]]:
     @launcher(name, _allocate)
     def op(
         x: Tensor,
-        weight: list[Tensor],
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
         dtype: torch.dtype,
+        gated: bool,
+        parts: Sequence[Tensor | None],
+        constants: Sequence[float],
+        activation: str,
         block: int,
         swizzled: bool,
         book: list[float],
-        bias: Tensor | None,
         target: str,
         tile: list[int],
-    ) -> Tensor:
-        out = _allocate(x, weight, dtype)
-        x, codes, scales, *nested = map(formats.aligned, (x, *weight))
-        constants = formats.format_of(block, swizzled, tuple(book), x.dtype)
-        call = Call(x, codes.view(torch.int32), scales, tuple(nested), constants, bias, out)
+    ) -> list[Tensor]:
+        """`weights` has the tensors of each in turn. `parts` and `constants` are `flat`'s."""
+        results = _allocate(x, weights, biases, dtype, gated, parts)
+        x, *tensors = map(formats.aligned, (x, *weights))
+        step, count = len(weights) // len(biases), 1 if gated else len(biases)
+        call = Call(
+            x,
+            words=tuple(codes.view(torch.int32) for codes in tensors[::step]),
+            scales=tuple(tensors[1::step]),
+            nested=tuple(each for index, each in enumerate(tensors) if index % step > 1),
+            format=formats.format_of(block, swizzled, tuple(book), x.dtype),
+            biases=tuple(biases),
+            activation=activation,
+            gated=gated,
+            joined=flat.restored(parts, constants),
+            outs=tuple(results[:count]),
+            total=results[count] if results[count:] else None,
+        )
         launch(call, targets.of_key(target), tile)
-        return out
+        return results
 
     return op
 
 
 class DecodingKernel(operands.Trainable):
-    op: ClassVar[Callable[..., Tensor]]
+    op: ClassVar[Callable[..., list[Tensor]]]
 
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
-        return operands.why_not(problem, target)
+        reason = None if problem.is_plain else _why_not_merged(problem)
+        return reason or operands.why_not(problem, target)
 
     def why_not_timed(self, problem: Linear4bit, target: Target) -> str | None:
         return _why_not_worth_it(problem, _MOST_ROWS_WORTH_TIMING)
@@ -119,19 +188,34 @@ class DecodingKernel(operands.Trainable):
             x = expanding.expand(*operands.quantised_input(problem))
         else:
             x = problem.x.contiguous()
-        weight = formats.flattened(operands.weight_of(problem, packs))
-        out = type(self).op(
+        weights = list(map(formats.flattened, operands.weights_of(problem, packs)))
+        tensors, constants = flat.flattened(problem.joined)
+        results = type(self).op(
             x,
-            weight=weight.tensors,
+            weights=[tensor for weight in weights for tensor in weight.tensors],
+            biases=operands.biases_of(problem),
             dtype=problem.x.dtype,
-            block=weight.block,
-            swizzled=weight.swizzled,
-            book=weight.book,
-            bias=operands.bias_of(problem),
+            gated=problem.gated,
+            parts=tensors,
+            constants=constants,
+            activation=problem.activation,
+            block=weights[0].block,
+            swizzled=weights[0].swizzled,
+            book=weights[0].book,
             target=target.key,
             tile=list(tile),
         )
-        return (out,)
+        return tuple(results)
+
+
+def _why_not_merged(problem: Linear4bit) -> str | None:
+    if problem.input_scale_mode:
+        return "with a quantised input, it takes one weight and nothing more"
+    if not _torch.surely(problem.x.shape[0] <= MOST_MERGED_ROWS):
+        return f"above {MOST_MERGED_ROWS} rows, it takes one weight and nothing more"
+    if any(format_of(weight) != format_of(problem.weights[0]) for weight in problem.weights):
+        return "the weights have different formats"
+    return rules.why_not(problem.joined)
 
 
 def why_too_many_rows(problem: Linear4bit, most: int) -> str | None:

@@ -18,9 +18,8 @@ from rocmfx.targets import Target
 
 def pack(problem: Linear4bit) -> Tensors:
     """Only a 16-bit weight is packed. Kernels read 4-bit weights where their library keeps them."""
-    if isinstance(problem.weight, DenseWeight):
-        return tuple(QUANTIZE(problem.weight.values, OUR_SCALE_MODE, False, False))
-    return ()
+    dense = (weight.values for weight in problem.weights if isinstance(weight, DenseWeight))
+    return tuple(part for each in dense for part in QUANTIZE(each, OUR_SCALE_MODE, False, False))
 
 
 class Trainable(Kernel[Linear4bit]):
@@ -44,12 +43,16 @@ class Trainable(Kernel[Linear4bit]):
 
 
 def why_not_trained(problem: Linear4bit) -> str | None:
-    return ROUNDS_ITS_INPUT if problem.input_scale_mode else None
+    return ROUNDS_ITS_INPUT if problem.input_scale_mode else why_not_plain(problem)
 
 
-def weight_of(problem: Linear4bit, packs: Tensors) -> Mxfp4Weight | CodeBookWeight:
-    weight = problem.weight
-    return Mxfp4Weight(packs[0], packs[1]) if isinstance(weight, DenseWeight) else weight
+def why_not_plain(problem: Linear4bit) -> str | None:
+    return None if problem.is_plain else "it takes one weight, with no activation or gate"
+
+
+def weights_of(problem: Linear4bit, packs: Tensors) -> list[Mxfp4Weight | CodeBookWeight]:
+    pairs = map(Mxfp4Weight, packs[::2], packs[1::2])
+    return [next(pairs) if isinstance(each, DenseWeight) else each for each in problem.weights]
 
 
 def quantised_input(problem: Linear4bit) -> tuple[Tensor, Tensor]:
@@ -57,8 +60,8 @@ def quantised_input(problem: Linear4bit) -> tuple[Tensor, Tensor]:
     return QUANTIZE(problem.x, problem.input_scale_mode, False, problem.like_torchao)
 
 
-def bias_of(problem: Linear4bit) -> Tensor | None:
-    return None if problem.bias is None else problem.bias.contiguous()
+def biases_of(problem: Linear4bit) -> list[Tensor | None]:
+    return [None if bias is None else bias.contiguous() for bias in problem.biases]
 
 
 def product_dtype(problem: Linear4bit) -> torch.dtype:
@@ -70,14 +73,15 @@ def why_not(problem: Linear4bit, target: Target) -> str | None:
     """The limits that all the GPU kernels share."""
     if reason := why_not_gpu(target) or why_not_half(problem.x.dtype):
         return reason
-    weight = problem.weight
-    if not isinstance(weight, DenseWeight) and not all(x.is_contiguous() for x in weight.tensors()):
-        return "the weight's codes or scales are not contiguous"
-    _, n, k = problem.sizes
-    if n * k == 0:
-        return f"the weight is empty (N={n}, K={k})"
-    if n * k >= 2**32:
-        return f"the weight has {n * k} elements, and offsets reach 2**32"
+    k = problem.x.shape[1]
+    for weight, n in zip(problem.weights, problem.widths):
+        stored = () if isinstance(weight, DenseWeight) else weight.tensors()
+        if not all(x.is_contiguous() for x in stored):
+            return "the weight's codes or scales are not contiguous"
+        if n * k == 0:
+            return f"the weight is empty (N={n}, K={k})"
+        if n * k >= 2**32:
+            return f"the weight has {n * k} elements, and offsets reach 2**32"
     return None
 
 
@@ -87,6 +91,6 @@ def why_not_w4a4(problem: Linear4bit, target: Target) -> str | None:
         return "it would quantise the input, which the model does not"
     if not target.fp4_matrix:
         return f"{target.name} has no FP4 matrix instructions"
-    if isinstance(problem.weight, CodeBookWeight):
+    if isinstance(problem.weights[0], CodeBookWeight):
         return "bitsandbytes' formats are not MXFP4, and are never requantised"
-    return why_not(problem, target)
+    return why_not_plain(problem) or why_not(problem, target)

@@ -4,32 +4,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rocmfx.kernels.activations import REFERENCES
 from rocmfx.kernels.base import Tensors
 from rocmfx.kernels.mxfp4_quant import reference as mxfp4
+from rocmfx.kernels.parts import reference as parts
 from rocmfx.problems.linear_4bit import (
     ABSMAX_GROUP,
     OUR_SCALE_MODE,
-    CodeBookWeight,
     DenseWeight,
     Linear4bit,
     Mxfp4Weight,
+    Weight4bit,
 )
 
 
 def reference(problem: Linear4bit) -> Tensors:
-    x, weight, bias = problem.x, problem.weight, problem.bias
-    wide = torch.promote_types(x.dtype, torch.float32)
+    normed, totals = parts.before(problem.x, joined := problem.joined)
+    x, wide = normed, torch.promote_types(normed.dtype, torch.float32)
     if problem.input_scale_mode:
         x = mxfp4.dequantize(
             *mxfp4.quantize(x, problem.input_scale_mode, problem.like_torchao), wide
         )
+    products = [
+        F.linear(x.to(wide), decoded(weight, wide), None if bias is None else bias.to(wide))
+        for weight, bias in zip(problem.weights, problem.biases)
+    ]
+    sums = parts.adapted([y.to(normed.dtype) for y in products], normed, joined)
+    activation = REFERENCES[problem.activation]
+    results = [activation(sums[0]) * sums[1]] if problem.gated else list(map(activation, sums))
+    return parts.after(results, joined) + totals
+
+
+def decoded(weight: Weight4bit, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, DenseWeight):
         weight = Mxfp4Weight(*mxfp4.quantize(weight.values, OUR_SCALE_MODE))
-    bias = None if bias is None else bias.to(wide)
-    return (F.linear(x.to(wide), decoded(weight, wide), bias).to(problem.x.dtype),)
-
-
-def decoded(weight: Mxfp4Weight | CodeBookWeight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Mxfp4Weight):
         return mxfp4.dequantize(weight.codes, weight.plain_scales(), dtype)
     absmax = weight.absmax.flatten()

@@ -136,7 +136,7 @@ class TritonW4A4(Kernel[Linear4bit]):
         return operands.pack(problem)
 
     def apply(self, problem: Linear4bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
-        weight = operands.weight_of(problem, packs)
+        (weight,) = operands.weights_of(problem, packs)
         assert isinstance(weight, Mxfp4Weight)
         codes, scales = operands.quantised_input(problem)
         out = _run(
@@ -145,7 +145,7 @@ class TritonW4A4(Kernel[Linear4bit]):
             w=weight.codes,
             w_scales=weight.scales,
             swizzled=weight.swizzled,
-            bias=operands.bias_of(problem),
+            bias=operands.biases_of(problem)[0],
             dtype=problem.x.dtype,
             target=target.key,
             tile=list(tile),

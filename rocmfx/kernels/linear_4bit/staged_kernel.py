@@ -8,17 +8,21 @@ Warps split K as well as N, so that a narrow layer still fills the GPU.
 from collections.abc import Sequence
 
 from rocmfx._triton.gluon_language import ampere, async_copy, gl, gluon
-from rocmfx.kernels import overlap
+from rocmfx.kernels import overlap, parts
 from rocmfx.kernels.base import Tile, why_no_gluon
 from rocmfx.kernels.linear_4bit import (
     decode,
     epilogue,
+    finishing,
     formats,
+    holding,
     launching,
+    siblings,
     tiles,
     triton_kernel,
 )
 from rocmfx.problems.linear_4bit import CodeBookWeight, Linear4bit
+from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 _MOST_MXFP4_ROWS, _MOST_CODE_BOOK_ROWS = 32, 64
@@ -97,21 +101,35 @@ def _operand(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _begin(streams: gl.tuple, STEPS: gl.constexpr, RAGGED: gl.constexpr) -> None:
+    for ahead in gl.static_range(streams[0][0].shape[0] - 1):
+        if ahead < STEPS:
+            _fetch(streams, ahead, ahead, RAGGED)
+        async_copy.commit_group()
+
+
+@gluon.jit
 def _product(
     streams: gl.tuple,
+    xs: gl.shared_memory_descriptor,
     nested: gl.tuple,
     blocks: gl.tensor,
-    last_block: gl.constexpr,
+    last_block: gl.tensor,
     FORMAT: gl.constexpr,
     ALONG_N: gl.constexpr,
+    ROWS: gl.constexpr,
     STEPS: gl.constexpr,
     RAGGED: gl.constexpr,
     QUICK: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The sums of each warp along K, and the largest scale byte that went into them."""
-    xs, words, scales = streams[0][0], streams[1][0], streams[2][0]
-    STAGES: gl.constexpr = xs.shape[0]
-    BM: gl.constexpr = max(xs.shape[1], 8)
+    """After `_begin`: the sums of each warp along K, and the largest scale byte in them.
+
+    The last two streams are of codes and scales. If none comes before, `xs` holds all of x.
+    """
+    HOLDS: gl.constexpr = len(streams) == 2
+    words, scales = streams[len(streams) - 2][0], streams[len(streams) - 1][0]
+    STAGES: gl.constexpr = words.shape[0]
+    BM: gl.constexpr = max(ROWS, 8)
     BN: gl.constexpr = words.shape[1]
     ALONG_K: gl.constexpr = xs.shape[2] // 128
     TABLES: gl.constexpr = FORMAT.tables
@@ -120,10 +138,6 @@ def _product(
     WORDS: gl.constexpr = _fragment_layout(BN, 16, ALONG_K, ALONG_N, True)
     SCALES: gl.constexpr = blocks.type.layout
 
-    for ahead in gl.static_range(STAGES - 1):
-        if ahead < STEPS:
-            _fetch(streams, ahead, ahead, RAGGED)
-        async_copy.commit_group()
     if TABLES is not None:
         tables = decode.tables_in_registers(TABLES, True)
     total = gl.zeros((ALONG_K, BN, BM), gl.float32, SUMS)
@@ -137,7 +151,9 @@ def _product(
         async_copy.commit_group()
         codes = words.index(step % STAGES).load(WORDS)
         stored = scales.index(step % STAGES).load(SCALES)
-        if xs.shape[1] == 1:
+        if HOLDS:
+            inputs = holding.load(xs, step, BM, INPUTS)
+        elif ROWS == 1:
             row = xs.index(step % STAGES).reshape([xs.shape[2]]).load(gl.SliceLayout(0, INPUTS))
             inputs = row[None, :].broadcast_to(BM, xs.shape[2])
         else:
@@ -163,74 +179,101 @@ def _product(
 
 @gluon.jit(do_not_specialize=["rows"])
 def linear_4bit_staged_kernel(
-    x: gl.tensor,
-    words: gl.tensor,
-    scales: gl.tensor,
-    nested: gl.tuple,
-    out: gl.tensor,
-    bias: gl.tensor,
-    rows: int,
-    N: gl.constexpr,
-    K: gl.constexpr,
-    FORMAT: gl.constexpr,
-    BM: gl.constexpr,
-    BN: gl.constexpr,
-    ALONG_K: gl.constexpr,
-    ALONG_N: gl.constexpr,
-    STAGES: gl.constexpr,
-    SPLITS: gl.constexpr,
-    OVERLAP: gl.constexpr,
-) -> None:
+    x: gl.tensor, words: gl.tuple, scales: gl.tuple, nested: gl.tuple, outs: gl.tuple,
+    biases: gl.tuple, Lowered: gl.tuple, Ups: gl.tuple, Residuals: gl.tuple, rows: int,
+    WIDTHS: gl.constexpr, RANKS: gl.constexpr, ACTIVATION: gl.constexpr, GATED: gl.constexpr,
+    K: gl.constexpr, FORMAT: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, SPLITS: gl.constexpr,
+    Before: gl.tuple, Total: gl.tensor, S: gl.constexpr, HELD: gl.constexpr,
+    ALONG_K: gl.constexpr, ALONG_N: gl.constexpr, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
+) -> None:  # fmt: skip
     BK: gl.constexpr = 128 * ALONG_K
     BLOCK: gl.constexpr = FORMAT.block
     STEPS: gl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
     RAGGED: gl.constexpr = K % (BK * SPLITS) != 0
     # A copy moves at least four bytes.
-    VECTOR: gl.constexpr = 4 if scales.dtype.element_ty == gl.uint8 else 128 // BLOCK
-    first_row, first_column = tiles.corner(N, BM, BN, 1)
+    VECTOR: gl.constexpr = 4 if scales[0].dtype.element_ty == gl.uint8 else 128 // BLOCK
+    spot = siblings.place(WIDTHS, GATED, BM, BN, 1)
     start = gl.program_id(1) * (STEPS * BK)
 
-    # Rows past the end repeat the last, which keeps their masks out of the loop.
-    buffers = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, BM, BK], _input_banks(BM, BK))
-    m, k = _copied(buffers, 8)
-    pointers = x + gl.minimum(first_row + m, rows - 1) * K + start + k
-    x_stream = buffers, pointers, BK, start + k, K
+    DTYPE: gl.constexpr = x.dtype.element_ty
+    if HELD:
+        xs = gl.allocate_shared_memory(DTYPE, [STEPS, HELD, BK], _input_banks(HELD, BK))
+        streams: gl.tuple = ()
+    else:
+        xs = gl.allocate_shared_memory(DTYPE, [STAGES, BM, BK], _input_banks(BM, BK))
+        m, k = _copied(xs, 8)
+        # Rows past the end repeat the last, which keeps their masks out of the loop.
+        pointers = x + gl.minimum(spot[0] + m, rows - 1) * K + start + k
+        streams = ((xs, pointers, BK, start + k, K),)
 
     WORD_BANKS: gl.constexpr = gl.SwizzledSharedLayout(16, 1, min(ALONG_K, 2), [1, 0])
     word_buffers = gl.allocate_shared_memory(gl.int32, [STAGES, BN, BK // 8], WORD_BANKS)
     n, word = _copied(word_buffers, 4)
     word += start // 8
-    word_pointers = words + gl.minimum(first_column + n, N - 1) * (K // 8) + word
+    n, which = siblings.outputs(n, spot, BN, GATED)
+    word_pointers = siblings.chosen(words, which) + n * (K // 8) + word
     word_stream = word_buffers, word_pointers, BK // 8, word, K // 8
 
     SCALE_BANKS: gl.constexpr = gl.SwizzledSharedLayout(VECTOR, 1, BK // BLOCK // VECTOR, [1, 0])
     SHAPE: gl.constexpr = [STAGES, BN, BK // BLOCK]
-    scale_buffers = gl.allocate_shared_memory(scales.dtype.element_ty, SHAPE, SCALE_BANKS)
+    scale_buffers = gl.allocate_shared_memory(scales[0].dtype.element_ty, SHAPE, SCALE_BANKS)
     row, block = _copied(scale_buffers, VECTOR)
-    row, block = gl.minimum(first_column + row, N - 1), block + start // BLOCK
+    row, which = siblings.outputs(row, spot, BN, GATED)
+    block += start // BLOCK
     offsets = formats.scale_offsets(row, block, K // BLOCK, FORMAT.swizzled)
     STRIDE: gl.constexpr = BK // BLOCK * (128 if FORMAT.swizzled else 1)
-    scale_stream = scale_buffers, scales + offsets, STRIDE, block, K // BLOCK
+    scale_stream = (
+        scale_buffers,
+        siblings.chosen(scales, which) + offsets,
+        STRIDE,
+        block,
+        K // BLOCK,
+    )
 
     SCALES: gl.constexpr = _fragment_layout(BN, 128 // BLOCK, ALONG_K, ALONG_N, True)
     own_row, own_block = _indices(BN, BK // BLOCK, SCALES)
-    blocks = gl.minimum(first_column + own_row, N - 1) * (K // BLOCK) + start // BLOCK + own_block
-    LAST: gl.constexpr = N * (K // BLOCK) - 1
+    own_row, which = siblings.outputs(own_row, spot, BN, GATED)
+    blocks = own_row * (K // BLOCK) + start // BLOCK + own_block
+    nested, last = siblings.chosen_nested(nested, which), spot[3] * (K // BLOCK) - 1
 
     overlap.wait(OVERLAP)
-    streams = x_stream, word_stream, scale_stream
-    total, largest = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, True)
+    streams += (word_stream, scale_stream)
+    _begin(streams, STEPS, RAGGED)
+    if HELD:
+        holding.fill(xs, x, Before, Total, rows, K, S, 32)
+    total, largest = _product(
+        streams, xs, nested, blocks, last, FORMAT, ALONG_N, BM, STEPS, RAGGED, True
+    )
     if FORMAT.tables is None and gl.max(largest) > decode.LARGEST_QUICK_SCALE:
-        total, _ = _product(streams, nested, blocks, LAST, FORMAT, ALONG_N, STEPS, RAGGED, False)
+        _begin(streams, STEPS, RAGGED)
+        total, _ = _product(
+            streams, xs, nested, blocks, last, FORMAT, ALONG_N, BM, STEPS, RAGGED, False
+        )
     overlap.admit_next(OVERLAP)  # late enough not to crowd, and early enough to hide its launch
-    epilogue.store(total, out, bias, (first_row, first_column), (rows, N), BM, 32)
+    total, up, m, n = epilogue.totals(total, spot, rows, BM, 32, GATED)
+    finishing.store(
+        total, up if GATED else None, m, n, spot[2], rows,
+        outs, biases, Lowered, Ups, Residuals, WIDTHS, RANKS, ACTIVATION,
+    )  # fmt: skip
+
+
+def _tiles(
+    sizes: tuple[int, int, int], is_plain: bool, joined: Joined | None, target: Target
+) -> list[tiles.WarpTile]:
+    if is_plain:
+        return tiles.for_staged(*sizes, target)
+    whole = tiles.for_staged_whole(*sizes, target)
+    if holding.is_needed(joined):
+        return holding.fitting(whole, *sizes, target)
+    return tiles.whole_first(whole, tiles.for_staged(*sizes, target))
 
 
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
-    m, n, k = call.sizes
+    m = len(call.x)
     if m > (_MOST_CODE_BOOK_ROWS if call.format.tables else _MOST_MXFP4_ROWS) and not tile:
         return triton_kernel.launch(call, target, tile)
-    bm, bn, along_k, along_n, stages, splits = tile or tiles.for_staged(m, n, k, target)[0]
+    chosen = tile or _tiles(call.sizes, call.is_plain, call.joined, target)[0]
+    bm, bn, along_k, along_n, stages, splits = chosen
     call.launch(
         linear_4bit_staged_kernel,
         target,
@@ -240,12 +283,14 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         ALONG_N=along_n,
         STAGES=stages,
         SPLITS=splits,
+        **holding.arguments(call.joined, m, call.total),
         num_warps=along_k * along_n,
     )
 
 
 class StagedLinear4bit(launching.DecodingKernel):
     name = "gluon.linear_4bit"
+    parts = parts.ALL
     op = staticmethod(launching.as_op("gluon_linear_4bit", _launch))
 
     def is_relevant(self, problem: Linear4bit, target: Target) -> bool:
@@ -254,7 +299,7 @@ class StagedLinear4bit(launching.DecodingKernel):
     def refusal(self, problem: Linear4bit, target: Target) -> str | None:
         if target.family != "sm_90":
             return f"its layouts are for sm_90, not {target.name}"
-        weight, k, multiple, most = problem.weight, problem.x.shape[1], 128, _MOST_MXFP4_ROWS
+        weight, k, multiple, most = problem.weights[0], problem.x.shape[1], 128, _MOST_MXFP4_ROWS
         if isinstance(weight, CodeBookWeight):
             if weight.block != 64:
                 return f"the blocks have {weight.block} elements, not 64"
@@ -262,7 +307,8 @@ class StagedLinear4bit(launching.DecodingKernel):
         if k % multiple:
             return f"K={k} is not a multiple of {multiple}"
         reason = launching.why_too_many_rows(problem, most)
-        return reason or super().refusal(problem, target) or why_no_gluon()
+        reason = reason or super().refusal(problem, target) or why_no_gluon()
+        return reason or holding.why_not(self, problem, target)
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
-        return tiles.for_staged(*problem.sizes, target)
+        return _tiles(problem.sizes, problem.is_plain, problem.joined, target)

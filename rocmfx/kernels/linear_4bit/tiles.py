@@ -29,6 +29,11 @@ class WarpTile(NamedTuple):
     stages: int
     splits: int = 1
 
+    @property
+    def turn(self) -> int:
+        """How much of K its loop takes at a time."""
+        return 128 * self.warps_along_k
+
 
 class DirectTile(NamedTuple):
     """For the direct kernel. Each wave takes all of the tile's rows, and 128 of K at a time."""
@@ -38,6 +43,11 @@ class DirectTile(NamedTuple):
     waves: int
     steps_ahead: int
     splits: int = 1
+
+    @property
+    def turn(self) -> int:
+        """How much of K its loop takes at a time."""
+        return 128 * self.waves * self.steps_ahead
 
 
 T = TypeVar("T", DotTile, WarpTile, DirectTile)
@@ -90,6 +100,11 @@ _STAGED = {
     16: [WarpTile(16, 64, 4, 1, 3), WarpTile(16, 64, 4, 2, 3)],
     32: [WarpTile(32, 128, 4, 2, 3)],
     64: [WarpTile(64, 128, 2, 4, 4)],
+}
+_STAGED_NARROW = {  # not timed: for layers too narrow to fill the GPU with those, unless split
+    1: [WarpTile(1, 16, 8, 1, 4)],
+    8: [WarpTile(8, 16, 8, 1, 3)],
+    16: [WarpTile(16, 32, 4, 1, 3), WarpTile(16, 32, 8, 1, 3)],
 }
 _DIRECT_RDNA3 = {  # where a lane holds twice as much of x
     4: [DirectTile(16, 16, 4, 2), DirectTile(16, 32, 4, 1)],
@@ -149,16 +164,26 @@ def for_scaled(m: int, n: int, k: int, target: Target) -> list[DotTile]:
     return _split_dots(_row(_SCALED, m), m, n, k, target)
 
 
+def _split_staged(tile: WarpTile, m: int, n: int, k: int, target: Target) -> WarpTile:
+    depth = 128 * tile.warps_along_k
+    nbytes = tile.stages * depth * (2 * tile.m + tile.n * 9 // 16)
+    warps = tile.warps_along_k * tile.warps_along_n
+    resident = min(target.shared_bytes // nbytes, _WARPS_A_UNIT // warps)
+    return _split(tile, m, n, -(-k // depth), resident * target.compute_units)
+
+
 @functools.lru_cache(4096)
 def for_staged(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
-    found = []
-    for tile in _row(_STAGED, m):
-        depth = 128 * tile.warps_along_k
-        nbytes = tile.stages * depth * (2 * tile.m + tile.n * 9 // 16)
-        warps = tile.warps_along_k * tile.warps_along_n
-        resident = min(target.shared_bytes // nbytes, _WARPS_A_UNIT // warps)
-        found.append(_split(tile, m, n, -(-k // depth), resident * target.compute_units))
+    found = [_split_staged(tile, m, n, k, target) for tile in _row(_STAGED, m)]
     return sorted(found, key=lambda tile: tile.splits > 1)[:2]
+
+
+@functools.lru_cache(4096)
+def for_staged_whole(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
+    """Tiles that take all of K: first those that fill the GPU so, then the narrowest."""
+    known = [*dict.fromkeys(_row(_STAGED, m) + _row(_STAGED_NARROW, m))]
+    filling = [tile for tile in known if _split_staged(tile, m, n, k, target).splits == 1]
+    return [*dict.fromkeys(filling[:2] + known[::-1])][:3]
 
 
 @functools.lru_cache(4096)
@@ -169,6 +194,27 @@ def for_direct(m: int, n: int, k: int, target: Target) -> list[DirectTile]:
         for tile in _row(_DIRECT[target.family if target.is_rdna else target.vendor], m)
         if tile.n < 64 or not is_crowded
     ]
+
+
+@functools.lru_cache(4096)
+def for_direct_whole(m: int, n: int, k: int, is_mxfp4: bool, target: Target) -> list[DirectTile]:
+    """Tiles that take all of K. Wide ones are preferred, as each workgroup reads all of x.
+
+    A layer too narrow to fill the GPU with them gets more workgroups, of more waves.
+    """
+    usual = sorted(for_direct(m, n, k, target), key=lambda tile: -tile.n)
+    if target.is_rdna and not is_mxfp4:  # which has no registers for wide tiles with a long queue
+        usual = [tile._replace(steps_ahead=1) if tile.n > 16 else tile for tile in usual]
+    narrow = usual[-1]._replace(n=16, waves=8, splits=1)
+    filling = [tile for tile in usual if tile.splits == 1]
+    if filling and filling[0].n == 16 and target.vendor == "nvidia":  # its table has no wider one
+        filling.append(filling[0]._replace(n=32, steps_ahead=1))
+    return filling or [narrow, *(tile._replace(splits=1) for tile in usual[::-1])]
+
+
+def whole_first(whole: list[T], usual: list[T]) -> list[T]:
+    """For a product with more to do. A split one needs a launch to finish, but may still win."""
+    return [*whole, usual[0]] if usual[0].splits > 1 else whole
 
 
 @triton.jit
