@@ -76,6 +76,11 @@ def test_one_tokens_position_is_the_length_itself():
     assert count(calls, aten.add.Tensor) == count(calls, aten.arange.default) == 0
 
 
+def test_a_length_is_followed_through_a_move_to_its_own_device():
+    calls = calls_in(lambda *lengths: like_caches(1)(*[x.to("cpu") for x in lengths]), three)
+    assert amounts(calls) == [[1, 1, 1]] and count(calls, aten.add.Tensor) == 0
+
+
 def test_the_positions_of_several_tokens_share_a_launch():
     calls = calls_in(like_caches(3), three)
     assert amounts(calls) == [[3, 3, 3]] and count(calls, aten.add.Tensor) == 0

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
@@ -120,7 +121,7 @@ def _share_positions(captured: Captured, counters: list[Node]) -> None:
             graph.erase_node(unused)
 
 
-def _replace(old: Node, op: Any, args: tuple[Any, ...], value: torch.Tensor) -> None:
+def _replace(old: Node, op: Any, args: tuple[Any, ...], value: Tensor) -> None:
     with old.graph.inserting_before(old):
         new = old.graph.call_function(op, args)
     new.meta = old.meta | {"val": value}
@@ -130,10 +131,10 @@ def _replace(old: Node, op: Any, args: tuple[Any, ...], value: torch.Tensor) -> 
 
 def _stored_positions(captured: Captured, counter: Node) -> Iterator[tuple[Node, Node]]:
     """Each `arange(tokens) + counter` that Inductor would store for our kernels, with its range."""
-    for node in counter.users:
+    for length, node in _uses(counter):
         if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
             continue
-        (offsets,) = (x for x in node.all_input_nodes if x is not counter)
+        (offsets,) = (x for x in node.all_input_nodes if x is not length)
         if offsets.target is not aten.arange.default or _kind(offsets) != _kind(counter):
             continue
         if captured.writers_of(node) or captured.writers_of(offsets):
@@ -143,6 +144,16 @@ def _stored_positions(captured: Captured, counter: Node) -> Iterator[tuple[Node,
             _torch.is_ours(x) or _torch.is_aten(x) for x in readers
         ):
             yield node, offsets
+
+
+def _uses(counter: Node) -> Iterator[tuple[Node, Node]]:
+    """Its users, also through views that change nothing, each after the operand that it takes."""
+    for user in counter.users:
+        yield counter, user
+        value = user.meta.get("val")
+        if _torch.is_view(user) and _torch.storages(value) == _torch.storages(counter.meta["val"]):
+            is_same = isinstance(value, Tensor) and value.shape == counter.meta["val"].shape
+            yield from _uses(user) if is_same and _kind(user) == _kind(counter) else ()
 
 
 def _readers(node: Node) -> Iterator[Node]:
