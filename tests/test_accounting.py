@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import rocmfx
+from rocmfx.dry_run import dry_run
 from tests.support import compiled, normal, refused
 
 BF16 = torch.bfloat16
@@ -208,6 +209,39 @@ def test_an_op_of_unknown_cost_is_listed_as_such():
     assert not unknown.is_counted and report.table()[2][4] == "?"
     assert "50.0% of the weight bytes" in report.summary()
     assert "leaves out 1 op of unknown cost" in report.summary()
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, multiply, x, w):
+        context.save_for_backward(w)
+        return multiply(x, w)
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, gradient @ context.saved_tensors[0].T, None
+
+
+@torch.library.custom_op("accounting::fill_by_matmul", mutates_args=("out",))
+def fill(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(x @ w)
+
+
+def filling(x, w):
+    out = x @ w
+    fill(x, w, out)
+    return out
+
+
+@pytest.mark.parametrize(("multiply", "is_known"), [(torch.matmul, True), (filling, False)])
+def test_an_autograd_function_counts_its_forward_at_each_calls_sizes(multiply, is_known):
+    def twice(x, w):
+        return Product.apply(multiply, x, w), Product.apply(multiply, x[:3], w)
+
+    args = (normal(5, 32).requires_grad_(),)
+    report = dry_run(Holding(twice, w=normal(32, 16)), args, {}, None, {"strict": True}, True)
+    found = [(d.is_counted, d.flops, d.weight_bytes) for d in report.decisions if d.weight_bytes]
+    assert found == [(is_known, is_known * 2 * rows * 32 * 16, 2 * 32 * 16) for rows in (5, 3)]
 
 
 def test_a_graph_that_goes_to_inductor_whole_was_never_seen():

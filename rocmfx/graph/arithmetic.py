@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rocmfx import _torch
-from rocmfx._torch import shards
+from rocmfx import _torch, messages
+from rocmfx._torch import functions, shards
 from rocmfx.passes import experts, nodes
 from rocmfx.passes.attention import in_attention
 from rocmfx.passes.registry import PASSES
@@ -37,7 +37,9 @@ def counted(node: Node) -> int | None:
     if not node.op.startswith("call"):
         return 0
     if (count := _formula(node)) is None:
-        return None if _may_hide_products(node) else 0
+        if not _may_hide_products(node):
+            return 0
+        return _in_function(node) if node.target is functions.APPLY else None
     if _has_nested_operand(node) or (_torch.KEPT_WHOLE in node.meta and not _is_positional(node)):
         return None
     try:
@@ -90,6 +92,24 @@ def _may_hide_products(node: Node) -> bool:
     if branches:
         return any(counted(x) != 0 for branch in branches for x in branch.graph.nodes)
     return any(isinstance(x.meta.get("val"), Tensor) and x.meta["val"].dim() > 1 for x in operands)
+
+
+def _in_function(call: Node) -> int | None:
+    """The forward's arithmetic, for an `autograd.Function` with one result that is used."""
+    is_tensor = isinstance(call.meta.get("val"), Tensor)
+    used = [call] if is_tensor else [x for x in call.users if x.users]
+    if len(used) != 1:
+        return None
+    try:
+        graph = functions.both_ways(call, used[0]).graph
+    except Exception as error:  # a limit of torch's tracer must not cost the graph its kernels
+        messages.log.debug("an autograd.Function cannot be traced", exc_info=error)
+        return None
+    result = _torch.tree_leaves(graph.output_node().args)[0]
+    counts = [counted(node) for node in graph.nodes if not result < node]
+    if None in (*counts, *map(counted, result.users)):  # a kernel may fill an empty result
+        return None
+    return sum(filter(None, counts)) or None
 
 
 def _size(node: Any) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx._torch import retrace
+from rocmfx._torch import functions, retrace
 from rocmfx.graph.arithmetic import op_name
 from rocmfx.graph.capture import Captured
 from rocmfx.passes import nodes, reading
@@ -43,6 +43,8 @@ class Weights:
         if "scaled_dot_product" in name or name == "flex_attention":
             return 0
         first, *others = _factors(product) or [product]
+        if product.target is functions.APPLY:  # whose operands come in no fixed order
+            others.append(first)
         weights = [x for x in others if self.is_weight(x) or x is _named_weight(product)]
         reads = self._joined(weights or ([first] if self.is_weight(first) else []))
         return round(sum(reads.values()) * _share_of_experts(product))

@@ -222,7 +222,7 @@ def test_a_repack_before_the_backward_matters_only_if_the_weight_changed(is_writ
             torch.testing.assert_close(torch.autograd.grad(total, x)[0], 2 * alone)
 
 
-def test_a_product_inside_a_users_function_is_reported_as_of_unknown_cost():
+def test_a_product_inside_a_users_function_is_counted():
     class Product(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
@@ -234,9 +234,8 @@ def test_a_product_inside_a_users_function_is_reported_as_of_unknown_cost():
 
     with torch.enable_grad():
         compiled(lambda x: Product.apply(Reversed.apply(x)))(leaf(4, 4))
-    assert [x.is_counted for x in rocmfx.report().decisions if x.pass_name == "untouched"] == [
-        False
-    ]
+    (left,) = (x for x in rocmfx.report().decisions if x.pass_name == "untouched")
+    assert left.is_counted and left.flops == 2 * 4 * 4 * 4
 
 
 def by_hand(q, k, v, mask=0):
