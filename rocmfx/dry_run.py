@@ -157,7 +157,11 @@ def _argument(given: Any, stand_in: StandIn, depth: int = 3) -> Any:
         return given
     inner = functools.partial(_argument, stand_in=stand_in, depth=depth - 1)
     duplicate = copy.copy(given)
-    vars(duplicate).update(_torch.tree_map(inner, vars(given)))
+    before, after = vars(given), _torch.tree_map(inner, vars(given))
+    pairs = zip(_torch.tree_leaves(before), _torch.tree_leaves(after))
+    moves = {old.device: new.device for old, new in pairs if isinstance(old, Tensor)}
+    # A cache remembers its tensors' device, and makes more tensors there.
+    vars(duplicate).update(_torch.tree_map_only(torch.device, lambda x: moves.get(x, x), after))
     return duplicate
 
 

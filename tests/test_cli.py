@@ -96,6 +96,18 @@ def test_the_step_that_bench_decodes_repeats_the_last_token_of_a_forward_call(tm
         torch.testing.assert_close(step.model(*step.args), expected)
 
 
+def test_an_encoder_decoders_step_repeats_too_and_can_be_widened(tmp_path):
+    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "num_layers": 1}
+    config |= {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_heads": 2, "vocab_size": 32}
+    whole = hub_models.from_hub(folder_with(tmp_path, config)[3:], Request(2, 9))
+    whole.model.eval().bfloat16()
+    step = decoding.one_step(whole)
+    step.model.float()
+    for _ in range(2):
+        expected = whole.model(**whole.kwargs).logits[:, -1:]
+        torch.testing.assert_close(step.model(*step.args), expected)
+
+
 def test_explain_trains(tmp_path, capsys):
     model = folder_with(tmp_path, LLAMA | {"num_hidden_layers": 1})
     arguments = "--phase", "train", "--target", "mi300x", "-o", "select=force", "--json"

@@ -1,10 +1,11 @@
-"""`--phase decode`: from a language model and its tokens to one step on a static cache."""
+"""`--phase decode`: from a model that generates text, and its inputs, to one step on a cache."""
 
 import inspect
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from rocmfx import _torch, messages
 from rocmfx.bench.suite.steps import RepeatedStep
@@ -12,25 +13,27 @@ from rocmfx.cli.loading import Loaded, library
 from rocmfx.messages import UsageError
 
 _CACHE_KEYWORDS = "past_key_values", "cache"  # by the version of transformers
+_DECODER_TOKENS = "decoder_input_ids"  # of a model that has an encoder too
 _OWN_FILE = "describe the step in FILE.py:FUNCTION, and leave --phase out"
 ONLY_LANGUAGE_MODELS = f"--phase decode takes only a decoder of text from hf:, so {_OWN_FILE}"
 
 
 def one_step(loaded: Loaded) -> Loaded:
-    """The last of its tokens, on a cache that has room for them all."""
-    model, tokens = loaded.model, loaded.kwargs.get("input_ids")
-    takes = inspect.signature(model.forward).parameters
-    keyword = next((name for name in _CACHE_KEYWORDS if name in takes), None)
-    if tokens is None or keyword is None or "decoder_input_ids" in takes or _is_encoder(model):
+    """The last of its tokens, on a cache that has room for them all. An encoder has run before."""
+    model, inputs = loaded.model, loaded.kwargs
+    name = _DECODER_TOKENS if _DECODER_TOKENS in inputs else "input_ids"
+    if name not in inputs or _cache_keyword(model) is None or _is_encoder(model):
         raise UsageError(ONLY_LANGUAGE_MODELS)
-    if tokens.shape[1] < 2:
+    if (tokens := inputs[name]).shape[1] < 2:
         raise UsageError("--phase decode needs a --length of 2 or more, for a prompt and a token")
     token = tokens[:, -1:].clone()
     try:
         if tokens.is_meta:
-            inputs = {"input_ids": token, keyword: _fake_cache(model, tokens, keyword)}
-            return replace(loaded, kwargs=inputs | {"use_cache": True})
-        step = RepeatedStep(model, tokens[:, :-1], capacity=tokens.shape[1])
+            return replace(loaded, kwargs={name: token} | _after_fake_prompt(model, inputs))
+        if name == _DECODER_TOKENS:
+            step: nn.Module = _RepeatedAfterEncoder(model, inputs)
+        else:
+            step = RepeatedStep(model, tokens[:, :-1], capacity=tokens.shape[1])
         return replace(loaded, model=step, args=(token,), kwargs={})
     except torch.OutOfMemoryError:
         raise
@@ -39,16 +42,58 @@ def one_step(loaded: Loaded) -> Loaded:
         raise UsageError(f"{trouble}: {_OWN_FILE}") from error
 
 
+class _RepeatedAfterEncoder(nn.Module):
+    """One token of an encoder-decoder, always after the same prompt."""
+
+    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.inputs, self.keyword = model, inputs, str(_cache_keyword(model))
+        self.state = _after_prompt(model, inputs)
+
+    def float(self) -> "_RepeatedAfterEncoder":
+        def widened(x: Tensor) -> Tensor:
+            return x.float() if x.is_floating_point() else x
+
+        super().float()
+        self.state = _after_prompt(self.model, _torch.tree_map_only(Tensor, widened, self.inputs))
+        return self
+
+    def forward(self, token: Tensor) -> Tensor:
+        result = self.model(**{_DECODER_TOKENS: token}, **self.state)[0]
+        for layer in self.state[self.keyword].self_attention_cache.layers:
+            layer.cumulative_length.sub_(1)
+        return result
+
+
+def _cache_keyword(model: Any) -> str | None:
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in _CACHE_KEYWORDS if name in takes), None)
+
+
 def _is_encoder(model: Any) -> bool:
-    return not (model.can_generate() or getattr(model.config, "is_decoder", True))
+    config = model.config
+    decodes = getattr(config, "is_decoder", True) or getattr(config, "is_encoder_decoder", False)
+    return not (model.can_generate() or decodes)
 
 
 @torch.no_grad()
-def _fake_cache(model: Any, tokens: torch.Tensor, keyword: str) -> Any:
-    """A cache that has seen all but the last token, on fake tensors. Only a call gives it sizes."""
-    cache = library("transformers").StaticCache(model.config, tokens.shape[1])
+def _after_prompt(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """A step's keywords apart from its token, with a cache that has seen all the others."""
+    transformers, keyword = library("transformers"), str(_cache_keyword(model))
+    tokens = inputs.get(_DECODER_TOKENS, inputs.get("input_ids"))
+    cache = transformers.StaticCache(model.config, tokens.shape[1])
+    if _DECODER_TOKENS not in inputs:
+        model(tokens[:, :-1], **(state := {keyword: cache, "use_cache": True}))
+        return state
+    cache = transformers.EncoderDecoderCache(cache, transformers.DynamicCache())
+    state = {keyword: cache, "use_cache": True}
+    state |= {name: inputs[name] for name in {"attention_mask"} & inputs.keys()}
+    result = model(**inputs | state | {_DECODER_TOKENS: tokens[:, :-1]})
+    encoded = transformers.modeling_outputs.BaseModelOutput(result.encoder_last_hidden_state)
+    return state | {"encoder_outputs": encoded}
+
+
+def _after_fake_prompt(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The same on fake tensors. Only a call gives a cache its sizes."""
     with _torch.FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
-        model(tokens[:, :-1], use_cache=True, **{keyword: cache})
-    for layer in cache.layers:
-        layer.device = torch.device("cpu")  # where a dry run puts every tensor
-    return cache
+        return _after_prompt(model, inputs)
