@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 import triton.language as tl
 
-from benchmarks import zoo
+from benchmarks.zoo import models, survey
 from rocmfx import _triton, targets
 from rocmfx.checks import gate, subprocesses
 from rocmfx.kernels.constants import Constants
@@ -63,17 +63,17 @@ def _plain(value: Any) -> Any:
 
 def decisions() -> Iterator[str]:
     """A line for each decision in each model of the zoo, with every pass on."""
-    zoo.import_libraries()
-    jobs = [functools.partial(_decisions, name) for name in zoo.MODELS]
+    models.import_libraries()
+    jobs = [functools.partial(_decisions, name) for name in models.MODELS]
     results = dict(subprocesses.run_each(jobs, 900, len(os.sched_getaffinity(0))))
-    for index, name in enumerate(zoo.MODELS):
+    for index, name in enumerate(models.MODELS):
         if isinstance(results[index], subprocesses.Crash):
             sys.exit(f"{name} failed: {results[index].reason}")
         yield from results[index]
 
 
 def _decisions(name: str) -> list[str]:
-    report = zoo.explained(zoo.built(name))
+    report = survey.explained(models.MODELS[name].build().loaded)
     lines = [json.dumps(dataclasses.asdict(each)) for each in report.decisions]
     return [f"{name}: {line}" for line in (*lines, report.flops, *report.notes)]
 

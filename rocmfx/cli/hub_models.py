@@ -147,19 +147,27 @@ def from_diffusers(settings: dict[str, Any], request: Request) -> Loaded:
     if not hasattr(diffusers, name := str(settings["_class_name"])):
         raise UsageError(f"diffusers has no {name}: update it, or {_OWN_FILE}")
     kind = getattr(diffusers, name)
-    with torch.device("meta"), torch.no_grad():  # trying a shape there costs nothing
-        twin, failures = kind.from_config(settings).eval(), []
-        for index, inputs in enumerate(_denoiser_inputs(twin, request)):
+    with torch.device("meta"):
+        twin = kind.from_config(settings)
+    inputs = diffusers_inputs(twin, request)
+    return Loaded(kind.from_config(settings), (), inputs)
+
+
+def diffusers_inputs(on_meta: Any, request: Request) -> dict[str, Any]:
+    """Inputs that this model takes, on the default device. Trying a shape on `meta` is cheap."""
+    failures = []
+    with torch.device("meta"), torch.no_grad():
+        for inputs in _denoiser_inputs(on_meta.eval(), request):
             try:
-                twin(**inputs)
+                on_meta(**inputs)
                 break
             except Exception as error:
-                failures.append(f"{index}: {messages.one_line(error)}")
+                failures.append(messages.one_line(error))
         else:
             messages.log.debug("the inputs tried failed: %s", failures)
+            name = type(on_meta).__name__
             raise UsageError(f"rocmfx cannot make up inputs for {name}: {_OWN_FILE}")
-    model = kind.from_config(settings)
-    return Loaded(model, (), list(_denoiser_inputs(model, request))[len(failures)])
+    return list(_denoiser_inputs(on_meta, request))[len(failures)]
 
 
 def _denoiser_inputs(model: Any, request: Request) -> Iterator[dict[str, Any]]:
