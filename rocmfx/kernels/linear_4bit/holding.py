@@ -27,6 +27,7 @@ _MOST_HELD = 2**14  # elements: 32 KiB leave room for a second workgroup on ever
 _MOST_REPEATED = 3 * 2**14
 _MOST_RDNA_ROWS = 8  # a step of more spills
 _ELEMENTS_A_LANE = tl.constexpr(32)
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 
 def is_needed(joined: Joined | None) -> bool:
@@ -102,9 +103,10 @@ def fill(
     AT_ONCE: gl.constexpr = _steps_at_once(ROWS * BK, THREADS, STEPS)
     LAYOUT: gl.constexpr = _filling_layout(ROWS, BK, LANES, gl.num_warps())
     ALONG: gl.constexpr = gl.SliceLayout(0, LAYOUT)
-    m = gl.minimum(gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), rows - 1)[:, None]
+    line = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    m, is_row = gl.minimum(line, rows - 1), line >= 0  # on AMD, a load under a real mask branches
     columns = gl.arange(0, _columns_at_once(ROWS, THREADS, K), ALONG)[None, :]
-    Rows, is_row = x + m * K, m >= 0
+    Rows = x + m * K
     found = prologue.statistics(Rows, Before, m, is_row, columns, K, S)
     for first in range(0, STEPS, AT_ONCE):
         ready: gl.tuple = ()
@@ -114,6 +116,7 @@ def fill(
             ready += (prologue.normalised(y, Before, found, k, K, S).to(held.dtype),)
         for i in gl.static_range(AT_ONCE):
             held.index(first + i).store(ready[i])
+    _barrier()  # or the compiler puts one inside the main loop
     if Total is not None:  # noqa: SIM102, as Triton settles only the outer test as it compiles
         if gl.program_id(0) == 0:
             prologue.keep_total(Total, Rows, Before, found, m, is_row, columns, K, S)
