@@ -7,12 +7,12 @@ from torch import Tensor
 
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.corners import cut, kept
+from rocmfx.problems.parts import Joined
+from rocmfx.problems.quant_8bit import WHOLE as WHOLE
+from rocmfx.problems.quant_8bit import Quantizer
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 FORMATS = (*FP8, torch.int8)
-
-WHOLE = 0
-"""As a block's size, the whole axis."""
 
 # Quantising by our own rule as one node, which passes can find. It gives codes in `dtype`, of which
 # the largest in each row is `limit`, and fp32 scales `[..., 1]`.
@@ -69,6 +69,13 @@ class Linear8bit(Problem):
     gated: bool = False
     quantizes_x: bool = False
     """A 16-bit `x` stands for its quantisation too."""
+    joined: Joined | None = None
+    """An `x` in 8 bits can have only residuals."""
+    quantizer: Quantizer | None = None
+    """The kernel itself quantises a 16-bit `x` by this, after the norm.
+
+    With `quantizes_x`, it has that rule, which a kernel may give in either e4m3 format.
+    """
 
     @property
     def widths(self) -> list[int]:
@@ -97,7 +104,16 @@ class Linear8bit(Problem):
         rows, width = kept(sizes, parts) if is_tall else reversed(kept(sizes[::-1], parts))
         weights = tuple(corner_of(weight, width) for weight in self.weights)
         biases = tuple(cut(b, [len(stored(w))], last) for b, w in zip(self.biases, weights))
-        return replace(self, x=corner_of(self.x, rows), weights=weights, biases=biases)  # type: ignore[arg-type]
+        x, joined = corner_of(self.x, rows), self.joined
+        if joined:  # whole blocks can make a weight's corner wider than was asked
+            sizes_kept = len(stored(x)), [len(stored(weight)) for weight in weights]
+            joined = _corner_of_parts(joined, *sizes_kept, last)
+        return replace(self, x=x, weights=weights, biases=biases, joined=joined)  # type: ignore[arg-type]
+
+
+def _corner_of_parts(joined: Joined, rows: int, widths: list[int], last: bool) -> Joined:
+    each = [joined.corner_of(rows, width, last) for width in widths]
+    return replace(each[0], adapters=tuple(x.adapters[i] for i, x in enumerate(each) if x.adapters))
 
 
 def stored(matrix: Tensor | Weight8bit) -> Tensor:

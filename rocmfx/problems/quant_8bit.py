@@ -6,9 +6,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from rocmfx.problems import Problem
 from rocmfx.problems.corners import cut, kept
-from rocmfx.problems.linear_8bit import WHOLE
 from rocmfx.problems.produced import Produced
+
+WHOLE = 0
+"""As a block's size, the whole axis."""
 
 BLOCKS = (32, 64, 128, 256)
 """The stretches of a row, besides all of it, that may share a scale."""
@@ -68,6 +71,22 @@ class Quant8bit(Produced):
         rank = self.x.dim()
         counts = kept(self.x.shape[: min(rank - 1, 1)], parts)
         return self.map(lambda x: cut(x, counts, last) if x.dim() == rank else x)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantizer(Problem):
+    """A part: the quantiser of a product's own input. Its fields are as in `Quant8bit`."""
+
+    dtype: torch.dtype
+    format: torch.dtype
+    rule: Rule
+    block: int = WHOLE
+    inner_dtype: torch.dtype = torch.float32
+    """With `product_dtype`, where the graph rounds inside the norm before it, if there is one."""
+    product_dtype: torch.dtype = torch.float32
+
+    def parts(self) -> set[str]:
+        return {"quantiser"}
 
 
 def rounding(dtype: torch.dtype) -> Steps:

@@ -1,11 +1,14 @@
 """Random problems with 8-bit weights."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.kernels.parts.examples import random_joined
+from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
+from rocmfx.problems.quant_8bit import Quantizer, our_rule
 
 E4M3, FNUZ, INT8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8
 ROWS, TENSOR, BLOCKS = (1, WHOLE), (WHOLE, WHOLE), (128, 128)
@@ -46,6 +49,18 @@ def random_linear_8bit(
     return Linear8bit(coded, tuple(weights), biases, dtype, **epilogue)
 
 
+def with_parts(problem: Linear8bit, **parts: Any) -> Linear8bit:
+    like_x = stored(problem.x).new_empty(problem.rows, problem.depth, dtype=problem.dtype)
+    return replace(problem, joined=random_joined(like_x, problem.widths, **parts))
+
+
+def with_quantiser(problem: Linear8bit, format: torch.dtype, block: int = WHOLE) -> Linear8bit:
+    """For a 16-bit input. It rounds inside a norm as Llama does."""
+    x, limit = stored(problem.x), 127.0 if format == INT8 else torch.finfo(format).max
+    rule = our_rule(limit, x.device)
+    return replace(problem, quantizer=Quantizer(x.dtype, format, rule, block, x.dtype))
+
+
 def examples(device: torch.device) -> Iterator[Linear8bit]:
     gate: dict[str, Any] = {"activation": "silu", "gated": True}
     yield random_linear_8bit(device, 1, [2048, 512, 512], 4096, x_format=E4M3)
@@ -54,3 +69,7 @@ def examples(device: torch.device) -> Iterator[Linear8bit]:
     yield random_linear_8bit(device, 16, [2112], 2048, block=BLOCKS)
     yield random_linear_8bit(device, 300, [1024], 1024, block=BLOCKS, x_format=E4M3)
     yield random_linear_8bit(device, 300, [1024], 1024, INT8, x_format=INT8, bias=True)
+    adapted = random_linear_8bit(device, 1, [512], 2048, bias=True)
+    yield with_parts(adapted, branch="offset", norm="offset", ranks=[16], residuals=1)
+    gated = random_linear_8bit(device, 4, [512, 512], 1024, **gate)
+    yield with_quantiser(with_parts(gated, norm="rms"), E4M3)

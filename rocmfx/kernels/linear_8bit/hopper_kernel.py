@@ -15,6 +15,7 @@ class HopperLinear8bit(TritonLinear8bit):
     """Where the sizes vary, it leaves calls of few rows to the Triton kernel."""
 
     name = "gluon.linear_8bit_hopper"
+    parts = frozenset()
 
     def is_relevant(self, problem: Linear8bit, target: Target) -> bool:
         is_coded = operands.formats(problem, target)[0] is not None

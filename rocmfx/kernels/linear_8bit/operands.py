@@ -8,8 +8,9 @@ from torch import Tensor
 from rocmfx.kernels import codes
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.linear import frozen
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
 from rocmfx.problems.linear_gradients import ROUNDS_ITS_INPUT
+from rocmfx.problems.quant_8bit import our_rule
 from rocmfx.targets import Target
 
 
@@ -58,10 +59,14 @@ def coded(problem: Linear8bit, packs: Tensors, target: Target) -> Linear8bit:
     if not is_dense(problem):
         return problem
     weights = tuple(Weight8bit(*pair, (1, WHOLE)) for pair in zip(packs[::2], packs[1::2]))
-    x = problem.x
-    if problem.quantizes_x and isinstance(x, Tensor):
+    x, quantizer = problem.x, problem.quantizer
+    if problem.quantizes_x and quantizer:
+        format = codes.own_format(target)
+        rule = our_rule(codes.LIMIT / (1 if format == torch.float8_e4m3fn else 2), stored(x).device)
+        quantizer = replace(quantizer, format=format, rule=rule)
+    elif problem.quantizes_x and isinstance(x, Tensor):
         x = codes.quantized(x, target)
-    return replace(problem, x=x, weights=weights, quantizes_x=False)
+    return replace(problem, x=x, weights=weights, quantizes_x=False, quantizer=quantizer)
 
 
 def formats(problem: Linear8bit, target: Target) -> tuple[torch.dtype | None, torch.dtype]:
@@ -69,6 +74,8 @@ def formats(problem: Linear8bit, target: Target) -> tuple[torch.dtype | None, to
     ours = codes.own_format(target)
     x, weight = problem.x, problem.weights[0]
     of_x = x.codes.dtype if isinstance(x, Weight8bit) else ours if problem.quantizes_x else None
+    if of_x is None and problem.quantizer:
+        of_x = problem.quantizer.format
     return of_x, weight.codes.dtype if isinstance(weight, Weight8bit) else ours
 
 
@@ -82,8 +89,16 @@ def is_native(problem: Linear8bit, target: Target) -> bool:
 
 def block_depths(problem: Linear8bit) -> list[int]:
     """The lengths along K of the blocks that share a scale, for those that are not all of K."""
-    operands = (x for x in (problem.x, problem.weights[0]) if isinstance(x, Weight8bit))
-    return [each.block[1] for each in operands if each.block[1] != WHOLE]
+    weight = problem.weights[0]
+    sizes = x_block(problem)[1], weight.block[1] if isinstance(weight, Weight8bit) else WHOLE
+    return [size for size in sizes if size != WHOLE]
+
+
+def x_block(problem: Linear8bit) -> tuple[int, int]:
+    """The elements of the input that share a scale."""
+    if problem.quantizer:
+        return 1, problem.quantizer.block
+    return problem.x.block if isinstance(problem.x, Weight8bit) else (WHOLE, WHOLE)
 
 
 def longest_run(problem: Linear8bit) -> int:

@@ -3,6 +3,8 @@
 Two operands of a format that the matrix unit takes go to it as they are. Any others are decoded
 in registers, exactly. Scales multiply sums and never codes, so nothing is rounded until after the
 bias, activation and gate. K is split in a fixed order, so equal inputs give equal bits.
+
+With few rows it also computes the parts around it, and may quantise its own input.
 """
 
 from rocmfx._triton.triton_language import tl, triton
@@ -10,6 +12,8 @@ from rocmfx.kernels import codes, overlap
 from rocmfx.kernels.activations import activate
 from rocmfx.kernels.constants import smaller
 from rocmfx.kernels.linear.few_rows import biased, depths, load_once
+from rocmfx.kernels.linear_8bit import quantising
+from rocmfx.kernels.parts import epilogue, prologue
 
 _BAND = tl.constexpr(8)  # tiles of rows that take their turns together, and so share the L2 cache
 _LINE = tl.constexpr(128)  # bytes of the L2 cache
@@ -73,7 +77,10 @@ def _accumulate(
     BM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`factors` is None unless a scale changes along K."""
-    if BM == 1:
+    if BM == 1 and S.quantises:  # where nothing is fused unless it is asked for
+        scaled = x if factors is None else x * factors
+        return tl.fma(w, scaled.broadcast_to(w.shape), total)
+    elif BM == 1:
         return total + w * (x if factors is None else x * factors)
     elif factors is None:
         return _dot(w, x, total, S)
@@ -96,20 +103,24 @@ def _collect(total: tl.tensor, BM: tl.constexpr) -> tl.tensor:
 def rocmfx_linear_8bit(
     X: tl.tensor, XScales: tl.tensor, Weights: tl.tuple, Scales: tl.tuple, Biases: tl.tuple,
     Outs: tl.tuple, widths: tl.tuple, rows: int, depth: int, x_stride: int, n_stride: int,
-    k_stride: int, XD: tl.constexpr, WD: tl.constexpr, S: tl.constexpr, BM: tl.constexpr,
+    k_stride: int, Before: tl.tuple, Total: tl.tensor, Lowered: tl.tuple, Ups: tl.tuple,
+    Residuals: tl.tuple, P: tl.constexpr, Q: tl.constexpr, E: tl.constexpr, RANKS: tl.constexpr,
+    STEP: tl.constexpr, XD: tl.constexpr, WD: tl.constexpr, S: tl.constexpr, BM: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr, SLICES: tl.constexpr,
     SPLITS: tl.constexpr, STAGES: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue.
+    """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, and there is no epilogue or part.
 
     Each of the SLICES of BK lies within one block of scales, and a stage of the loop's pipeline
-    is UNROLL such steps. `XD` is None for a 16-bit `X`.
+    is UNROLL such steps. `XD` is None for an `X` that stays in 16 bits. `P` describes the parts
+    `Before`, and `Q` and `E` a quantiser. Their passes over `X` take STEP of K at a time.
     """
     X_BLOCK: tl.constexpr = (S.x_rows, S.x_depth)
     W_BLOCK: tl.constexpr = (S.weight_rows, S.weight_depth)
     IN_LOOP: tl.constexpr = S.x_depth != 0 or S.weight_depth != 0
     first_row, block = locate(tl.program_id(0), tl.num_programs(0), rows, BM)
+    is_first_block = block == 0
     W, WScales, width, which = Weights[0], Scales[0], widths[0], 0
     for index in tl.static_range(1, 1 if GATED else len(Weights)):
         is_later = block >= tl.cdiv(width, BN)
@@ -132,6 +143,9 @@ def rocmfx_linear_8bit(
         overlap.prefetch(W + ahead, OVERLAP)
         if GATED:
             overlap.prefetch(Weights[1] + ahead, OVERLAP)
+    if S.quantises and OVERLAP and Before is not None:  # noqa: SIM102, as only this is a constant
+        if is_first_block:
+            quantising.prefetch_norm(Before, depth, OVERLAP)
     if S.is_tall:  # a lane then has few rows, and so few of their scales
         down, across = tl.arange(0, BN)[None, :], m
     X += first_row.to(tl.int64) * x_stride + first
@@ -155,14 +169,38 @@ def rocmfx_linear_8bit(
         if GATED:
             up_factor = scales_at(Scales[1], first_n, down, width, 0, depth, W_BLOCK, BN)
     of_rows = 1.0
-    if not IN_LOOP and XD is not None:
+    if not IN_LOOP and XScales is not None:
         of_rows = scales_at(XScales, first_row, across, rows, 0, depth, X_BLOCK, BM)
+    if Before is not None or S.quantises:
+        Rows, columns = X + m * x_stride, tl.arange(0, STEP)[None, :]
+        x_row, is_row = first_row + m, m < rows - first_row
+        found = prologue.statistics(Rows, Before, x_row, is_row, columns, depth, P)
+        squares = prologue.squared(((m + k) * 0).to(tl.float32), BM)
+    if S.quantises and S.x_depth == 0:
+        peaks = quantising.row_peaks(Rows, Before, found, x_row, is_row, columns, depth, P, Q)
+        of_rows, divisors = quantising.scales(peaks, Q), quantising.divisors(peaks, Q)
     for start in tl.range(first, last, BK, num_stages=STAGES, loop_unroll_factor=UNROLL):
         left, at = last - start, start + slice_starts
         inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
-        x = _operand(tl.load(X + m * x_stride + k, inside, 0.0), XD, S, BM)
-        of_x = 1.0
-        if IN_LOOP and XD is not None:
+        x, of_x = tl.load(X + m * x_stride + k, inside, 0.0), 1.0
+        if S.quantises:
+            value = quantising.values(x, Before, found, x_row, is_row, start + k, depth, P, Q)
+            if S.x_depth == 0:
+                x = quantising.encoded(value, divisors, Q, E)
+            else:
+                of_blocks = quantising.block_peaks(value, at < depth)
+                of_x = quantising.scales(of_blocks, Q)
+                x = quantising.encoded(value, quantising.divisors(of_blocks, Q), Q, E)
+            if not EVEN:
+                x = tl.where(k < left, x, tl.zeros_like(x))
+        elif Before is not None:
+            value = prologue.summed(x, Before, found, x_row, is_row, start + k, depth, P)
+            if P.defers:
+                squares += prologue.squared(value, BM)
+            value = prologue.normalised(value, Before, found, start + k, depth, P)
+            x = value.to(tl.float32 if BM == 1 else x.dtype)
+        x = _operand(x, XD, S, BM)
+        if IN_LOOP and XScales is not None:
             of_x = scales_at(XScales, first_row, across, rows, at, depth, X_BLOCK, BM)
         w = _operand(load_once(W + corner + in_tile, k < left, EVEN), WD, S, BM)
         if IN_LOOP:
@@ -184,14 +222,27 @@ def rocmfx_linear_8bit(
         overlap.admit_next(OVERLAP)
     total, up = _collect(total, BM) * factor, _collect(up, BM) * up_factor
     of_rows *= S.worth
+    if P.defers:
+        of_rows *= prologue.reciprocal_root(prologue.row_totals(squares), depth, P.eps)
     n, row = first_n + down, first_row + across
     places = (tl.program_id(1) * rows + row).to(tl.int64) * width + n
     for index in tl.static_range(len(Outs)):
         if which == index:
-            y = activate(biased(total, Biases[index], n, n < width, of_rows), ACTIVATION)
+            y = biased(total, Biases[index], n, n < width, of_rows)
+            y = epilogue.adapted_tile(
+                y, Lowered[index], Ups[index], row, row < rows, n, n < width, rows, RANKS[index]
+            )
+            y = activate(y, ACTIVATION)
             if GATED:
-                y *= biased(up, Biases[1], n, n < width, of_rows)
+                other = biased(up, Biases[1], n, n < width, of_rows)
+                y *= epilogue.adapted_tile(
+                    other, Lowered[1], Ups[1], row, row < rows, n, n < width, rows, RANKS[1]
+                )
+            y = epilogue.added(y, Residuals, places, (n < width) & (row < rows))
             tl.store(Outs[index] + places, y, (n < width) & (row < rows))
+    if Total is not None:  # noqa: SIM102, as only this is a constant
+        if is_first_block:
+            prologue.keep_total(Total, Rows, Before, found, x_row, is_row, columns, depth, P)
 
 
 @triton.jit

@@ -7,7 +7,10 @@ from torch import Tensor
 from rocmfx.kernels import codes
 from rocmfx.kernels.base import Tensors
 from rocmfx.kernels.linear.reference import activated
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.kernels.linear_8bit import quantising
+from rocmfx.kernels.parts import reference as parts
+from rocmfx.kernels.quant_8bit import reference as quantiser
+from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
 
 
 def reference(problem: Linear8bit) -> Tensors:
@@ -21,9 +24,20 @@ def reference(problem: Linear8bit) -> Tensors:
             matrix = Weight8bit(*pair, (1, WHOLE))
         return matrix.to(wide) if isinstance(matrix, Tensor) else codes.dequantize(matrix, wide)
 
-    x = values(problem.x, problem.quantizes_x)
+    given, joined = stored(problem.x), problem.joined
+    normalised, totals = parts.before(given, joined)
+    if quantizer := problem.quantizer:
+        alone = quantising.by_itself(
+            quantizer, (*totals, given)[0], joined.norm if joined else None
+        )
+        raw, scales = quantiser.reference(alone)
+        x = values(quantising.as_input(raw, scales, quantizer.block), False)
+    else:
+        x = values(normalised if given is problem.x else problem.x, problem.quantizes_x)
     products = [
         F.linear(x, values(problem.weights[index], True), None if bias is None else bias.to(wide))
         for index, bias in enumerate(problem.biases)
     ]
-    return activated(problem, [y if is_double else y.to(problem.dtype) for y in products])
+    products = [y if is_double else y.to(problem.dtype) for y in products]
+    results = activated(problem, parts.adapted(products, normalised, joined))
+    return parts.after(results, joined) + totals

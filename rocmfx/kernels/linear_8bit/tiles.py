@@ -8,7 +8,8 @@ import torch
 
 from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile
 from rocmfx.kernels.linear_8bit import operands
-from rocmfx.problems.linear_8bit import Linear8bit, stored
+from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, stored
+from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 LEAST_DEPTH = 32
@@ -42,6 +43,8 @@ _FEW_ROWS_AMD = {
     "middling": [(16, 512, 4, 1, 4, 2), (64, 128, 1, 4, 4, 2)],
     "wide": [(64, 128, 1, 1, 4, 2), (16, 512, 4, 1, 4, 2)],
 }
+# With slices, a lane would quantise too much of x for its registers.
+_QUANTISING_AMD = [(64, 128, 1, 1, 4, 2)]
 # By whether the codes go to the matrix unit as they are. Decoding is shared by a tile's rows.
 _MANY_ROWS = {
     True: [GemmTile(128, 128, 64, 1, 1, 8, 4), GemmTile(64, 128, 128, 1, 1, 4, 4)],
@@ -66,14 +69,23 @@ def tiles(problem: Linear8bit, target: Target) -> list[GemmTile]:
     elif is_amd:
         is_cramped = target.is_rdna and problem.gated and operands.block_depths(problem)
         block = 16 if rows <= 16 else 32 if rows <= 32 or is_cramped else 64
-        found = [GemmTile(block, *x) for x in _FEW_ROWS_AMD[kind]]
+        sizes = _QUANTISING_AMD if problem.quantizer else _FEW_ROWS_AMD[kind]
+        found = [GemmTile(block, *x) for x in sizes]
         if rows == 1:  # the matrix unit comes second, and wins if converting to fp32 is the limit
             found[:0] = [GemmTile(1, *x) for x in _ONE_ROW_AMD[kind]]
     else:
         found = _for_few_rows_on_nvidia(problem, target, kind)
-    if len(problem.widths) > 1:  # each result of a split needs a launch of its own to finish it
+    if problem.quantizer and rows == 1 and (is_amd or not problem.gated):
+        found.insert(0, _widened(next(tile for tile in found if tile.rows == 1)))
+    # Each result of a split needs a launch of its own to finish it.
+    if len(problem.widths) > 1 or problem.parts():
         found = [tile for tile in found if tile.splits == 1]
     return list(dict.fromkeys(_fitted(tile, problem, target) for tile in found))
+
+
+def _widened(tile: GemmTile) -> GemmTile:
+    """Twice the outputs share the quantising. NVIDIA's gated tiles lack the registers."""
+    return tile._replace(outputs=2 * tile.outputs, depth=tile.depth // min(tile.warps, 2))
 
 
 def _for_few_rows_on_nvidia(problem: Linear8bit, target: Target, kind: str) -> list[GemmTile]:
@@ -87,6 +99,13 @@ def _for_few_rows_on_nvidia(problem: Linear8bit, target: Target, kind: str) -> l
         matrix = sliced[0]._replace(rows=2)
         is_slow_in_fp32 = operands.formats(problem, target)[1] == torch.int8
         return [matrix, vector[0]] if is_slow_in_fp32 else [*vector, matrix]
+    if problem.quantizer:  # which a tile's spare rows would repeat for nothing
+        tight = sliced[0]._replace(rows=1 << (problem.rows - 1).bit_length())
+        return [tight._replace(outputs=32), tight, *whole]
+    if problem.parts() and block <= 16 and operands.is_native(problem, target):
+        # Unless K is split, wide tiles leave much of the GPU idle on a narrow layer.
+        unsplit = sliced[0]._replace(outputs=32, stages=4)
+        return [*whole, unsplit] if kind == "wide" else [unsplit, sliced[0], *whole]
     if operands.is_native(problem, target) or block > 16:
         return whole
     return sliced if block == 8 else [sliced[0]._replace(outputs=32, stages=3), *whole[:2]]
@@ -109,10 +128,15 @@ def prefetched(problem: Linear8bit, tile: GemmTile, target: Target) -> int:
 def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
     """No deeper than the weight, with each slice inside a block, and within shared memory."""
     is_native, is_amd = operands.is_native(problem, target), target.vendor == "amd"
-    x_bytes = 2 if operands.formats(problem, target)[0] is None else 1
+    quantizer, joined = problem.quantizer, problem.joined or Joined()
+    # Beside x itself, shared memory holds a residual, the norms' vectors, and a quantiser's codes.
+    x_bytes = 2 if operands.formats(problem, target)[0] is None or quantizer else 1
+    x_bytes += 2 * bool(joined.branch) + bool(quantizer)
+    norms = filter(None, (joined.norm, joined.branch and joined.branch.norm))
+    vectors = 0 if is_amd else sum(x.itemsize for norm in norms for x in norm.tensors())
 
     def stage_bytes(step: int) -> int:
-        return step * (x_bytes * tile.rows + (1 + problem.gated) * tile.outputs)
+        return step * (x_bytes * tile.rows + (1 + problem.gated) * tile.outputs + vectors)
 
     def decoded_bytes(step: int) -> int:
         return 0 if is_native else 2 * step * (tile.rows + tile.outputs)
@@ -132,6 +156,9 @@ def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
         slices = max(step // operands.longest_run(problem), 1)
     else:  # on NVIDIA a step may take two blocks, one after the other
         step = min(step, operands.longest_run(problem) * slices * (1 if is_amd else 2))
+    if quantizer and quantizer.block != WHOLE:  # a slice holds a whole block, to find its peak
+        slices = max(min(slices, step // quantizer.block), 1)
+        step = max(step, quantizer.block)
     if tile.rows == 1 and is_amd:
         warps = min(tile.warps * 64 // target.lanes, max(step // (16 * target.lanes), 1))
         tile = tile._replace(outputs=tile.outputs // (1 + problem.gated), warps=warps)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rocmfx.kernels import parts
 from rocmfx.kernels.base import (
     DynamicSizes,
     Tensors,
@@ -16,9 +17,11 @@ from rocmfx.kernels.base import (
 from rocmfx.kernels.linear.few_rows import WIDEST_STRIDE
 from rocmfx.kernels.linear.layout import why_large_enough, why_too_small
 from rocmfx.kernels.linear.tiles import FEW_ROWS
-from rocmfx.kernels.linear_8bit import launching, operands, vendor
+from rocmfx.kernels.linear_8bit import launching, operands, quantising, vendor
 from rocmfx.kernels.linear_8bit.tiles import LEAST_DEPTH, tiles
-from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
+from rocmfx.kernels.parts import rules
+from rocmfx.kernels.quant_8bit.rules import why_inexact
+from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
 from rocmfx.targets import Target
 
 _DEEPEST_INT8 = 2**17 - 1  # products of -128 that an int32 can sum
@@ -28,6 +31,8 @@ _TOO_MANY_TO_DECODE = 8 * vendor.DECODING_ROWS
 class TritonLinear8bit(operands.Trainable):
     name = "triton.linear_8bit"
     uses_matrix_unit = True
+    parts = parts.ALL | {"quantiser"}
+    yardstick = "triton.quant_then_linear_8bit"
 
     def refusal(self, problem: Linear8bit, target: Target) -> str | None:
         if reason := why_not_gpu(target) or why_no_matrix_product(target):
@@ -50,7 +55,7 @@ class TritonLinear8bit(operands.Trainable):
             return "the weights have different strides"
         if strides and max(strides[0]) > WIDEST_STRIDE // 4:
             return f"the weight's strides {strides[0]} are over {WIDEST_STRIDE // 4}"
-        return None
+        return _why_not_parts(problem, target) if problem.parts() else None
 
     def why_not_timed(self, problem: Linear8bit, target: Target) -> str | None:
         if operands.formats(problem, target)[0] is None and problem.rows > _TOO_MANY_TO_DECODE:
@@ -60,7 +65,12 @@ class TritonLinear8bit(operands.Trainable):
     def why_not_by_default(self, problem: Linear8bit, target: Target) -> str | None:
         if problem.rows > FEW_ROWS:
             return f"M={problem.rows} rows: above {FEW_ROWS}, only timing can tell if it is faster"
-        return why_too_small(sum(problem.widths), problem.depth)
+        if problem.quantizer and (rows := problem.rows) > 1:
+            return f"each workgroup would quantise all M={rows} rows, which only timing can judge"
+        if problem.quantizer and target.vendor == "amd":
+            return "too few outputs share a workgroup's quantising, which only timing can judge"
+        repeats = rules.why_not_by_default(problem.joined, problem.rows)
+        return repeats or why_too_small(sum(problem.widths), problem.depth)
 
     def why_by_default(self, problem: Linear8bit, target: Target) -> str:
         rows, size = problem.rows, why_large_enough(sum(problem.widths), problem.depth)
@@ -76,3 +86,22 @@ class TritonLinear8bit(operands.Trainable):
 
     def apply(self, problem: Linear8bit, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         return tuple(launching.solve(operands.coded(problem, packs, target), target, tile))
+
+
+def _why_not_parts(problem: Linear8bit, target: Target) -> str | None:
+    quantizer = problem.quantizer
+    if problem.rows > (most := quantising.MOST_ROWS if quantizer else FEW_ROWS):
+        return f"M={problem.rows} rows, and parts join at up to {most}"
+    if quantizer is None:
+        is_coded = operands.formats(problem, target)[0] is not None
+        if is_coded and problem.parts() != {"residuals"}:
+            return "its input is quantised by another kernel, so only a residual can join"
+    elif (block := quantizer.block) != WHOLE:
+        if block > quantising.LONGEST_BLOCK or block != operands.longest_run(problem):
+            return (
+                f"the input's blocks of {block} are not a power of two of up to "
+                f"{quantising.LONGEST_BLOCK} that divides the weight's"
+            )
+        if problem.depth % block:
+            return f"K={problem.depth} is not a multiple of the input's blocks of {block}"
+    return rules.why_not(problem.joined) or (why_inexact(target) if quantizer else None)

@@ -23,7 +23,7 @@ from rocmfx.kernels.ops import launcher
 from rocmfx.kernels.producing import LONGEST_ROW, TRITON_DTYPES, QuantTile
 from rocmfx.kernels.quant_8bit import encoding, rules
 from rocmfx.problems.linear_8bit import WHOLE
-from rocmfx.problems.quant_8bit import Quant8bit, Rule, Step, Steps
+from rocmfx.problems.quant_8bit import Quant8bit, Steps
 from rocmfx.targets import Target
 
 _INDUCTORS_LONGEST_ROW = 1024
@@ -210,9 +210,7 @@ _ARGUMENTS = [field.name for field in fields(Quant8bit) if field.name != "splits
 
 def _problem(*arguments: Any) -> Quant8bit:
     given = dict(zip(_ARGUMENTS, arguments))
-    *chains, multiplies = json.loads(given["rule"])
-    to_scale, to_divisor, to_code = (tuple(Step(*step) for step in chain) for chain in chains)
-    given["rule"] = Rule(to_scale, to_divisor, to_code, multiplies)
+    given["rule"] = rules.from_lists(json.loads(given["rule"]))
     return Quant8bit(**given)
 
 
@@ -257,9 +255,7 @@ class TritonQuantizer8bit(Kernel[Quant8bit]):
             return reason
         if problem.block == WHOLE and (k := problem.x.shape[-1]) > LONGEST_ROW:
             return f"{k} elements share a scale, and at most {LONGEST_ROW} fit in registers"
-        if target.vendor == "nvidia":  # Triton 3.5 flushes subnormal operands to zero there
-            return _triton.why_older_than((3, 6), "exact division")
-        return None
+        return rules.why_inexact(target)
 
     def why_not_by_default(self, problem: Quant8bit, target: Target) -> str | None:
         if problem.splits_fusion:

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from torch.fx import Node
@@ -11,11 +12,13 @@ from rocmfx import _torch
 from rocmfx._torch.coded import OUT_DTYPE
 from rocmfx.options import Options
 from rocmfx.passes import merge_linears, nodes, reading
-from rocmfx.passes.base import Match, NearMiss, Pass
-from rocmfx.passes.linear_8bit import products, tail
+from rocmfx.passes.base import LeftAlone, Match, NearMiss, Pass
+from rocmfx.passes.fusions.products import offering
+from rocmfx.passes.linear_8bit import products, quantiser, tail
 from rocmfx.passes.linear_8bit.dequantised import Dequantised
-from rocmfx.passes.linear_8bit.operands import Scales
+from rocmfx.passes.linear_8bit.operands import Input, Scales
 from rocmfx.passes.linear_8bit.products import Layer
+from rocmfx.passes.linear_8bit.quantiser import FoundQuantiser
 from rocmfx.passes.nodes import aten, value
 from rocmfx.passes.reading import Inputs, Values
 from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
@@ -32,12 +35,12 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
     group = group[: merge_linears.MOST_SIBLINGS]
     for gate, up in (group, group[::-1]) if len(group) == 2 else ():
         if _axes(gate) == _axes(up) and (found := merge_linears.gating(gate.end, up.end)):
-            yield _match([gate, up], [found[0]], found[1], gated=True)
+            yield _with_offers([gate, up], [found[0]], found[1], gated=True)
     if len(group) > 1:
-        yield _match(group, [each.end for each in group])
+        yield _with_offers(group, [each.end for each in group])
     if (user := nodes.sole_user(first.end)) and (activation := nodes.activation(user)):
-        yield _match([first], [user], activation)
-    yield _match([first], [first.end])
+        yield _with_offers([first], [user], activation)
+    yield _with_offers([first], [first.end])
 
 
 def _layer(node: Node, options: Options) -> Layer | None:
@@ -81,9 +84,58 @@ def _can_join(first: Layer, other: Layer) -> bool:
     return is_alike and merge_linears.are_comparable(first.spelling, other.spelling)
 
 
-def _match(
+def _with_offers(
     group: Sequence[Layer], outputs: Sequence[Node], activation: str = "none", gated: bool = False
 ) -> Match:
+    first, match = group[0], _match(group, outputs, activation, gated)
+    is_bare = activation == "none" and not gated
+    if not all(each.spelling.keeps_rows for each in group):
+        return match
+    if not (first.x.is_coded or first.scheme == "fp8_w8a8"):
+        return offering(match, is_bare)
+
+    def joins(taken: Collection[Node]) -> Iterator[Match | LeftAlone]:
+        found = quantiser.read(group, match, taken)
+        if isinstance(found, FoundQuantiser):
+            layers = [_reading(each, found.x) for each in group]
+            larger = _quantising(_match(layers, outputs, activation, gated), found)
+            yield LeftAlone(found.node, quantiser.SHARES_A_LAUNCH)  # unless an offer has it
+            for offer in (*offering(larger, is_bare).joins(taken), larger):
+                if isinstance(offer, LeftAlone):
+                    yield offer
+                elif offer.inputs[0] not in found.too_late:
+                    yield replace(offer, joined=(*offer.joined, found.node))
+        elif found:
+            yield found
+        for offer in offering(match, is_bare=False).joins(taken):  # with the quantiser left apart
+            if isinstance(offer, LeftAlone) or offer.inputs[0] is match.inputs[0]:
+                yield offer
+
+    return replace(match, joins=joins)
+
+
+def _reading(layer: Layer, x: Node) -> Layer:
+    """The layer on another tensor with the same rows, and with its result in that one's axes."""
+    axes = tuple(range(value(x).dim()))
+    spelling = replace(layer.spelling, x=x, x_axes=axes, result_axes=axes)
+    return replace(layer, spelling=spelling, x=Input(x), reshapes=())
+
+
+def _quantising(match: Match, found: FoundQuantiser) -> Match:
+    shapes, quantizer = [nodes.shape(y) for y in match.outputs], found.quantizer
+
+    def describe(*values: Tensor) -> Linear8bit:
+        problem = match.describe(*values)
+        assert isinstance(problem, Linear8bit)
+        return replace(problem, quantizer=quantizer)
+
+    def finish(results: tuple[Tensor, ...], *values: Tensor) -> tuple[Tensor, ...]:
+        return tuple(y.reshape(shape) for y, shape in zip(results, shapes, strict=True))
+
+    return replace(match, describe=describe, finish=finish)
+
+
+def _match(group: Sequence[Layer], outputs: Sequence[Node], activation: str, gated: bool) -> Match:
     first, inputs = group[0], Inputs()
     read_x, reshape_x = inputs.read(first.x.source), _repeating(first.x.reshapes, inputs)
     scale_x = (first.x.scales or _UNSCALED).reader(inputs) if first.x.is_coded else None

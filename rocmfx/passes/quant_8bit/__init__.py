@@ -21,6 +21,11 @@ from rocmfx.problems.quant_8bit import BLOCKS, Quant8bit, our_rule
 _FIRST_STEPS = (QUANTIZE_ROWS, nodes.aten.abs.default, nodes.aten.amin.default)
 
 
+def read(anchor: Node) -> Call | None:
+    """The quantiser that is this op of ours, or that ends in this cast. It may raise `NearMiss`."""
+    return _read_our_op(anchor) if anchor.target is QUANTIZE_ROWS else written.read(anchor)
+
+
 def _read_our_op(anchor: Node) -> Call | None:
     given = nodes.arguments(anchor)
     x, limit = given["x"], nodes.constant(given["limit"], "the limit")
@@ -95,7 +100,7 @@ def _match(call: Call, producer: producers.Producer, block: int | None) -> Match
 
 
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:
-    call = _read_our_op(anchor) if anchor.target is QUANTIZE_ROWS else written.read(anchor)
+    call = read(anchor)
     if not (call and call.results and value(call.x).dim() and call.block > 0):
         return
     varies = not _torch.is_steady(call.block)
