@@ -31,8 +31,9 @@ _DTYPES = "dtype", "format", "inner_dtype", "product_dtype"
 _LINE = tl.constexpr(32)  # elements that surely share a line of the L2 cache
 
 
-def by_itself(quantizer: Quantizer, x: Tensor, norm: Norm | None, **more: Any) -> Quant8bit:
+def by_itself(quantizer: Quantizer, x: Tensor, norm: Norm | None) -> Quant8bit:
     """The norm and the quantiser, as the problem of a kernel of their own."""
+    more: dict[str, Any] = {"total_dtype": quantizer.dtype}
     if norm:
         more |= {"eps": norm.eps, "centred": norm.centred, "factor_offset": norm.weight_offset}
         more |= {"factor": norm.weight, "shift": norm.bias}

@@ -54,7 +54,7 @@ def _first(problem: Linear8bit) -> Quant8bit:
     first = quantising.by_itself(quantizer, x, joined.norm)
     if joined.branch is None:
         return first
-    return replace(first, residual=joined.branch.residual, total_dtype=x.dtype, keep_total=x.dtype)
+    return replace(first, residual=joined.branch.residual, keep_total=x.dtype)
 
 
 def _second(problem: Linear8bit, codes: Tensor, scales: Tensor) -> Linear8bit:
