@@ -166,23 +166,26 @@ def _same_shape(old: Tensor, new: Tensor) -> bool:
     return old.dim() == new.dim() and not any(differ)
 
 
-def _store_shared_views(captured: Captured) -> None:
-    """Inductor would compute a view of elementwise work, such as a mask, anew for each kernel."""
+def _store_shared_operands(captured: Captured) -> None:
+    """Inductor would compute elementwise work, such as a mask or zeros, anew for each kernel."""
     graph = captured.module.graph
-    for view in [x for x in graph.nodes if _torch.is_view(x) and len(x.users) > 1]:
-        ours = [x for x in view.users if _torch.is_ours(x)]
-        if len(ours) < 2 or captured.writers_of(view):
+    for shared in [x for x in graph.nodes if _torch.is_aten(x) and len(x.users) > 1]:
+        ours = [x for x in shared.users if _torch.is_ours(x)]
+        if len(ours) < 2 or captured.writers_of(shared):
             continue
-        source, tensor = view, view.meta["val"]
+        is_light = _torch.is_elementwise(shared) or not _torch.operands_read(shared)
+        if not _torch.is_view(shared) and (captured.trains or not is_light):
+            continue
+        source, tensor = shared, shared.meta["val"]
         while _torch.is_view(source):
             source = source.all_input_nodes[0]
         is_dense = isinstance(tensor, Tensor) and strided.is_dense(tensor, range(tensor.dim()))
         if is_dense and _torch.is_aten(source):
             with graph.inserting_before(min(ours)):
-                stored = graph.call_function(strided.STORED, (view,))
-            stored.meta = dict(view.meta)
+                stored = graph.call_function(strided.STORED, (shared,))
+            stored.meta = dict(shared.meta)
             for user in ours:
-                user.replace_input_with(view, stored)
+                user.replace_input_with(shared, stored)
 
 
 def finished(captured: Captured) -> Rewritten:
@@ -191,7 +194,7 @@ def finished(captured: Captured) -> Rewritten:
     for source in {source for pack in captured.packs for source in pack.sources}:
         if not source.users:  # Inductor would take its address, which counts as a write
             graph.erase_node(source)
-    _store_shared_views(captured)
+    _store_shared_operands(captured)
     checkpoints.restore(captured.module)
     captured.module.recompile()
     kept = tuple(i for node, i in positions.items() if not _torch.is_erased(node))

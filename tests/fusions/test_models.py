@@ -11,16 +11,20 @@ from tests.support import applied, compiled
 
 transformers = pytest.importorskip("transformers")
 
-TEXT = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-ONE_LAYER = TEXT | HEADS | {"num_hidden_layers": 1}
-WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+TEXT = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+ONE_LAYER = TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+TWO_LAYERS = ONE_LAYER | {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+WINDOW = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 ONE_EXPERT = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size_mlp": 64}
 MODELS = {  # the configuration, and how many of a layer's norms and rotations join its attention
-    "llama": (TEXT | HEADS, 2),
-    "qwen3": (TEXT | HEADS, 4),
-    "gemma3_text": (TEXT | HEADS | WINDOW | {"num_key_value_heads": 1}, 4),
-    "gpt2": ({"vocab_size": 96, "n_embd": 64, "n_head": 2, "n_layer": 2}, 0),
+    "llama": (TWO_LAYERS, 2),
+    "qwen3": (ONE_LAYER, 4),
+    "gemma3_text": (TWO_LAYERS | WINDOW, 4),
+    "gpt2": ({"vocab_size": 32, "n_embd": 64, "n_inner": 32, "n_head": 2, "n_layer": 1}, 0),
     "gpt_neox": (TEXT | {"num_attention_heads": 2}, 2),
 }
 OTHERS = {
@@ -56,7 +60,7 @@ def decode(model, step, tokens, length=80):
 
 def assert_decodes_as_eager(model, step, steps):
     """Compares with fp32, since the library's masks mishandle float64."""
-    tokens, wide = torch.randint(96, (2, PROMPT + steps), device=model.device), copy.deepcopy(model)
+    tokens, wide = torch.randint(32, (2, PROMPT + steps), device=model.device), copy.deepcopy(model)
     truths, eagers = decode(wide.float(), wide, tokens), decode(model, model, tokens)
     for got, eager, truth in zip(decode(model, step, tokens), eagers, truths, strict=True):
         assert accuracy.error(got, truth) <= max(2 * accuracy.error(eager, truth), 2**-8) < 0.2
@@ -70,11 +74,11 @@ def parts_by_kernel():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_steps_give_eagers_logits_and_caches(name):
-    """Gemma's window has room for two steps, and then slides."""
+    """Gemma's window has room for one step, and then slides."""
     model, slides = build(name), name == "gemma3_text"
-    assert_decodes_as_eager(model, compiled(model, dynamic=None), steps=4 if slides else 3)
+    assert_decodes_as_eager(model, compiled(model, dynamic=None), steps=3)
     attentions, parts = applied("attention"), parts_by_kernel()
-    assert set(attentions) == {"triton.decoding"} and len(attentions) >= (4 if slides else 2)
+    assert set(attentions) == {"triton.decoding"} and len(attentions) >= (4 if slides else 1)
     assert parts.count("triton.decoding") == len(attentions) * (2 + MODELS[name][1])
     assert set(parts) > {"triton.decoding"}  # the products have taken parts too
 

@@ -1,11 +1,12 @@
 """The device code of a decoding step's attention.
 
 Every workgroup prepares the queries and the new key for itself. None reads the new token's row of
-the caches: the first share starts from that token, out of registers. Whichever workgroup finishes
-a job writes the row, once all others are done.
+the caches, so nothing races with its write: the first share starts from that token, out of
+registers, and writes it.
 
 In a full sliding window each tile is stored one row before the place it was read from. A share's
-first row is the last that the share before it reads, so it waits in scratch memory for the finish.
+first row is the last that the share before it reads, so it waits in scratch memory. The workgroup
+that finishes the job writes those rows and the new token, once all others are done.
 
 `S` is a `Specialisation`, and `F` a `Form`.
 """
@@ -16,6 +17,8 @@ from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.attention import steps
 from rocmfx.kernels.decoding import heads, sharing
+
+_LINE = tl.constexpr(64)  # elements of K or V in a line of the L2 cache
 
 
 class Form(NamedTuple):
@@ -67,6 +70,20 @@ def _store_rows(
 ) -> None:
     tl.store(_rows(caches[0], job, row, S.width, S), tiles[0], _within(live, S.size, S.width))
     tl.store(_rows(caches[1], job, row, S.width_v, S), tiles[1], _within(live, S.size_v, S.width_v))
+
+
+@triton.jit
+def _prefetch(
+    caches: tl.tuple, job: tl.tuple, tiles: tl.tuple, n_keys: int, S: tl.constexpr
+) -> None:
+    """Ask for a share's first two tiles, so that they travel while the queries are prepared."""
+    if S.overlaps:
+        last = tl.maximum(tl.minimum(tiles[1] * S.keys, n_keys) - 1, 0)
+        row = tl.minimum(tiles[0] * S.keys + tl.arange(0, 2 * S.keys), last)[:, None]
+        for i in tl.static_range(2):
+            for column in tl.static_range(0, S.size_v if i else S.size, _LINE):
+                pointers = steps.address(caches[i], job[0], job[1], row, row * 0 + column, S)
+                overlap.prefetch(pointers, S.overlaps)
 
 
 @triton.jit
@@ -156,18 +173,9 @@ def _move_edges(
     for first in tl.range(0, count, F.edges, num_stages=1):
         share = first + tl.arange(0, F.edges)[:, None]
         live = (share > 0) & (share < count)
-        k = tl.load(
-            _rows(edges[0], job, share, S.width, S),
-            _within(live, S.size, S.width),
-            0.0,
-            cache_modifier=".cg",
-        )
-        v = tl.load(
-            _rows(edges[1], job, share, S.width_v, S),
-            _within(live, S.size_v, S.width_v),
-            0.0,
-            cache_modifier=".cg",
-        )
+        places = _rows(edges[0], job, share, S.width, S), _rows(edges[1], job, share, S.width_v, S)
+        k = sharing.from_others(places[0], _within(live, S.size, S.width), 0.0)
+        v = sharing.from_others(places[1], _within(live, S.size_v, S.width_v), 0.0)
         _store_rows(caches, job, share * length, (k, v), live, S)
 
 
@@ -248,12 +256,16 @@ def rocmfx_decoding(
     each = tl.maximum(tl.cdiv(end - first, tl.num_programs(1)), 1)  # tiles in a share
     count = tl.maximum(tl.cdiv(end - first, each), 1)
     if share < count:
-        first += share * each
+        tiles = first + share * each, tl.minimum(first + (share + 1) * each, end)
+        _prefetch(caches, job, tiles, n_keys, S)
         queries = heads.prepared(raw_queries, angles, column, S.size, Q, R)
         scoring = terms, (batch, head if F.by_head else zero, zero), scale, softcap, n_keys
         if F.writes:
             new = heads.prepared(raw_key, angles, column, S.size, K, R), new_value
+            new_row = only_row + position
             state = _from_token(queries, new, scoring, position, S)
+            if not F.slides:
+                _store_rows(caches, job, new_row, new, (share == 0) & (new_row >= 0), S)
         else:
             state = (
                 tl.zeros((S.rows, S.width_v), tl.float32),
@@ -262,9 +274,8 @@ def rocmfx_decoding(
             )
         if F.slides and S.split:
             is_later = only_row + share > 0
-            edge = _load_rows(caches, job, only_row + first * S.keys + 1, is_later, S)
+            edge = _load_rows(caches, job, only_row + tiles[0] * S.keys + 1, is_later, S)
             _store_rows(scratch[3], job, only_row + share, edge, is_later, S)
-        tiles = first, tl.minimum(first + each, end)
         state = _visit(state, queries, caches, job, scoring, position, tiles, S, F)
 
         out = Out, out_strides[0], out_strides[1], out_strides[2], out_strides[3]
@@ -277,6 +288,5 @@ def rocmfx_decoding(
                 _finish(sharing.merged(scratch, count, S, F), out, sinks, job, F.merged_rows, S, F)
                 if F.slides:
                     _move_edges(caches, job, scratch[3], count, each * S.keys, S, F)
-        if F.writes:
-            row = only_row + position
-            _store_rows(caches, job, row, new, finishes & (row >= 0), S)
+        if F.slides:
+            _store_rows(caches, job, new_row, new, finishes & (new_row >= 0), S)

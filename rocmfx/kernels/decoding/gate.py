@@ -18,16 +18,16 @@ from rocmfx.problems.decoding import Decoding
 def _sweep() -> Iterator[tuple[Hashable, Decoding]]:
     mask = hiding(meta_tensor(2, 1, 1, 4096, dtype=torch.bool))
     bias = Term(MaskOp.ADD, meta_tensor(2, 1, 1, 4001), 1.0)
-    for size, group, position in product((64, 128, 256), (32, 16, 4), (0, None)):
-        if group <= largest_group(size):
-            heads, variant = (2 * group, 2), (size, group, position)
-            masked = random_problem(META, 2, heads, 4096, size, position, terms=(mask,))
-            yield (variant, "masked"), normed(rotated(masked))
-            odd = random_problem(META, 2, heads, 4001, size, position, terms=(bias,), softcap=30.0)
-            odd = replace(odd, attention=with_sinks(odd.attention))
-            yield (variant, "odd"), normed(rotated(odd, size // 2, True, True), centred=True)
-            if group == 16:
-                yield (variant, "plain"), random_problem(META, 2, heads, 4096, size, position)
+    for size, position in product((64, 128, 256), (0, None)):
+        masked = random_problem(META, 2, (8, 2), 4096, size, position, terms=(mask,))
+        yield (size, position, "masked"), normed(rotated(masked))
+        for group in sorted({16, largest_group(size)}):
+            odd = random_problem(META, 2, (group, 1), 4001, size, position, terms=(bias,))
+            odd = replace(odd, attention=with_sinks(replace(odd.attention, softcap=30.0)))
+            odd = normed(rotated(odd, size // 2, True, True), centred=True)
+            yield (size, position, "odd"), odd
+            if position is not None:
+                yield (size, "plain"), random_problem(META, 2, (group, 1), 4096, size, position)
 
 
 def _random_problem(rng: random.Random) -> Decoding:

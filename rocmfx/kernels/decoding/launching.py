@@ -20,7 +20,8 @@ from rocmfx.kernels.ops import launcher
 from rocmfx.problems.attention import MaskOp
 
 _SCANNED = 16  # keys for each thread, in one step of the search: 128 bits of a boolean mask
-_MERGED = {"nvidia": 64, "amd": 32}  # sums for each thread, in one step of the merge
+_MERGED = {"nvidia": 96, "amd": 48}  # numbers for each thread, in one step of the merge
+_EDGES = 8  # numbers of K for each thread, in one step of moving a window's waiting rows
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
@@ -90,7 +91,8 @@ def _op(name: str, writes: tuple[str, ...]) -> Callable[..., Tensor]:
         is_finite = any(x == MaskOp.ADD or n != -math.inf for x, n in zip(edits, numbers))
         scans = bool(terms) and not (by_head or slides) and n_keys > chosen.keys
         threads, merged_rows = chosen.warps * gpu.lanes, _power_of_two(group)
-        room = max(_MERGED[gpu.vendor] * threads // (merged_rows * padded(size_v)), 1)
+        vectors = -(-merged_rows * padded(size_v) // (4 * threads))  # each with two statistics
+        room = max(_MERGED[gpu.vendor] // (6 * vectors), 1)
         form = Form(
             group=group,
             writes=bool(token),
@@ -99,10 +101,10 @@ def _op(name: str, writes: tuple[str, ...]) -> Callable[..., Tensor]:
             scanned=_SCANNED * threads if scans else 0,
             gap=summary.gap_for(q.dtype) if is_finite else None,
             merged_rows=merged_rows,
-            merged_shares=min(room, max(_power_of_two(chosen.splits), 8)),
-            edges=16,
+            merged_shares=min(room, max(_power_of_two(chosen.splits), 4)),
+            edges=_EDGES * threads // padded(max(size, size_v)),
         )
-        vectors = tuple(map(broadcast_view, affines))
+        views = tuple(map(broadcast_view, affines))
         options: dict[str, Any] = {"launch_pdl": True} if gpu.overlaps_launches else {}
         if gpu.vendor == "amd":
             options["matrix_instr_nonkdim"] = 16
@@ -115,7 +117,7 @@ def _op(name: str, writes: tuple[str, ...]) -> Callable[..., Tensor]:
             k=view(k),
             v=view(v),
             token=(*map(view, token[:2]), *token[2:]),
-            affines=(vectors[:2], vectors[2:]),
+            affines=(views[:2], views[2:]),
             tables=tuple(map(broadcast_view, tables)),
             terms=tuple(map(broadcast_view, terms)),
             factor=broadcast_view(factor),

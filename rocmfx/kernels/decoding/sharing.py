@@ -88,20 +88,34 @@ def merged(
 ) -> tuple[tl.tensor, ...]:
     """The sums of all `count` shares, in `F.merged_rows` rows."""
     Sums, Statistics = scratch[1], scratch[2]
-    row = tl.minimum(tl.arange(0, F.merged_rows), F.group - 1)[None, :, None]
-    column = tl.arange(0, S.width_v)[None, None, :]
+    row = tl.minimum(tl.arange(0, F.merged_rows), F.group - 1)[:, None]
+    column = tl.arange(0, S.width_v)[None, :]
     acc = tl.zeros((F.merged_rows, S.width_v), tl.float32)
     peak = tl.full((F.merged_rows, 1), steps.LOWEST, tl.float32)
     total = tl.zeros((F.merged_rows, 1), tl.float32)
     for first in tl.range(0, count, F.merged_shares, num_stages=1):
-        share = first + tl.arange(0, F.merged_shares)[:, None, None]
-        slot, present = _slots(tl.program_id(0), share, row, F), share < count
-        # These bypass the first-level cache, which does not see other workgroups' stores.
-        sums = tl.load(Sums + slot * S.width_v + column, present, 0.0, cache_modifier=".cg")
-        peaks = tl.load(Statistics + 2 * slot, present, steps.LOWEST, cache_modifier=".cg")
-        totals = tl.load(Statistics + 2 * slot + 1, present, 0.0, cache_modifier=".cg")
-        highest = tl.maximum(peak, tl.max(peaks, 0))
-        decay, weights = steps.decay(peak, highest), steps.decay(peaks, highest[None, :, :])
-        acc = acc * decay + tl.sum(sums * weights, 0)
-        peak, total = highest, total * decay + tl.sum(totals * weights, 0)
+        # Several shares are loaded before any is used, and each thread adds up its own columns.
+        shares = ()
+        for i in tl.static_range(F.merged_shares):
+            slot, present = _slots(tl.program_id(0), first + i, row, F), first + i < count
+            share = (
+                from_others(Sums + slot * S.width_v + column, present, 0.0),
+                from_others(Statistics + 2 * slot, present, steps.LOWEST),
+                from_others(Statistics + 2 * slot + 1, present, 0.0),
+            )
+            shares += (share,)  # type: ignore[assignment]
+        highest = peak
+        for i in tl.static_range(F.merged_shares):
+            highest = tl.maximum(highest, shares[i][1])
+        decay = steps.decay(peak, highest)
+        acc, peak, total = acc * decay, highest, total * decay
+        for i in tl.static_range(F.merged_shares):
+            weight = steps.decay(shares[i][1], highest)
+            acc, total = acc + shares[i][0] * weight, total + shares[i][2] * weight
     return acc, peak, total
+
+
+@triton.jit
+def from_others(pointers: tl.tensor, present: tl.tensor, otherwise: tl.constexpr) -> tl.tensor:
+    """A load past the first-level cache, which does not see other workgroups' stores."""
+    return tl.load(pointers, present, otherwise, cache_modifier=".cg")

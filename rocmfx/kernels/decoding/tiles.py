@@ -41,6 +41,8 @@ def largest_group(size: int) -> int:
 def default(shape: Shape, target: Target) -> Tile:
     width = max(64, padded(shape.size), padded(shape.size_v))
     _, (_, keys, warps, stages) = attention_tiles.table_of(attention_tiles.TRITON, target)[width]
+    if target.family == "rdna3":  # its WMMA holds each operand twice
+        keys, warps = (16, 8) if width > 64 else (32, 4)
     is_unpipelined = shape.has_terms and target.copies == "direct" and _triton.VERSION < (3, 8)
     if shape.slides or is_unpipelined:  # a window's loads have to stay on their side of a barrier
         stages = 1

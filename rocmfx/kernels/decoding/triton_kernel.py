@@ -37,6 +37,8 @@ class TritonDecoding(Kernel[Decoding]):
         most = min(tiles.largest_group(x.shape[3]) for x in (attention.k, attention.v))
         if attention.group > most:
             return f"{_torch.hint(attention.group)} heads share their keys, which is over {most}"
+        if target.family == "rdna3" and max(attention.k.shape[3], attention.v.shape[3]) > 128:
+            return f"{target.name} has too few registers for it, with heads wider than 128"
         if any(x.norm and x.norm.eps < 0 for x in _steps_of(problem)):
             return "a norm's eps is negative"
         return base.why_no_matrix_product(target)
