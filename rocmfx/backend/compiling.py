@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from rocmfx import _torch, messages
-from rocmfx._torch import autograd, coded_guards, dynamo, inductor, saving
+from rocmfx._torch import autograd, coded_guards, dynamo, each_call, inductor, saving
 from rocmfx.graph.rewritten import Compiled, Rewritten
 from rocmfx.options import Options, covers
 from rocmfx.reporting.decisions import Report
@@ -99,7 +99,8 @@ class Compiling:
                 return self.compiler(rewritten.module, rewritten.examples(self.inputs), settings)
 
         def ours() -> Compiled:
-            return rewritten.wiring.around(inductors(), self.inputs, verdict.pack_limit)
+            inner = inductors() if saving.is_wanted() else each_call.bare(inductors())
+            return rewritten.wiring.around(inner, self.inputs, verdict.pack_limit)
 
         compiled = faster_of(ours, theirs)
         is_undone = not any(decision.applied for decision in verdict.report.decisions)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rocmfx import _torch, messages, strided
 from rocmfx._torch import writes
-from rocmfx._torch.glances import glance
+from rocmfx._torch.each_call import glance
 from rocmfx.runtime import watching
 from rocmfx.runtime.watching import Watch
 

@@ -1,14 +1,24 @@
-"""What each call of a graph reads from its packed weights, as cheaply as torch allows."""
+"""What runs on each call of a compiled graph, as cheaply as torch allows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import innermost_fn
 
 from rocmfx._torch import writes
 
 _read_only_pointer = getattr(Tensor, "const_data_ptr", None)  # older versions of torch lack it
+
+
+def bare(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor's function without the wrapper that turns Dynamo off.
+
+    Dynamo puts one around whatever a backend returns, and drops Inductor's only if it is outermost.
+    """
+    return innermost_fn(compiled)
 
 
 def glance(tensors: Sequence[Tensor]) -> tuple[torch.device, tuple[object, ...], bool, list[int]]:
