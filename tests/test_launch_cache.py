@@ -111,7 +111,7 @@ def test_repeats_give_the_launchers_own_bits_on_new_data(operation, monkeypatch)
 
     def solved(kernel, problem):
         tile = kernel.tiles(problem, target)[0]
-        return kernel.apply(problem, kernel.pack(problem, target), target, tile)
+        return kernel.apply(problem.disposable(), kernel.pack(problem, target), target, tile)
 
     for kernel in (x for x in operation.kernels if x.provider in ("gluon", "triton")):
         examples = (list(verify.legal_examples(operation, kernel, target, device)) for _ in "ab")

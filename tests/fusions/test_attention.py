@@ -9,10 +9,13 @@ from torch._inductor.utils import run_and_get_code
 
 from rocmfx.checks import timing
 from rocmfx.kernels.decoding import launching
+from tests.stored import conftest as stored
 from tests.support import applied, assert_as_accurate, compiled, in_float64, normal, refused
 
 BATCH, HEADS, KV_HEADS, ROWS, SIZE = 3, 4, 2, 20, 16
 FUSED = "triton.decoding"
+
+starts = stored.starts
 
 
 def halves(x, cos, sin):
@@ -187,21 +190,35 @@ def test_nothing_joins_with_the_option_off():
 
 
 @pytest.fixture
-def quick_kernels(stopwatch, monkeypatch):
+def timed():
+    """The code of each kernel's graph that was timed."""
+    return []
+
+
+@pytest.fixture
+def quick_kernels(stopwatch, timed, monkeypatch):
     """Inductor's code, which a stopwatch is given as a module, measures slower than any kernel."""
 
     def time_calls(calls):
         calls[0]()
-        return timing.Timing(100.0 if isinstance(calls[0].func, torch.nn.Module) else 9.0, 0.0, 0.0)
+        if isinstance(calls[0].func, torch.nn.Module):
+            return timing.Timing(100.0, 0.0, 0.0)
+        timed.append(calls[0].func.__self__.code)
+        return timing.Timing(9.0, 0.0, 0.0)
 
     monkeypatch.setattr(timing, "time_calls", time_calls)
     return {"select": "measure", "providers": ["triton"], "mode": "reduce-overhead"}
 
 
-def test_measuring_leaves_the_users_cache_alone(quick_kernels):
+def test_measuring_leaves_the_users_cache_alone_and_shared_work_out(quick_kernels, timed):
     """A window that slid once more would be wrong in every row."""
-    check(step(write=slide), operands(1, 200), **quick_kernels)
-    assert (applied("attention"), joined()) == ([FUSED], 6)
+
+    def twice(*given):
+        return *step(write=slide)(*given), *step(write=slide)(*given)
+
+    check(twice, operands(1, 130), **quick_kernels)
+    assert (applied("attention"), joined()) == ([FUSED] * 2, 12)
+    assert any("decoding" in x for x in timed) and not any("zeros(" in x for x in timed)
 
 
 def test_measuring_finds_one_wrong_row_of_a_cache(quick_kernels, monkeypatch):
@@ -214,6 +231,19 @@ def test_measuring_finds_one_wrong_row_of_a_cache(quick_kernels, monkeypatch):
     check(step(lambda x, weight: x, lambda x, cos, sin: x), operands(1, 100), **quick_kernels)
     assert applied("attention") == ["triton.attention"]
     assert ["failed its check" in reason for reason in refused("fusions")] == [True, True]
+
+
+def test_a_stored_graph_writes_too(starts):
+    assert starts.repeats(lambda: check(step(write=slide), operands(1, 300))) and joined() == 6
+
+
+def test_a_step_that_fails_is_not_run_a_second_time(monkeypatch):
+    """Its caches may have been written to by then, so it cannot fall back to Inductor."""
+    run = compiled(step(write=slide), strict=False)
+    check(step(write=slide), run=run)
+    monkeypatch.setattr(launching, "Specialisation", None)
+    with pytest.raises(TypeError, match="not callable"):
+        run(*operands())
 
 
 def test_inductor_writes_in_place_and_layers_share_their_counters():

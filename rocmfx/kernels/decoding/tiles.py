@@ -10,7 +10,9 @@ from rocmfx.kernels.attention.specialisation import padded
 from rocmfx.kernels.decoding.sharing import JOBS
 from rocmfx.targets import Target
 
-_LONGEST_ALONE = 32  # steps of one workgroup, beyond which it cannot beat several
+# The most steps that one workgroup is offered. Timed on a cache that is still nearly empty, it
+# could win with many more, and then lose as the cache fills.
+_LONGEST_ALONE = 8
 
 
 class Tile(NamedTuple):

@@ -12,6 +12,7 @@ from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.passes.reading import is_one, same
 
 _INDEXED = aten.index_copy_.default, aten.index_put_.default
+_KEEPERS = aten.lift_fresh_copy.default, aten._to_copy.default, *reading.ALIASES, *nodes.CASTS
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _slid(node: Node, axis: int) -> FoundWrite | LeftAlone:
 
 def _literal(node: Node) -> int | None:
     """The one integer of a tensor that is written out in the model."""
-    while is_call(node, aten.lift_fresh_copy.default, *reading.ALIASES, *nodes.CASTS):
+    while is_call(node, *_KEEPERS):
         if value(node).dtype != value(operand(node)).dtype:
             return None
         node = operand(node)
