@@ -134,7 +134,7 @@ def rocmfx_linear(
         total = tl.zeros((SLICES, BN, BM), tl.float32)
     up = total
     overlap.begin(OVERLAP)
-    if Before is not None:
+    if S.precede:
         row, is_row, columns = first_row + m, m < rows - first_row, tl.arange(0, STEP)[None, :]
         Rows = X + m * x_stride
         found = prologue.statistics(Rows, Before, row, is_row, columns, depth, S)
@@ -143,7 +143,7 @@ def rocmfx_linear(
         left, remaining = last - start, width - block * OUTPUTS
         inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
         x = tl.load(X + m * x_stride + k, inside, 0.0)
-        if Before is not None:
+        if S.precede:
             y = prologue.summed(x, Before, found, row, is_row, start + k, depth, S)
             if S.defers:
                 squares += prologue.squared(y, BM)

@@ -49,7 +49,7 @@ def store(
                 y *= _layer(up, biases[1], Lowered[1], Ups[1], m, n, rows, WIDTHS[1], RANKS[1])
             if Residuals is not None:
                 y = epilogue.added(y, Residuals, m * WIDTHS[i] + n, (m < rows) & (n < WIDTHS[i]))
-            splitting.store(y, outs[i], None, m, n, (rows, WIDTHS[i]))
+            splitting.store(y, outs[i], None, m, n, (rows, tl.constexpr(WIDTHS[i])))
 
 
 @triton.jit

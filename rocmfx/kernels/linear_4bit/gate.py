@@ -18,9 +18,9 @@ def _sweep() -> Iterator[tuple[Hashable, Linear4bit]]:
     large, small = [(1, 16384, 8192), (16, 16384, 8192)], [(8, 2048, 2048), (16, 2048, 1024)]
     for rows, n, k in (*large, (16, 512, 8192), *small):
         x, bias = meta_tensor(rows, k), meta_tensor(n)
-        weights = code_book_weight(n, k, META, nested=True), mxfp4_weight(n, k, META)
-        for kind, weight in enumerate(weights):
-            gate = Linear4bit(x, (weight,) * 2, (bias,) * 2, activation="silu", gated=True)
+        nested = code_book_weight(n, k, META, nested=True)
+        for kind, pair in enumerate([(nested,) * 2, (mxfp4_weight(n, k, META),) * 2]):
+            gate = Linear4bit(x, pair, (bias,) * 2, activation="silu", gated=True)
             yield (kind, "gate"), with_parts(gate, ranks=(16, 16), residuals=1)
             yield (kind, "norm", rows), with_parts(gate, branch="offset", norm="layer")
 

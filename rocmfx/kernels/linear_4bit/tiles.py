@@ -214,7 +214,7 @@ def for_direct_whole(m: int, n: int, k: int, is_mxfp4: bool, target: Target) -> 
 
 def whole_first(whole: list[T], usual: list[T]) -> list[T]:
     """For a product with more to do. A split one needs a launch to finish, but may still win."""
-    return [*whole, usual[0]] if usual[0].splits > 1 else whole
+    return whole + usual[:1] if usual[0].splits > 1 else whole
 
 
 @triton.jit

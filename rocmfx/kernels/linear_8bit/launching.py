@@ -191,7 +191,7 @@ def _arguments_of_parts(problem: Linear8bit, target: Target, tile: GemmTile) -> 
     multiplies_in = torch.float32 if tile.rows == 1 else x.dtype
     before = prologue.arguments(joined, None if problem.quantizer else multiplies_in)
     step = _ELEMENTS_A_LANE[target.vendor] * target.lanes * tile.warps // tile.rows
-    is_used = before["Before"] or problem.quantizer  # else other sizes would compile again
+    is_used = before["S"].precede or problem.quantizer  # else other sizes would compile again
     return {
         "Before": before["Before"],
         "P": before["S"],

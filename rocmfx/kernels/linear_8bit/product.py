@@ -143,7 +143,7 @@ def rocmfx_linear_8bit(
         overlap.prefetch(W + ahead, OVERLAP)
         if GATED:
             overlap.prefetch(Weights[1] + ahead, OVERLAP)
-    if S.quantises and OVERLAP and Before is not None:  # noqa: SIM102, as only this is a constant
+    if S.quantises and OVERLAP and P.precede:  # noqa: SIM102, as only this is a constant
         if is_first_block:
             quantising.prefetch_norm(Before, depth, OVERLAP)
     if S.is_tall:  # a lane then has few rows, and so few of their scales
@@ -171,7 +171,7 @@ def rocmfx_linear_8bit(
     of_rows = 1.0
     if not IN_LOOP and XScales is not None:
         of_rows = scales_at(XScales, first_row, across, rows, 0, depth, X_BLOCK, BM)
-    if Before is not None or S.quantises:
+    if P.precede or S.quantises:
         Rows, columns = X + m * x_stride, tl.arange(0, STEP)[None, :]
         x_row, is_row = first_row + m, m < rows - first_row
         found = prologue.statistics(Rows, Before, x_row, is_row, columns, depth, P)
@@ -193,7 +193,7 @@ def rocmfx_linear_8bit(
                 x = quantising.encoded(value, quantising.divisors(of_blocks, Q), Q, E)
             if not EVEN:
                 x = tl.where(k < left, x, tl.zeros_like(x))
-        elif Before is not None:
+        elif P.precede:
             value = prologue.summed(x, Before, found, x_row, is_row, start + k, depth, P)
             if P.defers:
                 squares += prologue.squared(value, BM)

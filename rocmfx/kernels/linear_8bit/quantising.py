@@ -104,7 +104,7 @@ def values(
 
     Unlike `prologue.normalised`, it rounds wherever the graph does: a last bit can change a code.
     """
-    if Before is None:
+    if not P.precede:
         y = x.to(tl.float32)
     else:
         y = prologue.summed(x, Before, found, m, is_row, k, depth, P)

@@ -81,12 +81,12 @@ def rocmfx_adapters(
     total = tl.zeros((1, STEP), tl.float32)
     squares = total
     overlap.begin(OVERLAP)
-    if Before is not None:
+    if S.precede:
         found = prologue.statistics(Rows, Before, m, is_row, columns, depth, S)
     for start in range(0, depth, STEP):
         k = start + columns
         x = tl.load(Rows + k, k < depth, 0.0)
-        if Before is not None:
+        if S.precede:
             x = prologue.summed(x, Before, found, m, is_row, k, depth, S)
             squares += x * x
             x = prologue.normalised(x, Before, found, k, depth, S)

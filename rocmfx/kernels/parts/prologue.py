@@ -18,6 +18,8 @@ RMS, LAYER = tl.constexpr(1), tl.constexpr(2)
 
 
 class Steps(NamedTuple):
+    precede: bool
+    """There is a branch or a norm. Triton 3.6 cannot ask this of `Before`, which holds None."""
     branch_norm: int
     """With `norm`, 0 for none, else `RMS` or `LAYER`."""
     branch_eps: float
@@ -40,8 +42,8 @@ def arguments(joined: Joined, multiplies_in: torch.dtype | None) -> dict[str, An
     is_plain = norm is not None and not norm.centred and norm.bias is None
     defers = is_plain and multiplies_in in (torch.float32, torch.bfloat16)
     pointers = branch.residual if branch else None, *_vectors(inner), *_vectors(norm)
-    steps = Steps(*_constants(inner), *_constants(norm), defers)
-    return {"Before": pointers if branch or norm else None, "S": steps}
+    steps = Steps(bool(branch or norm), *_constants(inner), *_constants(norm), defers)
+    return {"Before": pointers if steps.precede else None, "S": steps}
 
 
 def _vectors(norm: Norm | None) -> tuple[Tensor | None, Tensor | None]:
@@ -123,13 +125,13 @@ def _row_sums(
     Rows: tl.tensor, Before: tl.tuple, found: tl.tuple, m: tl.tensor, is_row: tl.tensor,
     columns: tl.tensor, depth: int, mean: tl.tensor, S: tl.constexpr, SQUARES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of x, after the branch if `Before` is given; or of its squared distances from `mean`."""
+    """Of x, after the branch if `found` is given; or of its squared distances from `mean`."""
     total = ((m + columns) * 0).to(tl.float32)
     for start in range(0, depth, columns.shape[1]):
         k = start + columns
         x = tl.load(Rows + k, is_row & (k < depth), 0.0)
         y = x.to(tl.float32)
-        if Before is not None:
+        if found is not None:
             y = summed(x, Before, found, m, is_row, k, depth, S)
         if SQUARES:
             y = tl.where(k < depth, y - mean, 0.0)
