@@ -100,7 +100,9 @@ def copy_of(tensor: Tensor) -> Tensor:
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.numel() == 0:
         return tensor.detach().clone()
     flat = tensor.detach().as_strided((footprint(tensor) // tensor.element_size(),), (1,))
-    return flat.clone().as_strided(tensor.shape, tensor.stride())
+    copy = flat.new_empty_strided(tensor.shape, tensor.stride())
+    copy.as_strided(flat.shape, (1,)).copy_(flat)
+    return copy  # and not a view, to which torch 2.9's autograd would forbid writes
 
 
 def footprint(tensor: Tensor) -> int:
