@@ -97,7 +97,7 @@ def siblings(x, a, b):
 
 
 def test_a_layer_that_two_passes_refuse_counts_once():
-    report = explained(Holding(siblings, a=normal(10, 32), b=normal(10, 32)), normal(2, 32))
+    report = explained(Holding(siblings, a=normal(32, 10), b=normal(32, 10)), normal(2, 10))
     assert refused("merge_linears", report) and working(report) == [("linear", False)] * 2
     assert (report.flops, report.weight_bytes) == (2 * 2 * 2 * 320, 2 * 2 * 320)
 

@@ -74,7 +74,8 @@ def test_torchao_beside_a_bf16_layer_and_attention(config, torchao_as_on_a_gpu, 
     model, x = quantised_block(config, 256), normal(2, 5, 256)
     assert accuracy.error(compiled(model, emulate="gfx950")(x), model(x)) < 0.02
     assert [(len(x.weights), x.gated) for x in taken] == [(3, False), (2, True), (1, False)]
-    assert all(isinstance(x.x, Weight8bit) == ("weights" not in config) for x in taken)
+    quantised = [isinstance(x.x, Weight8bit) or x.quantizer is not None for x in taken]
+    assert quantised == ["weights" not in config] * 3
     assert len(applied("attention")) == len(applied("linear")) == 1
     assert not any(x.packed_bytes for x in rocmfx.report().decisions if "body" in x.module)
     assert all(x.is_counted for x in rocmfx.report().decisions)

@@ -80,7 +80,7 @@ def test_torchaos_codes_and_scales_keep_their_bits(config, launched):
     layer = quantised(nn.Sequential(nn.Linear(256, 256, dtype=torch.bfloat16)), config)
     weight, x = layer[0].weight, hard_rows(256)
     with mock.patch(f"{TORCHAOS_FP8}.blockwise_fp8_gemm", block_gemm):
-        run(layer, x)
+        run(layer, x, fusions=False)
     (problem,) = launched
     codes, scales = triton_kernel._launch(problem, targets.named("gfx942"), [])
     theirs = type(weight).from_hp(x, granularity=weight.act_quant_kwargs.granularity)
@@ -198,7 +198,7 @@ def test_projections_share_one_fused_quantiser(launched):
         value, total = llama(x, residual, w)
         return [*(layer(value) for layer in layers), total]
 
-    inputs = normal(2, 3, 128), normal(2, 3, 128), normal(128)
+    inputs = normal(2, 9, 128), normal(2, 9, 128), normal(128)  # too many rows to join
     assert all(accuracy.error(*pair) < 2**-7 for pair in zip(run(model, *inputs), model(*inputs)))
     (problem,) = launched
     assert problem.residual is not None and problem.keep_value is None
