@@ -33,6 +33,7 @@ class Form(NamedTuple):
     merged_rows: int  # `group`, rounded up to a power of two
     merged_shares: int  # in one step of the merge
     edges: int  # waiting rows of a sliding window that are moved in one step
+    drains: bool  # a wave has to wait for its own stores, as a barrier on CDNA does not
 
 
 @triton.jit

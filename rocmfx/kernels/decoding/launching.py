@@ -103,6 +103,7 @@ def _op(name: str, writes: tuple[str, ...]) -> Callable[..., Tensor]:
             merged_rows=merged_rows,
             merged_shares=min(room, max(_power_of_two(chosen.splits), 4)),
             edges=_EDGES * threads // padded(max(size, size_v)),
+            drains=gpu.vendor == "amd" and gpu.lanes == 64,
         )
         views = tuple(map(broadcast_view, affines))
         options: dict[str, Any] = {"launch_pdl": True} if gpu.overlaps_launches else {}

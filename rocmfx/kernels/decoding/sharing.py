@@ -8,11 +8,17 @@ repeat bit for bit. None ever waits for another.
 `S` is a `Specialisation`, and `F` a `Form`.
 """
 
+import numpy as np
+
+from rocmfx._triton.interpreter import ASSEMBLY
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.attention import steps
 
 JOBS = 1024
 """The most whose keys are shared, and so the number of counters."""
+
+_DRAIN = tl.constexpr("s_waitcnt vmcnt(0)")
+ASSEMBLY[_DRAIN.value] = np.zeros_like
 
 
 @triton.jit
@@ -73,6 +79,8 @@ def hand_in(
     tl.store(Sums + slot[:, None] * S.width_v + tl.arange(0, S.width_v), acc, live[:, None])
     tl.store(Statistics + 2 * slot, peak, live)
     tl.store(Statistics + 2 * slot + 1, total, live)
+    if F.drains:  # or the count could overtake the stores of the other waves
+        tl.inline_asm_elementwise(_DRAIN, "=v,0,~{memory}", [job], tl.int32, False, 1)
     # One thread counts. The barriers extend its release and its acquire to the whole workgroup.
     tl.debug_barrier()
     is_last = tl.atomic_add(Counters + job, 1, sem="acq_rel", scope="gpu") == count - 1
