@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rocmfx import _triton, targets
+from rocmfx._torch.observing import Observer
 from rocmfx.kernels.linear import OPERATION
 from rocmfx.kernels.linear.examples import random_linear, with_parts
 from rocmfx.kernels.linear.reference import reference
@@ -81,6 +82,16 @@ def test_strided_parts():
 def test_parts_survive_their_flat_form(seed):
     joined = random_problem(random.Random(seed), "cpu", 1).joined
     assert repr(flat.restored(*flat.flattened(joined)).map(id)) == repr(joined.map(id))
+
+
+def test_a_call_with_parts_only_allocates_and_launches_so_can_be_repeated(monkeypatch):
+    problem = random_linear("cpu", 2, [16, 8, 8], 64)
+    problem = with_parts(problem, norm="rms", branch="plain", ranks=[2, 0, 3])
+    monkeypatch.setattr(_triton, "launch", lambda *args, **options: None)
+    monkeypatch.setattr(_triton, "is_recording", lambda: True)
+    with Observer() as observer:
+        InPlaceLinear().apply(problem, (), targets.named("sm_90"), ())
+    assert observer.allocations and not observer.computes
 
 
 def test_a_kernel_refuses_a_part_that_it_does_not_know():

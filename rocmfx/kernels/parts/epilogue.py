@@ -30,9 +30,12 @@ def arguments(x: Tensor, joined: Joined, count: int, target: Target) -> dict[str
     """
     adapters = joined.adapters or (None,) * count
     ranks = tuple(len(each.down) if each else 0 for each in adapters)
-    lowered = _lowered(x, joined, target).split(ranks) if any(ranks) else ranks
+    lowered: list[Tensor | None] = [None] * count
+    if any(ranks):  # in slices, as the launch cache takes `split` for work that it cannot repeat
+        whole, starts = _lowered(x, joined, target), itertools.accumulate(ranks, initial=0)
+        lowered = [whole[start:] if rank else None for start, rank in zip(starts, ranks)]
     return {
-        "Lowered": tuple(part if each else None for part, each in zip(lowered, adapters)),
+        "Lowered": tuple(lowered),
         "Ups": tuple(each.up if each else None for each in adapters),
         "RANKS": ranks,
         "Residuals": joined.residuals or None,
