@@ -14,6 +14,7 @@ from rocmfx._torch import functions
 from rocmfx.options import Options
 from rocmfx.passes import code_books, layers_4bit, linear, nodes, quantizing
 from rocmfx.passes.base import Match, NearMiss, Pass
+from rocmfx.passes.fusions import adapters
 from rocmfx.passes.layers_4bit import Layer
 from rocmfx.passes.linear import Spelling
 from rocmfx.passes.mxfp4_quant import to_mx
@@ -128,7 +129,7 @@ def _spelt(
         read_weight,
         spelling.rows,
         restore,
-        kind=(required, is_shared) if spelling.keeps_rows else None,
+        kind=(required, is_shared, adapters.is_down(spelling)) if spelling.keeps_rows else None,
         input_scale_mode=input_scale_mode,
         like_torchao=like_torchao,
         required=required,

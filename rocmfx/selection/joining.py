@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from rocmfx import _torch
+from rocmfx.graph import arithmetic
 from rocmfx.graph.choice import Choice
 from rocmfx.graph.sites import Site
 from rocmfx.passes.base import LeftAlone, Match, NearMiss
@@ -39,7 +40,9 @@ def join(
             continue
         try:
             larger, its_choice = decide(offer)
-            reason = _why_worse(its_choice, choice) if its_choice.kernel else its_choice.reason
+            launches = 1 + _products_in(larger) - _products_in(site)
+            is_taken = its_choice.kernel is not None
+            reason = _why_worse(its_choice, choice, launches) if is_taken else its_choice.reason
         except NearMiss as miss:
             reason = str(miss)
         except _torch.DataDependent:
@@ -50,10 +53,19 @@ def join(
     return Joining(site, choice, left if choice.kernel else {})
 
 
-def _why_worse(joined: Choice, alone: Choice) -> str | None:
-    """Each was timed beside its own nodes, so it is their gains over Inductor that compare."""
-    if not (joined.kernel and alone.kernel and joined.times_us and alone.times_us):
+def _products_in(site: Site) -> int:
+    return sum(bool(arithmetic.counted(node)) for node in site.region.nodes)
+
+
+def _why_worse(joined: Choice, alone: Choice, launches: int) -> str | None:
+    """Each was timed beside its own nodes, so it is their gains over Inductor that compare.
+
+    `launches` is how many the parts take by themselves.
+    """
+    if not (joined.kernel and alone.kernel and alone.times_us):
         return None
+    if not joined.times_us:  # under `quantize`, a kernel is chosen even then
+        return f"with it, {joined.kernel.name} failed its check or could not be timed"
     with_parts, without = joined.times_us[joined.kernel.name], alone.times_us[alone.kernel.name]
     if (yardstick := joined.kernel.yardstick) in joined.times_us:
         if joined.kernel.name == yardstick:
@@ -65,12 +77,12 @@ def _why_worse(joined: Choice, alone: Choice) -> str | None:
         return f"{alone.kernel.name} cannot include it, and measured {lead:.1f} us quicker"
     apart = joined.times_us.get(BASELINE, 0) - alone.times_us.get(BASELINE, 0)
     has_baselines = BASELINE in joined.times_us and BASELINE in alone.times_us
-    apart = max(apart if has_baselines else 0, _LAUNCH_US)
+    apart = max(apart if has_baselines else 0, launches * _LAUNCH_US)
     if with_parts <= without + apart:
         return None
     return (
         f"{joined.kernel.name} measured {with_parts:.1f} us with it, against {without:.1f} us "
-        f"without and {apart:.1f} us for Inductor's launch"
+        f"without and {apart:.1f} us to leave it to Inductor"
     )
 
 

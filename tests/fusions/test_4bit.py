@@ -260,6 +260,13 @@ def test_qlora_adds_one_launch_to_each(launches):
     assert len(applied("fusions")) == 4 + 7 and not applied("linear")
 
 
+def test_under_quantize_an_adapter_is_a_part_and_no_sibling():
+    layer, x = Lora(dense(128, 128), 128, 128).to(BF16), normal(1, 128)
+    got = compiled(lambda x: x + layer(x), quantize="mxfp4_w4a16", providers=["triton"])(x)
+    assert accuracy.error(got, x + decoded(layer)(x)) < 2**-7
+    assert len(applied("linear_4bit")) == 1 and len(applied("fusions")) == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 4, 16])
 @pytest.mark.parametrize(("layer", "options"), [(dense, W4A16), (nf4, {}), (qlora, {})])

@@ -10,8 +10,10 @@ from torch import nn
 import rocmfx
 from rocmfx import accuracy
 from rocmfx.backend import Backend
+from rocmfx.checks.timing import Timing
 from rocmfx.kernels import codes
 from rocmfx.kernels.linear_8bit.examples import E4M3, ROWS, random_codes
+from rocmfx.kernels.linear_8bit.triton_kernel import TritonLinear8bit
 from rocmfx.kernels.linear_8bit.two_launches import QuantThenLinear8bit
 from rocmfx.selection import time_site
 from tests.linear_8bit.test_models import torchao_as_on_a_gpu  # noqa: F401
@@ -215,6 +217,34 @@ def test_measuring_keeps_the_quantisers_own_launch_where_that_is_quicker(
         assert ops == ["triton_quant_8bit", "linear_8bit"]
         assert all("quicker with a launch of its own" in x for x in refused("fusions"))
         assert len(refused("fusions")) == 2
+
+
+def test_under_quantize_a_kernel_that_fails_its_check_with_parts_runs_without(
+    stopwatch, monkeypatch
+):
+    apply = TritonLinear8bit.apply
+
+    def wrong_with_parts(kernel, problem, *rest):
+        return tuple(-y if problem.parts() else y for y in apply(kernel, problem, *rest))
+
+    monkeypatch.setattr(TritonLinear8bit, "apply", wrong_with_parts)
+    model, x = nn.Sequential(Norm(SIZE), nn.Linear(SIZE, 16)).bfloat16(), normal(1, SIZE)
+    got, _ = run(model, x, select="measure", quantize="fp8_w8a16", providers=["triton"])
+    assert accuracy.error(got, model(x)) < 0.1
+    assert not applied("fusions") and "failed its check" in refused("fusions")[0]
+
+
+@pytest.mark.parametrize(("with_it", "joins"), [(12.5, True), (13.5, False)])
+def test_under_quantize_an_adapter_may_cost_what_its_three_launches_would(
+    with_it, joins, stopwatch, monkeypatch
+):
+    def check_and_time(bench, trial):
+        return Timing(with_it if bench.site.problem.parts() else 10.0, 0.0, 0.0)
+
+    monkeypatch.setattr(time_site._Bench, "check_and_time", check_and_time)
+    options = {"quantize": "fp8_w8a16", "providers": ["triton"], "linear": False}
+    run(Adapted().bfloat16(), normal(1, SIZE), select="measure", **options)
+    assert applied("fusions") == [OURS] * joins, refused("fusions")
 
 
 @pytest.mark.parametrize(

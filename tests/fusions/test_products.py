@@ -8,7 +8,7 @@ from torch import nn
 import rocmfx
 from rocmfx.backend import Backend
 from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
-from tests.support import applied, check, normal, refused
+from tests.support import applied, check, check_gradients, normal, refused
 
 WIDTH = 64
 OURS = "triton.linear_in_place"
@@ -187,6 +187,18 @@ def written_between(m, x):
     return m.a(y), x
 
 
+def as_a_bias(m, x):
+    y = m.norm(x[0])
+    return F.linear(y, m.a.weight, y)
+
+
+def adapted_twice(m, x):
+    y, wide = m.a.base(x), torch.promote_types(x.dtype, torch.float32)
+    for _ in range(2):
+        y = y + F.linear(F.linear(x.to(wide), m.a.down.weight.to(wide)), m.a.up.weight.to(wide))
+    return y.to(x.dtype)
+
+
 def normed(m, x):
     return m.a(m.norm(x))
 
@@ -198,6 +210,8 @@ NEAR_MISSES = {
     "spans several axes": (normed, lambda: nn.LayerNorm((4, WIDTH)), linear),
     "mul_ writes in place": (written_between, Written, linear),
     "the adapter has a bias": (normed, nn.Identity, lambda: Adapted(bias=True)),
+    "as with two active adapters": (adapted_twice, nn.Identity, Adapted),
+    "also used as a weight or a bias": (as_a_bias, Written, linear),
 }
 
 
@@ -207,6 +221,17 @@ def test_near_misses_are_left_with_the_reason(reason):
     ops_left(Made(forward, norm=norm(), a=layer()), normal(4, WIDTH))
     assert any(reason in each for each in refused("fusions")), refused("fusions")
     assert applied("linear")
+
+
+def test_a_cast_of_the_stream_to_its_own_dtype_is_no_step_of_the_norm():
+    model = Made(lambda m, x: (y := x.to(x.dtype)) + m.a(m.norm(y)), norm=Written(), a=linear())
+    assert ops_left(model, normal(2, WIDTH)) == ["rocmfx::linear"]
+
+
+def test_a_norm_joins_though_the_sum_needs_gradients():
+    model = Made(lambda m, x: m.a(m.norm(x.detach())) + x, norm=Written(), a=linear())
+    check_gradients(model.requires_grad_(False).train(), normal(2, WIDTH).requires_grad_())
+    assert len(applied("fusions")) == 1 and "needs gradients" in refused("fusions")[0]
 
 
 def test_a_product_that_something_else_reads_keeps_its_sum_apart():

@@ -47,6 +47,8 @@ def read(product: Node, x: Node, taken: Collection[Node]) -> FoundAdapter | Left
     if _unwidened(down.x) is not _unwidened(x) or down.width >= value(x).shape[-1]:
         return None
     result = _narrowed(total, product)
+    if result is None and (user := nodes.sole_user(total)) and sums.terms(user, total):
+        return LeftAlone(up.node, "another term joins its wider sum, as with two active adapters")
     if result is None:
         return LeftAlone(up.node, "the adapter's sum is in another dtype than the layer's result")
     steps = norms.between([pair[pair[0] is last]], [down.x, down.weight, up.weight])

@@ -32,6 +32,14 @@ class FoundNorm:
     def nodes(self) -> set[Node]:
         return between([self.node], self.producer.operands.values())
 
+    def steps_to(self, end: Node) -> set[Node]:
+        """From its operands to `end`, a view of its result, less the other names of its input."""
+        steps = between([end], self.producer.operands.values())
+        for node in sorted(steps):
+            if same_rows(node) and operand(node) not in steps:
+                steps.remove(node)
+        return steps
+
     def reader(self, inputs: Inputs) -> Callable[[Values], Norm]:
         """Add its weight and bias to `inputs`, and return how to describe it from their values."""
         found = self.producer

@@ -72,8 +72,9 @@ def _offers(match: Match, is_bare: bool, taken: Collection[Node]) -> Iterator[Ma
         yield from (LeftAlone(node, reason) for node in whole.nodes)
         return
     smaller = [whole, replace(whole, branch=None), replace(whole, branch=None, norm=None)]
-    if whole.adapters:
-        smaller.append(_with_norm(_Parts(match.outputs), match, taken, []))
+    if whole.norm:  # it may be what follows the product that cannot join
+        alone = _with_norm(_Parts(match.outputs), match, taken, [])
+        smaller += alone, replace(alone, branch=None)
     for parts in {each.nodes: each for each in smaller if each.nodes}.values():
         yield _grown(match, parts)
 
@@ -104,13 +105,17 @@ def _with_norm(
     if not isinstance(norm, FoundNorm):
         left += [norm] if norm else []
         return parts
-    steps = norms.between([x], norm.producer.operands.values())
+    steps = norm.steps_to(x)
     starts = {*steps, *match.inputs, *(y.other for y in parts.adds)}
     inside = steps | norms.between(parts.outputs, starts)
     steps |= {y for y in inside if sums.source(y) is source}  # the siblings' own views of it
     readers = (norms.other_reader(steps, inside), *(y.node for y in parts.adds if y.other in steps))
     if reader := next(filter(None, readers), None):
         left.append(LeftAlone(source, f"the norm is also {reading.use_by(reader)}"))
+        return parts
+    weights = (y.weight for each in parts.adapters if each for y in (each.down, each.up))
+    if any(sums.source(y) is source for y in (*match.inputs[1:], *weights)):
+        left.append(LeftAlone(source, "the norm is also used as a weight or a bias"))
         return parts
     branch = sums.before(norm.x, taken)
     if isinstance(branch, LeftAlone):

@@ -75,7 +75,7 @@ def before(total: Node, taken: Collection[Node]) -> FoundBranch | LeftAlone | No
     norm = norms.read(source(x))
     if not isinstance(norm, FoundNorm):
         return None if _ends_a_product(x) else FoundBranch(total, x, residual, None)
-    steps = norms.between([x], norm.producer.operands.values())
+    steps = norm.steps_to(x)
     if reader := norms.other_reader(steps, {*steps, total}):
         return LeftAlone(norm.node, f"the norm is also {reading.use_by(reader)}")
     return None if residual in steps else FoundBranch(total, norm.x, residual, norm)

@@ -13,6 +13,7 @@ from rocmfx._torch.coded import OUT_DTYPE
 from rocmfx.options import Options
 from rocmfx.passes import merge_linears, nodes, reading
 from rocmfx.passes.base import LeftAlone, Match, NearMiss, Pass
+from rocmfx.passes.fusions import adapters
 from rocmfx.passes.fusions.products import offering
 from rocmfx.passes.linear_8bit import products, quantiser, tail
 from rocmfx.passes.linear_8bit.dequantised import Dequantised
@@ -77,7 +78,7 @@ def _can_join(first: Layer, other: Layer) -> bool:
             weight = weight.codes
         of_x = layer.x.source, layer.x.scales, spelling.x_axes, spelling.depth
         of_weight = value(weight).dtype, layer.scales.block if layer.scales else block, layer.scheme
-        return of_x, of_weight, value(layer.end).dtype
+        return of_x, of_weight, value(layer.end).dtype, adapters.is_down(spelling)
 
     shapes = (value(each.spelling.x).shape for each in (first, other))
     is_alike = kind(first) == kind(other) and reading.same(*shapes)
