@@ -76,6 +76,8 @@ class Site:
                 raise NearMiss("the kernel would read a copy or a broadcast of the cache")
             if sum(x is tensor or _may_overlap(tensor, x) for x in tensors) > 1:
                 raise NearMiss("the cache shares its memory with another operand")
+            if reason := _why_misplaced(tensor, self.captured):
+                raise NearMiss(reason)
 
     def disposable(self, values: Sequence[Any]) -> list[Any]:
         """The same values, with copies of those that it writes to."""
@@ -193,6 +195,24 @@ class Site:
             # Any kernel that reads a weight clears the flag by which its pack watches it.
             raise NearMiss("its weight has other uses in this graph, so is not packed")
         return upstream
+
+
+def _why_misplaced(written: Tensor, captured: Captured) -> str | None:
+    """Why Inductor might give an op other memory to write to than this.
+
+    It rebuilds such an operand from the graph's input and an offset in the storage. Some versions
+    then count the input's own offset twice, and some take an offset that varies for zero.
+    """
+    memory, inputs = _torch.storage_id(written), (x.meta.get("val") for x in captured.inputs)
+    plain = (x for x in inputs if isinstance(x, Tensor) and _torch.is_plain(x))
+    owners = [x for x in plain if _torch.storage_id(x) == memory]
+    if not owners:
+        return "the cache is made in the graph, and is not one of its inputs"
+    if len(owners) > 1 or not _torch.surely(owners[0].storage_offset() == 0):
+        return "the cache is cut from a larger tensor outside the graph: pass that tensor whole"
+    if _torch.is_symbolic(written.storage_offset()):
+        return "the cache's place in its tensor depends on sizes: compile with dynamic=False"
+    return None
 
 
 def _repeats(tensor: Tensor) -> bool:

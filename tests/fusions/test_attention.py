@@ -39,6 +39,10 @@ def partial(x, cos, sin):
     return torch.cat([halves(turned, cos[0, 0, 0, :6], sin[0, 0, 0, :6]), rest], -1)
 
 
+def nothing_left_over(x, cos, sin):
+    return torch.cat([halves(x[..., :SIZE], cos, sin), x[..., SIZE:]], -1)
+
+
 def backwards(x, cos, sin):
     return x * cos + torch.cat([x[..., 8:], -x[..., :8]], -1) * sin
 
@@ -107,6 +111,7 @@ def joined():
     [
         {"rope": neighbours, "write": put_row},
         {"rope": one_table, "write": slide},
+        {"rope": nothing_left_over},
         {"rope": partial, "norm": lambda x, w: F.layer_norm(x, (SIZE,), w, w)},
     ],
     ids=lambda parts: parts["rope"].__name__,
@@ -155,16 +160,51 @@ def test_later_readers_see_the_write_and_earlier_ones_do_not():
     assert [x == FUSED for x in applied("attention")] == [True, False, True]
 
 
-def test_a_cache_with_its_tokens_before_its_heads_in_one_buffer():
-    def run(x, caches, position):
-        q, k, v = x.split([HEADS, KV_HEADS, KV_HEADS], 2)
-        keys, values = caches[0].index_copy_(1, position, k), caches[1].index_copy_(1, position, v)
-        q, keys, values = (each.transpose(1, 2) for each in (q, keys, values))
-        return (F.scaled_dot_product_attention(q, keys, values, enable_gqa=True),)
+def tokens_first(x, k_cache, v_cache, position):
+    q, k, v = x.split([HEADS, KV_HEADS, KV_HEADS], 2)
+    keys, values = k_cache.index_copy_(1, position, k), v_cache.index_copy_(1, position, v)
+    q, keys, values = (each.transpose(1, 2) for each in (q, keys, values))
+    return (F.scaled_dot_product_attention(q, keys, values, enable_gqa=True),)
 
-    x, caches = normal(2, 1, HEADS + 2 * KV_HEADS, SIZE), normal(2, 2, ROWS, KV_HEADS, SIZE)
-    check(run, [x, caches, torch.tensor([3])])
-    assert (applied("attention"), joined()) == ([FUSED], 2)
+
+def halves_of_one(x, caches, position):
+    return tokens_first(x, caches[0], caches[1], position)
+
+
+def with_one_buffer():
+    x, caches = normal(3, 1, HEADS + 2 * KV_HEADS, SIZE), normal(2, 3, ROWS, KV_HEADS, SIZE)
+    return [x, caches, torch.tensor([3])]
+
+
+@pytest.mark.parametrize(("dynamic", "count"), [(False, 2), (True, 0)])
+def test_a_cache_with_its_tokens_before_its_heads_in_one_buffer(dynamic, count):
+    """Inductor would take an offset that varies for zero, and the values would land on the keys."""
+    check(halves_of_one, with_one_buffer(), dynamic=dynamic, with_inductor=True)
+    assert joined() == count
+    assert ["dynamic=False" in reason for reason in refused("fusions")] == [True] * (2 - count)
+
+
+def through_a_slice(x, k_cache, v_cache, position):
+    q, k, v = x.split([HEADS, KV_HEADS, KV_HEADS], 2)
+    k_cache[:, :9, :][:, position], v_cache[:, :9, :][:, position] = k, v
+    q, keys, values = (each.transpose(1, 2) for each in (q, k_cache, v_cache))
+    return (F.scaled_dot_product_attention(q, keys, values, enable_gqa=True),)
+
+
+@pytest.mark.parametrize(
+    ("function", "cut", "reason"),
+    [
+        (tokens_first, lambda both: (both[1], both.flip(0)[1]), "cut from a larger tensor"),
+        (tokens_first, lambda both: (both[0], both[1]), "cut from a larger tensor"),
+        (lambda x, both, at: halves_of_one(x, both * 2, at), lambda x: [x], "made in the graph"),
+        (through_a_slice, lambda both: [x.clone() for x in both], "read through another"),
+    ],
+    ids=["at an offset", "one storage", "not an input", "another view"],
+)
+def test_a_write_that_could_go_astray_is_left_alone(function, cut, reason):
+    x, caches, position = with_one_buffer()
+    check(function, [x, *cut(caches), position])
+    assert joined() == 0 and [reason in each for each in refused("fusions")] == [True, True]
 
 
 def test_a_query_that_is_a_row_of_the_cache_is_not_raced_with():

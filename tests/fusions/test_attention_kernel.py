@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 import types
 from dataclasses import replace
 
@@ -14,8 +15,9 @@ from rocmfx.kernels.attention.examples import additive, hiding, with_sinks
 from rocmfx.kernels.decoding import OPERATION, TritonDecoding, launching
 from rocmfx.kernels.decoding.examples import normed, random_problem, rotated, visible
 from rocmfx.kernels.decoding.tiles import Tile
+from rocmfx.kernels.gate_rules import META
 from rocmfx.problems.attention import MaskOp, Term
-from tests.support import in_float64, normal, solve
+from tests.support import in_float64, normal, skip_if_triton_is_too_old, solve
 
 KERNEL, CPU = TritonDecoding(), torch.device("cpu")
 
@@ -95,6 +97,18 @@ def test_one_launch_leaves_its_counters_at_zero(monkeypatch):
     mask = visible(CPU, 100, [0, 60], 90)
     run(normed(rotated(random_problem(CPU, 2, (2, 1), 100, 16, 90, terms=(hiding(mask),)))), 3)
     assert len(calls) == 1 and not calls[0].any()
+
+
+def test_on_cdna_every_wave_waits_for_its_sums_before_one_counts():
+    target, problem = targets.named("gfx942"), random_problem(META, 1, (1, 1), 64, 16, 0)
+    skip_if_triton_is_too_old(KERNEL.why_illegal(problem, target))
+    with _triton.cross_compiling(target) as compiled:
+        KERNEL.apply(problem, (), target, Tile(16, 16, 4, 1, 2))
+    marks = r"(?:buffer|global)_store|vmcnt\(0\)|s_barrier|wbl2|atomic_add|buffer_inv"
+    order = " ".join(re.findall(marks, compiled[0].asm["amdgcn"]))
+    assert (
+        "_store vmcnt(0) s_barrier wbl2 vmcnt(0) atomic_add vmcnt(0) buffer_inv s_barrier" in order
+    )
 
 
 @pytest.mark.parametrize("term", [hiding, additive])

@@ -46,6 +46,8 @@ class Offers:
             return
         k, v = (cache_writes.read(x.node, x.rows[0]) for x in (self.k, self.v))
         if k is None or v is None:
+            for cache in (x for x, write in ((self.k, k), (self.v, v)) if write is None):
+                yield from cache_writes.through_views(cache.node, min(self.plain.outputs))
             return
         query = self._query()
         if query.left:
@@ -169,14 +171,14 @@ def _token_reader(writes: _Writes, inputs: Inputs) -> Callable[[Values, Attentio
 def _rotation_reader(
     found: FoundRotation, inputs: Inputs
 ) -> Callable[[Values, Attention], Rotation]:
-    cos, sin, *constants = found.angles
+    cos, sin, width, interleaved, by_pair = found.angles
     tables = [(columns, inputs.read(columns.source.node)) for columns in (cos, sin)]
 
     def describe(values: Values, attention: Attention) -> Rotation:
         rows = [columns.of(read(values)).reshape(-1, columns.length) for columns, read in tables]
         if not all(is_one(x.shape[0]) or same(x.shape[:1], attention.q.shape[:1]) for x in rows):
             raise NearMiss(_BY_HEAD)
-        return Rotation(*rows, *constants)
+        return Rotation(rows[0], rows[1], width, interleaved, by_pair)
 
     return describe
 

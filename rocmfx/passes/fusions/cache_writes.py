@@ -1,5 +1,6 @@
 """The write of one new token to a static cache."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +42,21 @@ def read(node: Node, axis: int) -> FoundWrite | LeftAlone | None:
     return LeftAlone(node, found) if isinstance(found, str) else FoundWrite(node, *found, node)
 
 
+def through_views(node: Node, before: Node) -> Iterator[LeftAlone]:
+    """The last indexed write to the memory of `node`, where `node` is not its result."""
+    while _torch.is_view(node):
+        node = operand(node)
+    writes, pending = [node] if is_call(node, *_INDEXED) else [], [node]
+    for view in pending:
+        users = [x for x in view.users if x < before and x.all_input_nodes[0] is view]
+        pending += filter(_torch.is_view, users)
+        writes += (x for x in users if is_call(x, *_INDEXED))
+    if writes:
+        yield LeftAlone(
+            max(writes), "the cache is written through one view, and read through another"
+        )
+
+
 def _indexed(node: Node, axis: int) -> tuple[Node, Node] | str:
     """The new row and its position, or why the node writes something else."""
     given, cache = nodes.arguments(node), value(node)
@@ -51,10 +67,11 @@ def _indexed(node: Node, axis: int) -> tuple[Node, Node] | str:
         new = given["values"]
     if given.get("accumulate"):
         return "it adds to the cache, and does not replace a row"
-    if list(indices) != [axis]:
+    if axis not in indices:
         return "the cache is indexed along another axis than that of its tokens"
     position, row = value(indices[axis]), [*cache.shape[:axis], *cache.shape[axis + 1 :]]
-    if position.dtype not in (torch.int32, torch.int64) or not is_one(position.numel()):
+    is_single = len(indices) == 1 and is_one(position.numel())
+    if position.dtype not in (torch.int32, torch.int64) or not is_single:
         return "it writes to the cache at other than one position"
     if position.device != cache.device:
         return "its position is on another device than the cache"

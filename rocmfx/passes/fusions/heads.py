@@ -123,7 +123,7 @@ def _why_needed(found: FoundHeads, reader: Node) -> str | None:
     else:
         name, steps = "rotation", _downstream(first.products, inside)
     other = norms.other_reader(steps, {*inside, reader})
-    return other and f"the {name}'s result is also {reading.use_by(other)}"
+    return f"the {name}'s result is also {reading.use_by(other)}" if other else None
 
 
 def _constants(part: Part) -> list[Node]:

@@ -245,7 +245,7 @@ def _rearranged(node: Node, narrows: bool) -> Iterator[Node]:
     if is_call(node, *reading.JOINS, aten.stack.default):
         tensors = nodes.arguments(node)["tensors"]
         if all(value(x).is_complex() == value(node).is_complex() for x in tensors):
-            yield from tensors
+            yield from (x for x in tensors if not _torch.surely(value(x).numel() == 0))
     elif reading.is_piece(node):
         if is_call(operand(node), *_SPLITS, aten.unbind.int):
             yield operand(operand(node))
