@@ -80,17 +80,27 @@ def _is_encoder(model: Any) -> bool:
 def _after_prompt(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """A step's keywords apart from its token, with a cache that has seen all the others."""
     transformers, keyword = library("transformers"), str(_cache_keyword(model))
-    tokens = inputs.get(_DECODER_TOKENS, inputs.get("input_ids"))
+    tokens = inputs[_DECODER_TOKENS if _DECODER_TOKENS in inputs else "input_ids"]
     cache = transformers.StaticCache(model.config, tokens.shape[1])
     if _DECODER_TOKENS not in inputs:
         model(tokens[:, :-1], **(state := {keyword: cache, "use_cache": True}))
-        return state
+        return state | _mask_and_position(model, tokens, "")
     cache = transformers.EncoderDecoderCache(cache, transformers.DynamicCache())
     state = {keyword: cache, "use_cache": True}
     state |= {name: inputs[name] for name in {"attention_mask"} & inputs.keys()}
     result = model(**inputs | state | {_DECODER_TOKENS: tokens[:, :-1]})
     encoded = transformers.modeling_outputs.BaseModelOutput(result.encoder_last_hidden_state)
-    return state | {"encoder_outputs": encoded}
+    return state | {"encoder_outputs": encoded} | _mask_and_position(model, tokens, "decoder_")
+
+
+def _mask_and_position(model: Any, tokens: Tensor, prefix: str) -> dict[str, Tensor]:
+    """Without these, a model may size a tensor by the cache's length, which is a tensor's value."""
+    given = {
+        f"{prefix}attention_mask": torch.ones_like(tokens),
+        f"{prefix}position_ids": torch.full_like(tokens[:, -1:], tokens.shape[1] - 1),
+    }
+    takes = inspect.signature(model.forward).parameters
+    return {name: x for name, x in given.items() if name in takes}
 
 
 def _after_fake_prompt(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
