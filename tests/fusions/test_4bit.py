@@ -260,6 +260,18 @@ def test_qlora_adds_one_launch_to_each(launches):
     assert len(applied("fusions")) == 4 + 7 and not applied("linear")
 
 
+def test_the_gate_and_the_residual_join_where_only_one_of_the_pair_has_an_adapter():
+    model, x = nn.Module(), normal(1, 128)
+    model.gate, model.up = qlora(128, 128), nf4(128, 128)
+
+    def gated(model, x):
+        return x + F.silu(model.gate(x)) * model.up(x)
+
+    got = compiled(lambda x: gated(model, x), providers=["triton"])(x)
+    assert accuracy.error(got, gated(decoded(model), x)) < 2**-6
+    assert len(applied("fusions")) == 2
+
+
 def test_under_quantize_an_adapter_is_a_part_and_no_sibling():
     layer, x = Lora(dense(128, 128), 128, 128).to(BF16), normal(1, 128)
     got = compiled(lambda x: x + layer(x), quantize="mxfp4_w4a16", providers=["triton"])(x)

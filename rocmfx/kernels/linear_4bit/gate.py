@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from rocmfx.kernels.gate_rules import META, GateRules, any_size, meta_tensor, without_splits
 from rocmfx.kernels.linear_4bit.examples import code_book_weight, mxfp4_weight, single, with_parts
-from rocmfx.problems.linear_4bit import Linear4bit
+from rocmfx.problems.linear_4bit import Linear4bit, Weight4bit
 
 
 def _sweep() -> Iterator[tuple[Hashable, Linear4bit]]:
@@ -19,7 +19,8 @@ def _sweep() -> Iterator[tuple[Hashable, Linear4bit]]:
     for rows, n, k in (*large, (16, 512, 8192), *small):
         x, bias = meta_tensor(rows, k), meta_tensor(n)
         nested = code_book_weight(n, k, META, nested=True)
-        for kind, pair in enumerate([(nested,) * 2, (mxfp4_weight(n, k, META),) * 2]):
+        pairs: list[tuple[Weight4bit, ...]] = [(nested,) * 2, (mxfp4_weight(n, k, META),) * 2]
+        for kind, pair in enumerate(pairs):
             gate = Linear4bit(x, pair, (bias,) * 2, activation="silu", gated=True)
             yield (kind, "gate"), with_parts(gate, ranks=(16, 16), residuals=1)
             yield (kind, "norm", rows), with_parts(gate, branch="offset", norm="layer")

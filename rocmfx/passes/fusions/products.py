@@ -89,7 +89,8 @@ def _with_adapters(
         return parts
     outputs = tuple(each.node if each else y for each, y in zip(found, parts.outputs))
     parts = replace(parts, adapters=found, outputs=outputs)
-    if len(outputs) == 2 and (gate := gating(*outputs)):
+    ends = (sums.onward(y)[0] for y in outputs)  # bitsandbytes ends with a cast that does nothing
+    if len(outputs) == 2 and (gate := gating(*ends)):
         return replace(parts, outputs=gate[:1], activation={"activation": gate[1], "gated": True})
     user = nodes.sole_user(outputs[0]) if len(outputs) == 1 else None
     if user and (name := nodes.activation(user)):
