@@ -81,10 +81,9 @@ def test_a_length_is_followed_through_a_move_to_its_own_device():
     assert amounts(calls) == [[1, 1, 1]] and count(calls, aten.add.Tensor) == 0
 
 
-def test_the_positions_of_several_tokens_share_a_launch():
+def test_the_positions_of_several_tokens_stay_a_sum():
     calls = calls_in(like_caches(3), three)
-    assert amounts(calls) == [[3, 3, 3]] and count(calls, aten.add.Tensor) == 0
-    assert count(calls, aten._foreach_add.List) == count(calls, aten.arange.default) == 1
+    assert amounts(calls) == [[3, 3, 3]] and count(calls, aten.add.Tensor) == 3
 
 
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])

@@ -7,7 +7,6 @@ the graph. Until then a length stays as it is, and so is itself the position of 
 """
 
 import collections
-import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rocmfx import _torch
-from rocmfx.graph.capture import Captured, call_key
+from rocmfx.graph.capture import Captured
 from rocmfx.runtime.advancing import ADVANCE
 
 aten = torch.ops.aten
@@ -32,8 +31,8 @@ def merge(captured: Captured) -> None:
     for steps in _last_steps(captured):
         if len(steps) > 1:
             advance = _advance_together(captured, steps)
-            steady = [x for x in steps if captured.writers_of(x) == [advance]]
-            _share_positions(captured, steady)
+            for counter in [x for x in steps if captured.writers_of(x) == [advance]]:
+                _view_as_position(captured, counter)
 
 
 def _last_steps(captured: Captured) -> Iterable[dict[Node, list[Node]]]:
@@ -96,37 +95,20 @@ def _amount(step: Node) -> int:
     return step.args[1]
 
 
-def _share_positions(captured: Captured, counters: list[Node]) -> None:
-    """For counters that hold still until the graph ends."""
-    graph, groups = captured.module.graph, collections.defaultdict[object, list[Any]](list)
-    for counter in counters:
-        for positions, offsets in list(_stored_positions(captured, counter)):
-            groups[call_key(offsets)].append((positions, offsets, counter))
-    for group in groups.values():
-        sums, offsets, lengths = zip(*sorted(group))
-        if _torch.surely(sums[0].meta["val"].numel() == 1):
-            for positions, counter in zip(sums, lengths):
-                shape = [1] * positions.meta["val"].dim()
-                with _torch.faking(captured.fake_mode):
-                    value = counter.meta["val"].view(shape)
-                _replace(positions, aten.view.default, (counter, shape), value)
-        elif len(group) > 1:
-            with graph.inserting_before(sums[0]):
-                operands = [offsets[0]] * len(group), list(lengths)
-                together = graph.call_function(aten._foreach_add.List, operands)
-            together.meta["val"] = [x.meta["val"] for x in sums]
-            for index, positions in enumerate(sums):
-                _replace(positions, operator.getitem, (together, index), positions.meta["val"])
-        for unused in {x for x in offsets if not x.users}:
-            graph.erase_node(unused)
-
-
-def _replace(old: Node, op: Any, args: tuple[Any, ...], value: Tensor) -> None:
-    with old.graph.inserting_before(old):
-        new = old.graph.call_function(op, args)
-    new.meta = old.meta | {"val": value}
-    old.replace_all_uses_with(new)
-    old.graph.erase_node(old)
+def _view_as_position(captured: Captured, counter: Node) -> None:
+    """For a counter that holds still until the graph ends."""
+    graph = captured.module.graph
+    for position, offsets in list(_stored_positions(captured, counter)):
+        if not _torch.surely(position.meta["val"].numel() == 1):
+            continue
+        shape = [1] * position.meta["val"].dim()
+        with graph.inserting_before(position), _torch.faking(captured.fake_mode):
+            view = graph.call_function(aten.view.default, (counter, shape))
+            view.meta = position.meta | {"val": counter.meta["val"].view(shape)}
+        position.replace_all_uses_with(view)
+        graph.erase_node(position)
+        if not offsets.users:
+            graph.erase_node(offsets)
 
 
 def _stored_positions(captured: Captured, counter: Node) -> Iterator[tuple[Node, Node]]:

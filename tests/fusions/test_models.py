@@ -1,12 +1,15 @@
 """Several decoding steps of unmodified library models, with a static cache and every pass on."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 
 import rocmfx
-from rocmfx import accuracy
+from rocmfx import _torch, _triton, accuracy
+from rocmfx.backend import Backend
+from rocmfx.passes import nodes
 from tests.support import applied, compiled
 
 transformers = pytest.importorskip("transformers")
@@ -22,10 +25,10 @@ WINDOW = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attent
 ONE_EXPERT = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size_mlp": 64}
 MODELS = {  # the configuration, and how many of a layer's norms and rotations join its attention
     "llama": (TWO_LAYERS, 2),
-    "qwen3": (ONE_LAYER, 4),
+    "qwen3": (ONE_LAYER | {"num_hidden_layers": 2}, 4),
     "gemma3_text": (TWO_LAYERS | WINDOW, 4),
-    "gpt2": ({"vocab_size": 32, "n_embd": 64, "n_inner": 32, "n_head": 2, "n_layer": 1}, 0),
-    "gpt_neox": (TEXT | {"num_attention_heads": 2}, 2),
+    "gpt2": ({"vocab_size": 32, "n_embd": 64, "n_inner": 32, "n_head": 2, "n_layer": 2}, 0),
+    "gpt_neox": (TEXT | {"num_attention_heads": 2, "num_hidden_layers": 2}, 2),
 }
 OTHERS = {
     "gpt_oss": (ONE_LAYER | ONE_EXPERT | {"sliding_window": 4}, 2),
@@ -72,13 +75,37 @@ def parts_by_kernel():
     return [x.kernel for x in decisions if x.applied]
 
 
+def launches_in_a_layer(graph):
+    """From one attention to the next. Inductor makes one launch of each run of small steps."""
+    calls = [x for x in graph.nodes if _torch.op_of(x) and not _torch.is_view(x)]
+    first, second = (i for i, x in enumerate(calls) if "decoding" in str(x.target))
+    layer = [x for x in calls[first:second] if not nodes.is_inactive_dropout(x)]
+    others = [x for x in layer if not _torch.is_ours(x)]
+    assert all(_torch.is_elementwise(x) or "arange" in str(x.target) for x in others), others
+    runs = itertools.groupby(layer, _torch.is_ours)
+    return sum(len([*run]) if is_ours else 1 for is_ours, run in runs)
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_steps_give_eagers_logits_and_caches(name):
+def test_steps_give_eagers_logits_and_caches_in_six_launches_a_layer(name, monkeypatch):
     """Gemma's window has room for one step, and then slides."""
-    model, slides = build(name), name == "gemma3_text"
-    assert_decodes_as_eager(model, compiled(model, dynamic=None), steps=3)
+    model, slides, graphs, launched = build(name), name == "gemma3_text", [], []
+
+    def keep(module, inputs, settings):
+        graphs.append(module.graph)
+        return module.forward
+
+    def noting(kernel, *args, launch=_triton.launch, **named):
+        launched.append(kernel.__name__)
+        launch(kernel, *args, **named)
+
+    monkeypatch.setattr(_triton, "launch", noting)
+    options = {"emulate": "gfx942", "select": "force", "strict": True}
+    assert_decodes_as_eager(model, torch.compile(model, backend=Backend(keep), options=options), 3)
+    assert len(launched) == 3 * (2 * 5 + 1)  # so each op of ours is one launch. The 1 is the head's
+    assert max(map(launches_in_a_layer, graphs)) <= (6 if name == "gpt2" or slides else 5)
     attentions, parts = applied("attention"), parts_by_kernel()
-    assert set(attentions) == {"triton.decoding"} and len(attentions) >= (4 if slides else 1)
+    assert set(attentions) == {"triton.decoding"} and len(attentions) >= (4 if slides else 2)
     assert parts.count("triton.decoding") == len(attentions) * (2 + MODELS[name][1])
     assert set(parts) > {"triton.decoding"}  # the products have taken parts too
 
