@@ -1,6 +1,7 @@
 """The chooser: which kernel, if any, takes a site. Legal comes before profitable."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ from rocmfx.targets import Target
 
 _LARGE_BYTES = 2**28
 _SMALL = 4  # a batch or a length at which tokens are generated
+_STREAMS = "the graph switches between streams: switch outside the compiled function"
 
 
 class Chooser:
@@ -39,6 +41,7 @@ class Chooser:
         self.needs_inductors_own = False
         """Whether a site was left for which Inductor has a change that we cannot stand in for."""
         self._read: set[Reading] = set()
+        self._has_streams = functools.cache(_has_streams)
 
     def target_of(self, site: Site) -> Target:
         emulated = self.options.emulate if site.device.type == "cpu" else None
@@ -47,6 +50,8 @@ class Chooser:
     def choose(self, site: Site, no_packs: str | None = None) -> Choice:
         """Decide for one site. `no_packs` is a reason to pass over kernels that need a pack."""
         target = self.target_of(site)
+        if self._has_streams(site.captured):
+            return Choice(target, _STREAMS)
         kernels = self._kernels(site, target)
         choice = self._choose(site, target, kernels, no_packs)
         flexible = [x for x in kernels if _copes(x, site) is DynamicSizes.LARGE_GO_TO_VENDOR]
@@ -216,6 +221,11 @@ class Chooser:
                 return None
             raise
         return packing
+
+
+def _has_streams(captured: Captured) -> bool:
+    """Rewrites move work and share scratch memory as if the nodes ran one after another."""
+    return any("stream" in (x.meta.get("custom") or ()) for x in captured.module.graph.nodes)
 
 
 def _advice_on_fp32(captured: Captured) -> str:

@@ -224,6 +224,18 @@ def test_one_graph_serves_any_batch_and_length():
     assert (applied("attention"), joined()) == ([FUSED], 6)
 
 
+def test_a_graph_with_a_second_stream_is_left_alone():
+    """Dynamo marks what runs under `torch.cuda.stream` like this. Layers share their counters."""
+
+    def run(*given):
+        with torch.fx.traceback.annotate({"stream": 1}):
+            aside = step()(*given)
+        return *aside, *step()(*given)
+
+    check(run)
+    assert ["between streams" in reason for reason in refused("attention")] == [True, True]
+
+
 def test_nothing_joins_with_the_option_off():
     check(step(), fusions=False)
     assert FUSED not in applied("attention") and not applied("fusions")
