@@ -42,9 +42,9 @@ def in_browser(html, folder):
 def test_layers_are_folded_decisions_are_marked_and_names_stay_text(tmp_path):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.ReLU()) for _ in range(5)))
     model.add_module('a"/<b><img src=x>', nn.Linear(32, 10))
-    compiled(model.to(torch.bfloat16), dump_dir=tmp_path)(normal(2, 32))
+    compiled(model.to(torch.bfloat16), dump_dir=tmp_path, exclude=["a*"])(normal(2, 32))
     html = (tmp_path / "graph_0" / "graph.html").read_text(encoding="utf-8")
-    assert "0 and 4 more like it" in html and "<ins>+ " in html and "N=10 is not a multiple" in html
+    assert "0 and 4 more like it" in html and "<ins>+ " in html and "excluded by" in html
     expected = {"drawn": 3, "replaced": 2, "refused": 1, "injected": 0, "scripts": 1, "fetched": 0}
     assert in_browser(html, tmp_path) == expected
 

@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 
 import pytest
 import torch
@@ -13,13 +14,13 @@ class Stack(nn.Module):
     def __init__(self, layers=3, breaks=False):
         super().__init__()
         self.blocks = nn.ModuleList(Block(breaks) for _ in range(layers))
-        self.head = nn.Linear(32, 10)
+        self.head = nn.Linear(20, 16)  # which no kernel takes
         self.bfloat16()
 
     def forward(self, x):
         for block in self.blocks:
             x = block(x)
-        return self.head(x)
+        return self.head(x[..., :20])
 
 
 class Block(nn.Module):
@@ -30,7 +31,7 @@ class Block(nn.Module):
     def forward(self, x):
         if self.breaks:
             torch._dynamo.graph_break()
-        return x + self.up(x)
+        return self.up(x).sin()
 
 
 def modules():
@@ -42,9 +43,20 @@ def test_the_table_folds_repeated_layers():
     rows = [line.split() for line in str(rocmfx.report()).splitlines()]
     assert rows[1][:4] == ["linear", "blocks.*.up", "3", "triton.linear"]
     assert " ".join(rows[2]).startswith(
-        "linear head 1 - 9.4% N=10 is not a multiple of 16 [tests/test_reports.py:"
+        "linear head 1 - 9.4% K=20 is not a multiple of 32 [tests/test_reports.py:"
     )
     assert "3 of 4 places, with 90.6% of the matrix arithmetic, and 6 KiB" in str(rocmfx.report())
+
+
+@pytest.mark.parametrize(("columns", "is_beside"), [(60, False), (120, True)])
+def test_the_table_fits_a_terminal_and_says_a_reason_once(columns, is_beside, monkeypatch):
+    why = " ".join(f"word{n}" for n in range(40))
+    report = rocmfx.Report([rocmfx.Decision("linear", x, False, None, why) for x in "qk"])
+    monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setattr(os, "isatty", lambda descriptor: True)
+    lines = str(report).splitlines()
+    assert max(map(len, lines)) <= columns and ("word0" in lines[1]) == is_beside
+    assert f"linear q 1 - - {why} linear k 1 - - (as above)" in " ".join(str(report).split())
 
 
 def test_json_holds_every_decision_and_reset_forgets_them():
@@ -66,7 +78,7 @@ def test_json_holds_every_decision_and_reset_forgets_them():
 def test_decisions_reach_logging(caplog):
     with caplog.at_level(logging.INFO, "rocmfx"):
         compiled(Stack(1))(normal(2, 32))
-    assert "linear head: left to Inductor: N=10 is not a multiple of 16" in caplog.messages
+    assert "linear head: left to Inductor: K=20 is not a multiple of 32" in caplog.messages
 
 
 def test_a_graph_with_nothing_to_match_says_so():

@@ -2,9 +2,12 @@
 
 import dataclasses
 import json
+import os
+import shutil
+import sys
 import textwrap
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
@@ -14,6 +17,8 @@ from rocmfx.messages import printable
 FORMAT_VERSION = 1
 WHOLE_GRAPH = "graph"
 UNTOUCHED = "untouched"
+_REASON_WIDTH = 100
+_LEAST_REASON_WIDTH = 50  # with less room beside its row, a reason goes under it
 
 
 @dataclass(frozen=True)
@@ -109,11 +114,7 @@ class Report:
     def __str__(self) -> str:
         if not self.decisions:
             return "\n".join(["No decisions.", *self._gaps(), *self.remarks()])
-        rows, lines = self.table(), []
-        starts = messages.aligned([(*row[:-1], "|") for row in rows])
-        for start, row in zip(starts, rows):
-            first, *rest = textwrap.wrap(row[-1], 100, break_on_hyphens=False) or [""]
-            lines += [(start[:-1] + first).rstrip(), *(" " * len(start[:-1]) + x for x in rest)]
+        lines = _laid_out(self.table())
         passes = {name: x for name, x in self._by_pass().items() if name != WHOLE_GRAPH}
         parts = [f"  {name}: {self._part(name, x)}" for name, x in passes.items()]
         parts = parts if len(parts) > 1 else []
@@ -172,6 +173,21 @@ class Report:
         if packed := sum(each.packed_bytes for each in taken):
             text += f", and {messages.size(packed)} of packed weights"
         return text
+
+
+def _laid_out(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    """The table's lines. On a terminal, reasons are wrapped to fit it."""
+    columns = shutil.get_terminal_size().columns if os.isatty(1) else sys.maxsize
+    starts = [x[:-1] for x in messages.aligned([(*row[:-1], "|") for row in rows])]
+    is_beside = columns - len(starts[0]) >= _LEAST_REASON_WIDTH
+    indent = " " * (len(starts[0]) if is_beside else 4)
+    width = max(min(columns - len(indent), _REASON_WIDTH), 1)
+    yield starts[0] + rows[0][-1] if is_beside else starts[0].rstrip()
+    for start, above, row in zip(starts[1:], rows, rows[1:]):
+        why = "(as above)" if row[-1] == above[-1] else row[-1]
+        reason = textwrap.wrap(why, width, break_on_hyphens=False) or [""]
+        yield (start + reason.pop(0) if is_beside else start).rstrip()
+        yield from (indent + line for line in reason)
 
 
 def _percent(part: int, whole: int) -> str:
