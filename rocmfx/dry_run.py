@@ -65,7 +65,7 @@ def dry_run(
     report.note(f"a dry run for {where.name}. On a GPU, rocmfx checks and times each choice first.")
     if trains:
         report.note("the shares are of the forward's arithmetic.")
-    if where.vendor == "amd" and "aiter" in chosen.providers:
+    if where.vendor == "amd" and not where.is_rdna and "aiter" in chosen.providers:
         report.note("it assumes that aiter is installed; leave it out of `providers` if it is not.")
     return report
 

@@ -28,14 +28,18 @@ def folder_with(tmp_path, config, name="config.json"):
 @pytest.fixture
 def script(tmp_path):
     code = """
+        import functools
         import torch
         print("chatter")
+        two = functools.cache(lambda: 2)
         def build():
             return torch.nn.Linear(1024, 1024), (torch.randn(4, 1024),)
         def misfit():
             return torch.nn.Linear(8, 8), (torch.randn(4, 9),)
         def frozen():
             return torch.nn.Linear(8, 8).requires_grad_(False), (torch.randn(4, 8),)
+        def remembering():
+            return (lambda x: x * two()), (torch.randn(4),)
         def no_inputs():
             return torch.nn.Linear(8, 8)
     """
@@ -132,6 +136,11 @@ def test_explain_takes_a_function_whose_prints_stay_out_of_the_json(script, caps
     }
 
 
+def test_explain_keeps_dynamos_warnings_to_itself(script, recwarn):
+    assert main(["explain", f"{script}:remembering"]) == 0
+    assert not [x for x in recwarn if "Dynamo detected" in str(x.message)]
+
+
 def assert_one_line(capsys, arguments, message):
     assert main(arguments) == 2
     output = capsys.readouterr()
@@ -223,7 +232,8 @@ def test_check_survives_a_kernel_that_crashes(monkeypatch, capsys):
     assert main(["check"]) == 1
     text = capsys.readouterr().out
     assert "`triton.linear` | **FAILED**: the process exited with status 9" in text
-    assert "`triton.attention` | passed" in text
+    assert "`triton.attention` | passed" in text and "\n1 of " in text
+    assert text.count("AITER_USE_SYSTEM_TRITON") <= 1
 
 
 @no_gpu

@@ -40,6 +40,7 @@ def test_explain_says_when_it_assumes_aiter():
     assert "assumes that aiter" in str(rocmfx.explain(model, x, target="gfx950"))
     assert "aiter" not in str(rocmfx.explain(model, x, target="gfx950", options=FORCE))
     assert "aiter" not in str(rocmfx.explain(model, x, target="h100"))
+    assert "assumes that aiter" not in str(rocmfx.explain(model, x, target="rx7900xtx"))
 
 
 class Restless(nn.Module):

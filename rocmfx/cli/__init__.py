@@ -65,17 +65,22 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     def model_flags(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--batch", type=_positive, default=1, help="for hf: and timm: (1)")
         sub.add_argument(
-            "--length", type=_positive, help="tokens, for hf: (512, or the model's limit)"
+            "--batch", type=_positive, default=1, help="for hf: and timm: (default: 1)"
+        )
+        sub.add_argument(
+            "--length", type=_positive, help="tokens, for hf: (default: 512, or the model's limit)"
         )
         sub.add_argument(
             "--phase",
             choices=("forward", "decode", "train"),
             default="forward",
-            help="inference; for hf:, a token on a static cache of --length; or training (forward)",
+            help="forward: one call, the default. decode: one token on a static cache of --length, "
+            "for hf:. train: forward and backward",
         )
-        sub.add_argument("--dtype", help="bf16, fp16 or fp32 (bf16; a FILE.py model's own)")
+        sub.add_argument(
+            "--dtype", help="bf16, fp16 or fp32 (default: bf16, or a FILE.py model's own)"
+        )
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run a hub model's own code"
         )
@@ -85,23 +90,25 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="NAME=VALUE",
-            help="a rocmfx option",
+            help="a rocmfx option, such as quantize=fp8_w8a16; may be repeated",
         )
 
-    explain = command("explain", "What rocmfx would do to a model. Needs no GPU and no weights.")
+    explain = command("explain", "Say what rocmfx would do to a model. Needs no GPU or weights.")
     explain.add_argument("model", help=_MODEL)
-    explain.add_argument("--target", help="such as mi300x or gfx950 (this GPU, else gfx942)")
+    explain.add_argument(
+        "--target", help="such as mi300x or gfx950 (default: this GPU, else gfx942)"
+    )
     explain.add_argument("--json", action="store_true", help="print the report as JSON")
     model_flags(explain)
 
-    bench = command("bench", "Eager, Inductor and rocmfx side by side on this GPU.")
+    bench = command("bench", "Time eager, Inductor and rocmfx on this GPU.")
     bench.add_argument("model", nargs="?", help=f"{_MODEL}; by default, the project's own suite")
     bench.add_argument(
         "--only",
         action="append",
         default=[],
         metavar="TEXT",
-        help="the suite's rows that hold this",
+        help="only the suite's rows whose names hold TEXT; may be repeated",
     )
     bench.add_argument("--list", action="store_true", help="print the suite's rows and run nothing")
     bench.add_argument("--mode", help="torch.compile's mode for a MODEL, such as reduce-overhead")
@@ -115,20 +122,27 @@ def _parser() -> argparse.ArgumentParser:
         type=_positive,
         default=1,
         metavar="N",
-        help="compile N of the suite's rows at once (1)",
+        help="compile N of the suite's rows at once (default: 1)",
     )
     model_flags(bench)
 
-    command("doctor", "The GPU, versions, and each provider found or why not.")
+    command("doctor", "Show the GPU, the versions, and what is missing.")
 
-    check = command("check", "Every kernel that this GPU can take against its reference.")
-    check.add_argument("--target", help="what to emulate where there is no GPU (gfx942)")
+    check = command("check", "Test each kernel against its reference, on this GPU or the CPU.")
+    check.add_argument("--target", help="what to emulate where there is no GPU (default: gfx942)")
 
-    kernels = command("kernels", "Compile our kernels for an AMD target, with no GPU, and count.")
+    kernels = command(
+        "kernels",
+        "Count our kernels' AMD registers and instructions. Needs no GPU.",
+    )
     kernels.add_argument("--target", required=True, help="such as mi300x or gfx950")
     kernels.add_argument("--json", action="store_true", help="print a list of records")
-    kernels.add_argument("--defaults", action="store_true", help="only each problem's first tile")
     kernels.add_argument(
-        "--only", default="", metavar="TEXT", help="the kernels whose names hold this"
+        "--defaults",
+        action="store_true",
+        help="only the default tiles, and not the sweep of all, which takes many minutes",
+    )
+    kernels.add_argument(
+        "--only", default="", metavar="TEXT", help="only the kernels whose names hold TEXT"
     )
     return parser

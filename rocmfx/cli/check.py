@@ -7,6 +7,7 @@ not even whether there is one, and never imports aiter, which would open it.
 import argparse
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -43,12 +44,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"No GPU: each kernel's source runs one example on the CPU, as for {target.name}.\n")
     print(f"| Kernel | Result on {target.name} |\n|---|---|", flush=True)
 
-    kernels, failures = kernels_for(target), 0
+    kernels, counts = kernels_for(target), Counter[str]()
     for kernel, outcome in outcomes(kernels, target, device):
-        failures += outcome.verdict == "failed"
+        counts[outcome.verdict] += 1
         print(f"| `{kernel.name}` | {outcome} |", flush=True)
-    print(f"\n{failures} of {len(kernels)} kernels failed.")
-    return 1 if failures else 0
+    others = f"{counts['passed']} passed and {counts['skipped']} skipped"
+    print(f"\n{counts['failed']} of {len(kernels)} kernels failed, with {others}.")
+    return 1 if counts["failed"] else 0
 
 
 def present_gpu() -> Target | None:
@@ -86,11 +88,12 @@ def _present_gpu() -> Target | None:
 def _check(kernel: Kernel[Any], target: Target, device: torch.device) -> Outcome:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     if isinstance(kernel, AiterKernel) and (
-        reason := aiter_library.why_absent()
+        reason := (aiter_library.why_absent() or "").partition(": ")[0]  # the heading has the mend
         or aiter_library.why_not_on(device)
         or aiter_library.why_missing(*kernel.aiter_functions)
         or kernel.why_not_ready(device)
     ):
         return Outcome("skipped", reason)
     errors = verify.verify(kernel.name, target, device, quick=device.type == "cpu")
-    return Outcome("passed", f"largest error {max(errors):.1e} in {len(errors)} results")
+    among = f" in {len(errors)} results" if len(errors) > 1 else ""
+    return Outcome("passed", f"largest error {max(errors):.1e}{among}")

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+import warnings
 
 from rocmfx import messages, targets
 from rocmfx.backend import collecting_seldom
@@ -15,7 +16,10 @@ def run(arguments: argparse.Namespace) -> int:
     options = models.options_of(arguments)
     read_options(options)  # mistakes should not wait for the model
     target = targets.named(arguments.target) if arguments.target else None
-    with contextlib.redirect_stdout(sys.stderr), collecting_seldom():  # a model may print
+    quiet = contextlib.redirect_stdout(sys.stderr)  # a model may print
+    with quiet, warnings.catch_warnings(), collecting_seldom():
+        if not arguments.verbose:  # Dynamo warns of libraries' code, and the report has the breaks
+            warnings.filterwarnings("ignore", "(?!rocmfx)", module=r"torch\._dynamo")
         loaded = models.load(arguments, "meta")
         messages.progress(f"tracing {arguments.model}")
         trains = arguments.phase == "train"

@@ -10,7 +10,7 @@ from rocmfx.checks.gate import Record
 from rocmfx.kernels.base import why_not_gpu
 from rocmfx.messages import UsageError
 
-_KINDS = ("matrix", "vector", "lds", "memory")
+_KINDS = {"matrix": "Matrix", "vector": "Vector", "lds": "LDS", "memory": "Memory"}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,12 +38,14 @@ def _title(record: Record) -> str:
 
 def _table(records: list[Record]) -> str:
     rows = [
-        ("Kernel", "Function", "Tile", "VGPRs", "Spills", "LDS", "Waves", *map(str.title, _KINDS))
+        ("Kernel", "Function", "Tile", "VGPRs", "Spills", "LDS bytes", "Waves", *_KINDS.values())
     ]
     for x in records:
         loop = machine_code.by_kind(x["main_loop"] or x["instructions"])
         figures = x["vgprs"], x["spills"], x["lds_bytes"], f"{x['waves_per_simd']:g}"
-        names = x["kernel"], x["function"], ",".join(map(str, x["tile"]))
+        names = x["kernel"], x["function"], ",".join(map(str, x["tile"])) or "-"
         rows.append(tuple(map(str, (*names, *figures, *(loop[kind] for kind in _KINDS)))))
-    legend = "Waves are per SIMD. Instructions are counted in the main loop, if there is one."
+    legend = (
+        "Waves are per SIMD. The last four columns count instructions, in the main loop if any."
+    )
     return "\n".join([*messages.aligned(list(dict.fromkeys(rows))), "", legend])
