@@ -1,5 +1,7 @@
 """`python -m benchmarks.zoo`, with the models cut further, and most in their forward call alone."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -19,13 +21,25 @@ SMALLER = {  # of those from which no block can be dropped
         "up_block_types": ("UpBlock2D",),
         "layers_per_block": 0,
     },
-    "AutoencoderKLWan": {"dim_mult": [1, 2], "temperal_downsample": [True], "num_res_blocks": 0},
+    "AutoencoderKLWan": {"dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0},
     "albert": {"num_hidden_layers": 1},
 }
 MOSTLY_CONVOLUTIONS = {
     *models.ZOO[models.CONVOLUTIONAL],
     *("wav2vec2", "hubert", "pvt_v2_b0", "levit_128s"),
 }
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected", "ignore:.*in eval mode")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(monkeypatch):
+    """A dry run leaves nothing in Dynamo, and a reset would empty caches that save much time."""
+    for variable in [name for name in os.environ if name.startswith("ROCMFX_")]:
+        monkeypatch.delenv(variable)
+    with torch.no_grad():
+        yield
 
 
 @collecting_seldom()
@@ -49,7 +63,7 @@ def test_every_site_is_taken_and_every_product_counts_once(name):
     assert accounted(name, FORWARD).share >= table.TARGET or name in MOSTLY_CONVOLUTIONS
 
 
-@pytest.mark.parametrize("name", ["gpt2", "whisper", "granitemoe", "llama (NF4)"])
+@pytest.mark.parametrize("name", ["opt", "bart", "granitemoe", "llama (NF4)"])
 def test_the_weight_bytes_of_decoding_are_taken_and_count_once(name):
     assert accounted(name, DECODE).share >= table.TARGET
 
@@ -61,6 +75,11 @@ def test_training_takes_all_but_the_dense_layers_that_are_trained(name, least, m
     found = accounted(name, TRAIN)
     (reason,) = found.left
     assert least < found.share < most and "being trained" in reason
+
+
+def test_a_model_that_skips_blocks_at_random_is_trained_with_all_of_them():
+    found = survey(built("wav2vec2"), TRAIN)
+    assert not list(found.discrepancies()) and any("dropout is on" in x for x in found.left)
 
 
 def test_the_count_gives_each_module_its_backward():

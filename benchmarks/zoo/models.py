@@ -70,8 +70,9 @@ class Model:
         with torch.device("meta"):
             loaded = self.source(**settings)
             model: nn.Module = loaded.model
-            keeps_last = self.last_differs and not is_rough
-            repeats = Repeats() if self.has_skips else drop_repeats(model, keeps_last, is_rough)
+            repeats = (
+                Repeats() if self.has_skips else drop_repeats(model, self.last_differs, is_rough)
+            )
             if not (loaded.args or loaded.kwargs):
                 loaded = replace(loaded, kwargs=hub_models.diffusers_inputs(model, REQUEST))
             loaded = moved(loaded, None, REQUEST.dtype)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from benchmarks.zoo import counting, quantising
 from benchmarks.zoo.depth import Repeats
 from benchmarks.zoo.models import DECODE, FORWARD, MODELS, TRAIN, Built
@@ -78,11 +80,18 @@ def explained(loaded: Loaded, trains: bool = False) -> Report:
     return dry_run(loaded.model, loaded.args, loaded.kwargs, target, options, trains)
 
 
+def _set_mode(model: nn.Module, trains: bool) -> None:
+    """A module that holds a stack stays in eval mode, so that it skips no block at random."""
+    for module in model.train(trains).modules():
+        if any(isinstance(x, nn.ModuleList) for x in module.modules()):
+            module.training = False
+
+
 def survey(built: Built, phase: str = FORWARD) -> Survey:
     """Training changes the model, so it comes last."""
     loaded, trains = built.loaded, phase == TRAIN
     with collecting_seldom():
-        loaded.model.train(trains)
+        _set_mode(loaded.model, trains)
         # A step fills its cache, so the count has its own.
         first, second = (decoding.one_step(loaded) if phase == DECODE else loaded for _ in range(2))
         return Survey(

@@ -57,10 +57,11 @@ def _left(results: Results, phase: str) -> Iterator[str]:
 
 
 def _kind_of(reason: str) -> str:
-    """Without its sizes and its advice, which differ from model to model."""
-    return re.sub(r"=[\d.]+", "", re.split("; |: ", reason)[0])
+    """Without its kernels, sizes and advice, which differ from model to model."""
+    first = re.split("; |: ", re.sub(r"^(\w+\.\w+[,:] )+", "", reason))[0]
+    return re.sub(r"=[\d.]+| \(.*?\)", "", first)
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that only the whole is 100.0%."""
-    return f"{int(share * 1000 + 1e-6) / 1000:.1%}"
+    """Rounded down, so that only the whole, give or take a code book, is 100.0%."""
+    return f"{int(share * 1000 + 0.01) / 1000:.1%}"
