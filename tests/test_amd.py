@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rocmfx import _triton, targets
-from rocmfx.checks import gate, machine_code, verify
+from rocmfx.checks import barriers, gate, machine_code, verify
 from rocmfx.kernels.attention.examples import random_problem as random_attention
 from rocmfx.kernels.attention.gluon_kernel import GluonAttention
 from rocmfx.kernels.attention.specialisation import Tile
@@ -129,6 +129,35 @@ def test_lds_limits_the_waves_by_what_a_workgroup_runs_on(name, pairs, kib, wave
     metadata = types.SimpleNamespace(shared=kib * 1024, num_warps=4)
     compiled = types.SimpleNamespace(name="kernel", asm={"amdgcn": text}, metadata=metadata)
     assert machine_code.read(compiled, targets.named(name)).waves_per_simd == waves
+
+
+@pytest.mark.parametrize(
+    ("ending", "count"),
+    [
+        ("s_waitcnt vmcnt(0)", 1),
+        ("s_waitcnt vmcnt(1) lgkmcnt(0)", 0),
+        ("ds_read_b32 v1, v2 | s_waitcnt lgkmcnt(1)", 0),
+        ("ds_read_b32 v1, v2 | s_waitcnt lgkmcnt(2)", 1),
+        ("s_wait_loadcnt_dscnt 0x100", 0),
+        ("s_wait_dscnt 0x1", 1),
+        ("s_cbranch_execz .LBB0_2 | s_waitcnt lgkmcnt(0)", 1),
+        ("s_branch .LBB0_3", 0),
+    ],
+)
+def test_a_write_to_lds_is_followed_round_its_loop_to_the_barrier(ending, count):
+    loop = (
+        f".LBB0_1: | s_barrier | ds_write_b32 v0, v1 | {ending} |.LBB0_2: | s_cbranch_scc1 .LBB0_1"
+    )
+    assert barriers.unwaited(f"{loop} |.LBB0_3: | s_endpgm".replace("|", "\n")) == count
+
+
+def test_a_case_that_does_not_compile_takes_no_other_with_it():
+    problem, kernel = random_linear("meta", 16, [512], 512), InPlaceLinear()
+    tiles = [GemmTile(16, 64, depth, 1, 1, 4, 2) for depth in (128, 100, 128)]
+    records, (failure,) = gate.compile_all(
+        [(kernel, problem, x) for x in tiles], targets.named("gfx942")
+    )
+    assert len(records) == 2 and "depth=100" in failure
 
 
 def test_the_gate_fails_a_main_loop_whose_loads_are_narrow():

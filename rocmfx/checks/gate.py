@@ -19,6 +19,7 @@ Case = tuple[Kernel[Any], Problem, Tile]
 Record = dict[str, Any]
 
 _SECONDS = 300
+_CASES_A_PROCESS = 6  # a new process adds about a third to the time of its first case
 
 
 def cases(
@@ -49,12 +50,19 @@ def compile_all(chosen: list[Case], target: Target) -> tuple[list[Record], list[
     """A record for each function launched, and a line for each case that did not compile."""
     from rocmfx._triton import cross_compile  # which too old a Triton cannot import
 
-    jobs = [functools.partial(_compile, *case, target) for case in chosen]
-    results = {}
     cross_compile.warm_up()
-    for index, result in subprocesses.run_each(jobs, _SECONDS, len(os.sched_getaffinity(0))):
-        results[index] = result
-        messages.progress(f"compiled {len(results)} of {len(jobs)}: {chosen[index][0].name}")
+    results: dict[int, Any] = {}
+    for size in (_CASES_A_PROCESS, 1):  # one by one, a crash is traced to its case
+        left = [index for index in range(len(chosen)) if index not in results]
+        groups = [left[start : start + size] for start in range(0, len(left), size)]
+        jobs = [functools.partial(_compile_each, [chosen[i] for i in x], target) for x in groups]
+        for job, found in subprocesses.run_each(jobs, _SECONDS, len(os.sched_getaffinity(0))):
+            if not isinstance(found, subprocesses.Crash):
+                results.update(zip(groups[job], found))
+            elif len(groups[job]) == 1:
+                results[groups[job][0]] = found
+            name = chosen[groups[job][-1]][0].name
+            messages.progress(f"compiled {len(results)} of {len(chosen)}: {name}")
     records, failures = [], []
     for index, (kernel, problem, tile) in enumerate(chosen):
         if isinstance(results[index], subprocesses.Crash):
@@ -62,6 +70,10 @@ def compile_all(chosen: list[Case], target: Target) -> tuple[list[Record], list[
         else:
             records += results[index]
     return records, failures
+
+
+def _compile_each(chosen: list[Case], target: Target) -> list[list[Record]]:
+    return [_compile(*case, target) for case in chosen]
 
 
 def _compile(kernel: Kernel[Any], problem: Problem, tile: Tile, target: Target) -> list[Record]:

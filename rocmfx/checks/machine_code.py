@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from rocmfx.checks import barriers
 from rocmfx.targets import Target
 
 _KINDS = {  # the first that matches
@@ -32,6 +33,7 @@ class MachineCode:
 
     Of several with as much matrix work, it is the shortest: the others handle edges and masks.
     """
+    unwaited_barriers: int
 
     def wide_share(self) -> float | None:
         """How much of the main loop's loads, in bytes, goes 128 bits a lane. None without any."""
@@ -47,6 +49,7 @@ class MachineCode:
             f"uses {self.scratch_bytes} bytes of scratch memory": self.scratch_bytes,
             f"needs {self.lds_bytes} bytes of LDS": self.lds_bytes > target.shared_bytes,
             f"leaves room for {self.waves_per_simd:g} waves a SIMD": self.waves_per_simd < 2,
+            "reaches a barrier before its writes to LDS are done": self.unwaited_barriers,
         }
         return [fault for fault, holds in broken.items() if holds]
 
@@ -77,6 +80,7 @@ def read(compiled: Any, target: Target) -> MachineCode:
         waves,
         dict(whole.most_common()),
         dict(main),
+        barriers.unwaited(text),
     )
 
 
