@@ -22,6 +22,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    """Spare the garbage collector what has been imported, and most of its runs."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

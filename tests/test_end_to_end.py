@@ -137,7 +137,8 @@ def test_diffusers_transformer():
     target = "gfx1250" if _triton.VERSION >= (3, 8) else "gfx950"
     check(model, *inputs, emulate=target, with_inductor=True)
     # Each block has six other Linear layers, and the head has two and runs two of a block's again.
-    assert rewrites() == {"attention": 2, "merge_linears": 2 * 3, "linear": 2 * 6 + 4}
+    products = {"attention": 2, "merge_linears": 2 * 3, "linear": 2 * 6 + 4}
+    assert rewrites() == products | {"fusions": 3}  # each adds a class's embedding to the time's
 
 
 def test_pretrained_classifier_on_real_sentences():
@@ -160,5 +161,5 @@ def test_pretrained_classifier_on_real_sentences():
         got.logits.argmax(-1).tolist() == [1, 0, 0]
         and accuracy.error(got.logits, eager.logits) < 0.02
     )
-    assert rewrites() == {"attention": 6, "merge_linears": 6 * 3, "linear": 6 * 3 + 1}
-    assert refused("linear") == ["N=2 is not a multiple of 16"]
+    assert rewrites() == {"attention": 6, "merge_linears": 6 * 3, "linear": 6 * 3 + 2}
+    assert not refused("linear")
