@@ -74,11 +74,13 @@ def rocmfx_adapters(
 ) -> None:  # fmt: skip
     """A workgroup multiplies one row of x by one row of a `down`."""
     place, row = tl.program_id(0), tl.program_id(1)
-    Down, scale = Downs[0] + place * depth, tl.full((), SCALES[0], tl.float32)
+    Down, first, scale = Downs[0], 0, tl.full((), SCALES[0], tl.float32)
     for index in tl.static_range(1, len(Downs)):
         is_later = place >= FIRSTS[index]
-        Down = tl.where(is_later, Downs[index] + (place - FIRSTS[index]) * depth, Down)
+        Down = tl.where(is_later, Downs[index], Down)
+        first = tl.where(is_later, FIRSTS[index], first)
         scale = tl.where(is_later, SCALES[index], scale)
+    Down += (place - first) * depth  # for AMD, Triton 3.6 cannot choose among offset pointers
     m, columns = row + tl.zeros((1, 1), tl.int32), tl.arange(0, STEP)[None, :]
     Rows, is_row = X + m * x_stride, m >= 0
     total = tl.zeros((1, STEP), tl.float32)
