@@ -1,6 +1,7 @@
 """Whether the parts next to a site, such as a norm or a residual add, should join its kernel."""
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -34,7 +35,7 @@ def join(
     `taken` are the nodes of other sites, and `decide` may raise `NearMiss`.
     """
     left: dict[Node, str] = {}
-    for offer in site.match.joins(taken):
+    for offer in _offers(site.match, taken):
         if isinstance(offer, LeftAlone):
             left.setdefault(offer.node, offer.reason)
             continue
@@ -51,6 +52,11 @@ def join(
             return Joining(larger, its_choice, {x: left[x] for x in left if x not in offer.joined})
         left |= dict.fromkeys(offer.joined, reason)
     return Joining(site, choice, left if choice.kernel else {})
+
+
+def _offers(match: Match, taken: Collection[Node]) -> Iterator[Match | LeftAlone]:
+    with contextlib.suppress(_torch.DataDependent):  # parts join only at sizes that are known
+        yield from match.joins(taken)
 
 
 def _products_in(site: Site) -> int:
