@@ -17,6 +17,8 @@ print("eager: ", tokenizer.decode(model.generate(**prompt, **settings)[0]))
 
 # transformers compiles the decoding step itself, with the backend that it is given.
 options = OPTIONS | {"mode": "reduce-overhead"}
+if DEVICE == "cpu":
+    options["exclude"] = ["lm_head"]  # its 50257 outputs would take minutes to emulate
 config = CompileConfig(backend="rocmfx", mode=None, options=options)
 config._compile_all_devices = True  # by default it compiles only for a GPU
 

@@ -241,8 +241,8 @@ def test_check_leaves_aiter_to_its_forks(aiter_with, monkeypatch, capsys):
     log, kernels = aiter_with(), [x for x in verify.all_kernels() if x[1].provider == "aiter"]
     monkeypatch.setattr(verify, "all_kernels", lambda: iter(kernels))
     monkeypatch.setenv("GPU_ARCHS", "gfx950")
-    assert main(["check", "--target", "gfx950"]) == 0
-    assert capsys.readouterr().out.count("| passed") == 10 and log.here() == []
+    status, text = main(["check", "--target", "gfx950"]), capsys.readouterr().out
+    assert (status, text.count("| passed"), log.here()) == (0, 10, []), text
 
 
 def test_each_passs_share_of_the_gain_and_the_plot(tmp_path):
