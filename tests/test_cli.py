@@ -237,12 +237,24 @@ def test_check_survives_a_kernel_that_crashes(monkeypatch, capsys):
 
 
 @no_gpu
-def test_check_leaves_aiter_to_its_forks(aiter_with, monkeypatch, capsys):
-    log, kernels = aiter_with(), [x for x in verify.all_kernels() if x[1].provider == "aiter"]
-    monkeypatch.setattr(verify, "all_kernels", lambda: iter(kernels))
-    monkeypatch.setenv("GPU_ARCHS", "gfx950")
-    status, text = main(["check", "--target", "gfx950"]), capsys.readouterr().out
-    assert (status, text.count("| passed"), log.here()) == (0, 10, []), text
+def test_check_leaves_aiter_to_its_forks(aiter_with, tmp_path):
+    """In a new process, as a fork of one that has run a backward pass cannot run another."""
+    code = """
+import os
+from rocmfx.checks import verify
+from rocmfx.cli import main
+kernels = [x for x in verify.all_kernels() if x[1].provider == "aiter"]
+verify.all_kernels = lambda: iter(kernels)
+print(os.getpid(), flush=True)
+raise SystemExit(main(["check", "--target", "gfx950"]))
+"""
+    log, settings = aiter_with(), {"GPU_ARCHS": "gfx950", "PYTHONPATH": str(tmp_path / "site")}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.count("| passed")) == (0, 10), done.stdout + done.stderr
+    users = {pid for pid, _ in log.events()}
+    assert users and int(done.stdout.split()[0]) not in users
 
 
 def test_each_passs_share_of_the_gain_and_the_plot(tmp_path):
