@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from rocmfx import _triton, strided
+from rocmfx.runtime import advancing
 from rocmfx.runtime.launch_cache import with_launch_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -16,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # needs none: where gradients flow, `trained.py` calls these ops from both directions of its own.
 LIBRARY = torch.library.Library("rocmfx", "FRAGMENT")
 
-HOMES = dict.fromkeys(("relayout", "stored"), strided.__name__)
+HOMES = dict.fromkeys(("relayout", "stored"), strided.__name__) | {"advance": advancing.__name__}
 """For an op's name, a module that defines it when imported. Others need the whole registry."""
 
 

@@ -82,6 +82,11 @@ class Match:
     """In such a match, a node of each part. Reports list them under `fusions`."""
 
     @property
+    def needs_kernel(self) -> bool:
+        """Whether refusing it leaves no way to compute it. Joined parts can always stay apart."""
+        return self.required and not self.joined
+
+    @property
     def needs_packs(self) -> bool:
         """Whether no kernel can do without them, so that their budget does not apply."""
         return self.required and not self.fp8_needed and self.int8_rows is None

@@ -8,8 +8,7 @@ from rocmfx.options import Options
 from rocmfx.passes import linear, nodes
 from rocmfx.passes.base import Match, Pass
 from rocmfx.passes.fusions import adapters
-from rocmfx.passes.linear_spelling import Spelling
-from rocmfx.passes.linear_spelling import gating as gating
+from rocmfx.passes.linear_spelling import Spelling, gating
 
 # Merging moves later products up to the first, so their results live longer. Every layer of a
 # decoder projects the same encoder output, and those must not all be held at once.

@@ -41,5 +41,5 @@ class Linear(Problem):
             x=cut(self.x, [rows], last),
             weights=tuple(cut(weight, [width], last) for weight in self.weights),
             biases=tuple(cut(bias, [width], last) for bias in self.biases),
-            joined=self.joined and self.joined.corner_of(rows, width, last),
+            joined=self.joined and self.joined.corner_of(rows, [width] * len(self.weights), last),
         )

@@ -114,7 +114,7 @@ class Linear4bit(Problem):
             x=cut(self.x, [m], last),
             weights=weights,
             biases=tuple(cut(bias, [n], last) for bias in self.biases),
-            joined=self.joined and self.joined.corner_of(m, n, last),
+            joined=self.joined and self.joined.corner_of(m, [n] * len(weights), last),
         )
 
 

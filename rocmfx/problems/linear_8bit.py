@@ -103,17 +103,11 @@ class Linear8bit(Problem):
         is_tall = sizes[0] > sum(self.widths)
         rows, width = kept(sizes, parts) if is_tall else reversed(kept(sizes[::-1], parts))
         weights = tuple(corner_of(weight, width) for weight in self.weights)
-        biases = tuple(cut(b, [len(stored(w))], last) for b, w in zip(self.biases, weights))
-        x, joined = corner_of(self.x, rows), self.joined
-        if joined:  # whole blocks can make a weight's corner wider than was asked
-            sizes_kept = len(stored(x)), [len(stored(weight)) for weight in weights]
-            joined = _corner_of_parts(joined, *sizes_kept, last)
+        widths = [len(stored(weight)) for weight in weights]  # whole blocks can make one wider
+        biases = tuple(cut(bias, [n], last) for bias, n in zip(self.biases, widths))
+        x = corner_of(self.x, rows)
+        joined = self.joined and self.joined.corner_of(len(stored(x)), widths, last)
         return replace(self, x=x, weights=weights, biases=biases, joined=joined)  # type: ignore[arg-type]
-
-
-def _corner_of_parts(joined: Joined, rows: int, widths: list[int], last: bool) -> Joined:
-    each = [joined.corner_of(rows, width, last) for width in widths]
-    return replace(each[0], adapters=tuple(x.adapters[i] for i, x in enumerate(each) if x.adapters))
 
 
 def stored(matrix: Tensor | Weight8bit) -> Tensor:

@@ -1,5 +1,6 @@
 """Parts: small steps next to a problem, which its kernel may do so that they cost no launch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -67,12 +68,12 @@ class Joined(Problem):
     def parts(self) -> set[str]:
         return {name for name, part in vars(self).items() if part}
 
-    def corner_of(self, rows: int, width: int, last: bool) -> "Joined":
+    def corner_of(self, rows: int, widths: Sequence[int], last: bool) -> "Joined":
         """For that many of the product's rows, and of each weight's outputs."""
-        branch = self.branch
+        branch, pairs = self.branch, zip(self.adapters, widths)
         return replace(
             self,
             branch=branch and replace(branch, residual=cut(branch.residual, [rows], last)),
-            adapters=tuple(x and replace(x, up=cut(x.up, [width], last)) for x in self.adapters),
-            residuals=tuple(cut(x, [rows, width], last) for x in self.residuals),
+            adapters=tuple(x and replace(x, up=cut(x.up, [width], last)) for x, width in pairs),
+            residuals=tuple(cut(x, [rows, widths[0]], last) for x in self.residuals),
         )

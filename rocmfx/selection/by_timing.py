@@ -65,7 +65,7 @@ class Contest:
             choice = self._over_sizes()
         else:
             first = self._round(self.candidates)
-            if not first.timed and self.site.match.required:
+            if not first.timed and self.site.match.needs_kernel:
                 return None
             choice = self._verdict(first)
         choice = self._unless_a_hard_case_undoes_it(choice)

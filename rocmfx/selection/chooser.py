@@ -166,8 +166,7 @@ class Chooser:
         needs_check = not reason and select != "measure"
         if needs_check and (doubt := kernel.why_unverified(site.sized, target)):
             reason = f'{doubt}: select="measure" checks it on the GPU, and may then use it'
-        is_needed = site.match.required and not site.match.joined  # parts can always stay apart
-        if not reason and not is_needed and select != "force":
+        if not reason and not site.match.needs_kernel and select != "force":
             copes = _copes(kernel, site)
             if not (select == "measure" and copes is DynamicSizes.LARGE_GO_TO_VENDOR):
                 reason = kernel.why_not_timed(site.sized, target)

@@ -70,8 +70,6 @@ def _why_worse(joined: Choice, alone: Choice, launches: int) -> str | None:
     """
     if not (joined.kernel and alone.kernel and alone.times_us):
         return None
-    if not joined.times_us:  # under `quantize`, a kernel is chosen even then
-        return f"with it, {joined.kernel.name} failed its check or could not be timed"
     with_parts, without = joined.times_us[joined.kernel.name], alone.times_us[alone.kernel.name]
     if (yardstick := joined.kernel.yardstick) in joined.times_us:
         if joined.kernel.name == yardstick:

@@ -10,7 +10,6 @@ from rocmfx._torch import shards
 from rocmfx.graph.rewritten import Chain, Rewritten, Wiring
 from rocmfx.kernels import ops
 from rocmfx.kernels.entries import ENTRIES
-from rocmfx.runtime import advancing
 from rocmfx.runtime.packs import Recipe
 from rocmfx.stored import plain
 
@@ -52,8 +51,7 @@ def _needs(modules: Iterable[GraphModule]) -> tuple[set[str], dict[str, Any]]:
     graphs = (x.graph for each in modules for x in each.modules() if isinstance(x, GraphModule))
     calls = [node for graph in graphs for node in graph.nodes if _torch.is_ours(node)]
     names = {node.target.__name__.partition(".")[0] for node in calls}  # type: ignore[union-attr]
-    known = ops.HOMES | {"advance": advancing.__name__}
-    homes = {known.get(name, _EVERY_KERNEL) for name in names}
+    homes = {ops.HOMES.get(name, _EVERY_KERNEL) for name in names}
     texts = (x for node in calls for x in node.args if isinstance(x, str))
     # A user's own op is defined by the user's code, as it is under Inductor.
     ours = {home for home in homes if home.startswith("rocmfx.")}

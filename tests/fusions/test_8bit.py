@@ -231,7 +231,7 @@ def test_under_quantize_a_kernel_that_fails_its_check_with_parts_runs_without(
     model, x = nn.Sequential(Norm(SIZE), nn.Linear(SIZE, 16)).bfloat16(), normal(1, SIZE)
     got, _ = run(model, x, select="measure", quantize="fp8_w8a16", providers=["triton"])
     assert accuracy.error(got, model(x)) < 0.1
-    assert not applied("fusions") and "failed its check" in refused("fusions")[0]
+    assert not applied("fusions") and "failed its check on this GPU: " in refused("fusions")[0]
 
 
 @pytest.mark.parametrize(("with_it", "joins"), [(12.5, True), (13.5, False)])

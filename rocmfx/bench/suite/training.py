@@ -15,7 +15,7 @@ from rocmfx.bench.comparison import on_gpu
 from rocmfx.bench.suite import gpu, runner, steps
 from rocmfx.bench.suite.experts import GPT_OSS_20B
 from rocmfx.bench.suite.record import LEAST_GAIN, Goal, gain_on_gpu, gain_over, peak_memory
-from rocmfx.bench.suite.steps import QWEN3_SMALL, VOCABULARY
+from rocmfx.bench.suite.steps import QWEN3_SMALL
 from rocmfx.bench.training import Step
 
 PACKED = (2048, 300, 1200, 700, 1900, 444, 1000, 600)
@@ -62,12 +62,9 @@ class _Loss(nn.Module):
 
 def decoder(shape: dict[str, Any], lengths: tuple[int, ...], rank: int, label: str) -> Comparison:
     """With a `rank`, only LoRAs on every layer are trained."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(**shape, vocab_size=VOCABULARY, pad_token_id=None)
+    model = steps.causal_lm(shape)
     with gpu.DEVICE:
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        tokens = torch.randint(VOCABULARY, (1, sum(lengths)))
+        tokens = torch.randint(model.config.vocab_size, (1, sum(lengths)))
         positions = torch.cat([torch.arange(n) for n in lengths])[None]
     if rank:
         from peft import LoraConfig, get_peft_model

@@ -20,6 +20,7 @@ from rocmfx.passes.linear_8bit.dequantised import Dequantised
 from rocmfx.passes.linear_8bit.operands import Input, Scales
 from rocmfx.passes.linear_8bit.products import Layer
 from rocmfx.passes.linear_8bit.quantiser import FoundQuantiser
+from rocmfx.passes.linear_spelling import gating
 from rocmfx.passes.nodes import aten, value
 from rocmfx.passes.reading import Inputs, Values
 from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
@@ -35,7 +36,7 @@ def recognise(node: Node, options: Options) -> Iterator[Match]:
     group = [first, *(_siblings(first, options) if may_merge else ())]
     group = group[: merge_linears.MOST_SIBLINGS]
     for gate, up in (group, group[::-1]) if len(group) == 2 else ():
-        if _axes(gate) == _axes(up) and (found := merge_linears.gating(gate.end, up.end)):
+        if _axes(gate) == _axes(up) and (found := gating(gate.end, up.end)):
             yield _with_offers([gate, up], [found[0]], found[1], gated=True)
     if len(group) > 1:
         yield _with_offers(group, [each.end for each in group])
