@@ -15,6 +15,8 @@ from rocmfx.cli.loading import Request
 from rocmfx.reporting.decisions import Decision, Report
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
+OPT = {"model_type": "opt", "architectures": ["OPTForCausalLM"], "num_hidden_layers": 1}
+OPT |= {"num_attention_heads": 2, "ffn_dim": 64}
 FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 1, "num_single_layers": 1}
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is what happens with no GPU")
 
@@ -91,13 +93,15 @@ def test_explain_decodes_reads_a_byte_order_mark_and_names_what_it_leaves_out(tm
     assert "quantization_config (awq) is not modelled" in report["notes"][-1]
 
 
-def test_the_step_that_bench_decodes_repeats_the_last_token_of_a_forward_call(tmp_path):
+@pytest.mark.parametrize("config", [LLAMA, OPT], ids=["llama", "opt"])
+def test_the_step_that_bench_decodes_is_one_graph_and_repeats_the_last_token(config, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 32}
-    whole = hub_models.from_hub(folder_with(tmp_path, LLAMA | sizes)[3:], Request(2, 9))
+    whole = hub_models.from_hub(folder_with(tmp_path, config | sizes)[3:], Request(2, 9))
     expected = whole.model.eval()(**whole.kwargs).logits[:, -1:]
     step = decoding.one_step(whole)
-    for _ in range(2):
-        torch.testing.assert_close(step.model(*step.args), expected)
+    for call in (step.model, torch.compile(step.model, backend="eager", fullgraph=True)):
+        with torch.no_grad():
+            torch.testing.assert_close(call(*step.args), expected)
 
 
 def test_an_encoder_decoders_step_repeats_too_and_can_be_widened(tmp_path):

@@ -33,7 +33,8 @@ def one_step(loaded: Loaded) -> Loaded:
         if name == _DECODER_TOKENS:
             step: nn.Module = _RepeatedAfterEncoder(model, inputs)
         else:
-            step = RepeatedStep(model, tokens[:, :-1], capacity=tokens.shape[1])
+            given = _mask_and_position(model, tokens, "")
+            step = RepeatedStep(model, tokens[:, :-1], tokens.shape[1], **given)
         return replace(loaded, model=step, args=(token,), kwargs={})
     except torch.OutOfMemoryError:
         raise

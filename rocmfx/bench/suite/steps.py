@@ -47,11 +47,14 @@ def random_text(model: Any, batch: int, held: int) -> tuple[Tensor, Tensor]:
 
 
 class RepeatedStep(nn.Module):
-    """One token, always after the same prompt in a static cache. No layer's cache slides."""
+    """One token, always after the same prompt in a static cache. No layer's cache slides.
 
-    def __init__(self, model: Any, prompt: Tensor, capacity: int) -> None:
+    `given` are further keywords for the step, such as its mask and position.
+    """
+
+    def __init__(self, model: Any, prompt: Tensor, capacity: int, **given: Tensor) -> None:
         super().__init__()
-        self.model, self.prompt, self.capacity = model, prompt, capacity
+        self.model, self.prompt, self.capacity, self.given = model, prompt, capacity, given
         self.prefill()
 
     @torch.no_grad()
@@ -69,7 +72,7 @@ class RepeatedStep(nn.Module):
         return self
 
     def forward(self, token: Tensor) -> Tensor:
-        logits = self.model(token, past_key_values=self.cache).logits
+        logits = self.model(token, past_key_values=self.cache, **self.given).logits
         for layer in self.cache.layers:
             layer.cumulative_length.sub_(1)
         return logits
