@@ -53,6 +53,7 @@ def no_gpu_needed(monkeypatch):
         return [(call(), timing.Timing(10.0, 0.0, 1.0))[1] for call in calls]
 
     monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
+    monkeypatch.setattr(timing, "time_briefly", lambda call: time_in_turns([call])[0])
     monkeypatch.setattr(timing, "time_calls", lambda calls: time_in_turns(calls[:1])[0])
     monkeypatch.setattr(replays, "time_replayed", lambda calls: time_in_turns(calls[:1])[0])
     monkeypatch.setattr(timing, "cold_copies", lambda nbytes, device: 2)
@@ -278,7 +279,7 @@ def _in_this_process(run, groups, goals, only, jobs, output):
 
 def test_workers_stop_for_each_other_and_survive_a_crash(tmp_path):
     jobs = {
-        "ticks": workers.Job(partial(ticking, tmp_path), gib=4),
+        "ticks": workers.Job(partial(ticking, tmp_path), gib=8),  # and then only 4
         "large": workers.Job(partial(os.path.exists, tmp_path / "done"), gib=7),
         "counts": workers.Job(partial(counting_ticks, tmp_path), gib=4),
         "dies": workers.Job(dying_in_a_turn, gib=10),
@@ -290,6 +291,42 @@ def test_workers_stop_for_each_other_and_survive_a_crash(tmp_path):
     assert results["dies"].reason == "the process was ended by SIGKILL"
     with pytest.raises(ProcessLookupError):
         os.kill(results["ticks"], 0)
+
+
+def test_a_row_that_lacked_memory_comes_again_with_more(no_gpu_needed, monkeypatch):
+    asked = []
+
+    def run_each(jobs, at_once, gib, spoils):
+        for label, job in jobs.items():
+            asked.append((label, job.gib))
+            yield label, job.run()
+
+    def hungry(label):
+        if asked[-1][1] < 60:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return comparison(label)
+
+    monkeypatch.setattr(workers, "run_each", run_each)
+    rows = {"long": runner.Costly(comparison, 1, 30), "large": runner.Costly(hungry, 50, 20)}
+    assert runner.run({"": rows}, [], [], jobs=2).is_whole
+    assert asked == [("large", 50), ("long", 1), ("large", 100)]
+
+
+def test_a_comparison_says_what_memory_it_still_needs(no_gpu_needed, monkeypatch):
+    told = []
+    monkeypatch.setattr("rocmfx.bench.comparison.memory_watchers", [told.append])
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 2**30)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 9 * 2**30)
+    bench.compare("", lambda x: x + 1, [torch.ones(2)])
+    assert told == [9 * 2**30]
+
+
+@pytest.mark.parametrize(("first", "rounds"), [(10.1, 3), (15.0, 9)])
+def test_one_stray_round_does_not_make_a_layer_take_them_all(first, rounds, monkeypatch):
+    times = [50.0, first, *[10.0] * 30]
+    monkeypatch.setattr(replays, "time_replayed", lambda calls: timing.Timing(times.pop(0), 0, 0))
+    found = bench.comparison._replayed({"eager": print, "rocmfx": print}, [()])
+    assert [x.device for x in found] == [50, 10] and len(times) == 31 - rounds
 
 
 @pytest.mark.gpu

@@ -22,3 +22,10 @@ def test_only_an_unsteady_host_gets_many_short_bursts(monkeypatch, host_share, n
     monkeypatch.setattr(timing, "time_alone", lambda call: timing.Timing(call(), 0, 0))
     times = timing.time_in_turns([lambda: 100, lambda: 200])
     assert [took.device for took in times] == [100, 200] and len(counts) == 2 * bursts
+
+
+@pytest.mark.parametrize(("us", "count"), [(100, 200), (100_000, 1)])
+def test_a_brief_time_takes_three_short_bursts(monkeypatch, us, count):
+    counts = []
+    monkeypatch.setattr(timing, "_burst", lambda call, n: (counts.append(n), (us, 1))[1])
+    assert timing.time_briefly(list) == timing.Timing(us, 0, 1) and counts == [1, *[count] * 3]

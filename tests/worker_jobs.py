@@ -8,6 +8,7 @@ from rocmfx.bench.suite import workers
 
 
 def ticking(folder):
+    workers.needs_only(4 * 2**30)
     with (folder / "ticks").open("wb", buffering=0) as ticks:
         while not (folder / "done").exists():
             ticks.write(b".")

@@ -24,8 +24,12 @@ from rocmfx.runtime import packs
 FORMAT_VERSION = 1
 
 _WITHOUT = "without "
-_FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 21, 1.02
+_FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 9, 21, 1.02
 _QUEUED_ROUNDS = 3
+_MEASURING_BYTES = 2**32  # about the most that rocmfx takes to check and time a site
+
+memory_watchers: list[Callable[[int], None]] = []
+"""Each is told about how many bytes a comparison still needs, once it has run in fp32 and eager."""
 
 
 @dataclass(frozen=True)
@@ -133,10 +137,11 @@ def compare(
     """Time `model(*args)` in eager, under Inductor, under rocmfx, and as `peers` do it.
 
     `variants` are further runs of rocmfx, each with more options, and `by_pass` adds one without
-    each pass. Whole calls are timed, host and all, taking turns. With `kernel_only` they are
-    instead replayed in a CUDA graph, on enough copies of `args` (modules too) to defeat the
-    cache. `gpu_time` puts beside them each compiled call's time when it need not wait for the host,
-    and that of `others`: models that rocmfx compiles too, whose results are not compared.
+    each pass. Whole calls are timed, host and all: eager briefly, and the rest taking turns. With
+    `kernel_only` they are instead replayed in a CUDA graph, on enough copies of `args` (modules
+    too) to defeat the cache. `gpu_time` puts beside them each compiled call's time when it need not
+    wait for the host, and that of `others`: models that rocmfx compiles too, whose results are not
+    compared. Peers and variants are then judged by that time, so their whole calls get a brief one.
     `profiles` adds each one's host time and launches, and leaves the process unfit for timing.
     `truth` replaces the result in fp32. With `first_args`, the model is compiled with
     `dynamic=True` by a call on those. If it `trains`, each call also computes every gradient.
@@ -165,7 +170,14 @@ def compare(
     def ours(which: Callable[..., Any] = model, **more: Any) -> Callable[..., Any]:
         return torch.compile(which, backend=backend, options=options | more, dynamic=dynamic)
 
+    def whole(name: str) -> Callable[[], Any]:
+        return functools.partial(calls[name], *args)
+
     enter("eager", model)
+    times = {}
+    if not kernel_only:
+        times["eager"] = timing.time_briefly(whole("eager"))
+        _settle(facts["eager"][1])
     enter("inductor", torch.compile(model, mode=mode, dynamic=dynamic))
     before = len(decisions.report().decisions)
     enter("rocmfx", ours())
@@ -181,12 +193,14 @@ def compare(
         enter(name, peer)
     truths.clear()
     if kernel_only:
-        times = _replayed(calls, _cold_copies(args))
+        times.update(zip(calls, _replayed(calls, _cold_copies(args))))
     else:
-        times = timing.time_in_turns([functools.partial(f, *args) for f in calls.values()])
-    results = {name: Result(t.device, t.spread, *facts[name]) for name, t in zip(calls, times)}
+        rivals = ["inductor", "rocmfx"] if gpu_time else [x for x in calls if x not in times]
+        times.update(zip(rivals, timing.time_in_turns([*map(whole, rivals)])))
+        times |= {x: timing.time_briefly(whole(x)) for x in calls if x not in times}
+    results = {x: Result(times[x].device, times[x].spread, *facts[x]) for x in calls}
     calls |= {name: functools.partial(ours(x), **kwargs) for name, x in (others or {}).items()}
-    queued = {x: functools.partial(f, *args) for x, f in calls.items() if gpu_time and x != "eager"}
+    queued = {x: whole(x) for x in calls if gpu_time and x != "eager"}
     found = Comparison(label, results, report, _queued(queued, profiles) if queued else {}, notes)
     if profiles:
         found.launches.update(x for x in zip(queued, launches.of_each([*queued.values()])) if x[1])
@@ -207,6 +221,12 @@ def on_host(contender: str) -> str:
 def machine() -> str:
     card, triton = torch.cuda.get_device_name(), _triton.triton.__version__
     return f"{card}, torch {torch.__version__}, Triton {triton}"
+
+
+def _settle(eagers_peak: int) -> None:
+    torch.cuda.empty_cache()
+    for tell in memory_watchers:
+        tell(torch.cuda.memory_allocated() + max(eagers_peak, _MEASURING_BYTES))
 
 
 def _queued(calls: Mapping[str, Callable[[], Any]], with_host: bool) -> dict[str, float]:
@@ -245,7 +265,8 @@ def _replayed(
 ) -> list[timing.Timing]:
     """The median of rounds in which they take turns, since a GPU's clock follows its load.
 
-    Each round reverses the order. More rounds follow while those so far disagree.
+    Each round reverses the order. More rounds follow while those so far disagree: any of them at
+    first, and then their middle half, since one stray round would never agree with the rest.
     """
     rounds, names = collections.defaultdict(list), [name for name in calls if name != "eager"]
 
@@ -259,8 +280,9 @@ def _replayed(
     for count in range(1, _MOST_ROUNDS + 1):
         for name in names if count % 2 else reversed(names):
             time_once(name)
-        is_steady = all(x[-1].device <= _STEADY * x[0].device for x in rounds.values())
-        if count >= _FEWEST_ROUNDS and is_steady:
+        strays = count // 4 if count >= _ENOUGH_ROUNDS else 0
+        ends = ((rounds[name][strays], rounds[name][-1 - strays]) for name in names)
+        if count >= _FEWEST_ROUNDS and all(b.device <= _STEADY * a.device for a, b in ends):
             break
     return [rounds[name][len(rounds[name]) // 2] for name in calls]
 

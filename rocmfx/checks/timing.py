@@ -19,7 +19,7 @@ _MOST_QUEUED = 32
 _LEAST_WAIT_US, _MOST_WAITS = 100, 3
 SAMPLES = 9
 _WARM_UPS = 5  # the first call may compile, and a later one record its launches
-_LONG_US = 50_000
+_BRIEF_US, _LONG_US = 20_000, 50_000
 _ATTEMPTS, _STEADY = 6, 0.03
 _PATIENCE = 25  # for an unsteady host, in lengths of a usual burst
 _HOST_BOUND = 0.8  # the share of a call's time that passes before it has all been issued
@@ -153,6 +153,13 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -
             length = max(seconds / 10, 3e-6 * max(alone))
             times = turns(length, max(SAMPLES, round(_PATIENCE * seconds / length)))
     return times
+
+
+def time_briefly(call: Callable[[], object]) -> Timing:
+    """In three short bursts, host and all, for a time that is only shown."""
+    with in_a_turn([call]):
+        count = max(1, round(_BRIEF_US / _burst(call, 1)[0]))
+        return _summary(*zip(*(_burst(call, count) for _ in range(3))))
 
 
 def time_alone(call: Callable[[], object]) -> Timing:

@@ -92,14 +92,14 @@ STEPS = {
     _at(_LARGE, 8): _row(step, LLAMA_8B, 8, gib=16),
     **{_at(_WHOLE, n): _row(step, LLAMA_1B, n, gib=10, seconds=320) for n in _BATCHES},
     **{_at(_SMALL, n): _row(step, QWEN3_SMALL, n, gib=4, seconds=280) for n in _BATCHES},
-    **{_at(_ROUTED, n): _row(routed_step, experts.QWEN3_30B, n, gib=30) for n in _BATCHES},
+    **{_at(_ROUTED, n): _row(routed_step, experts.QWEN3_30B, n, gib=20) for n in _BATCHES},
 }
 _FP8, _INT8 = _at(f"{_LARGE}, dynamic FP8 by row", 1), _at(f"{_LARGE}, INT8 weights", 8)
 IN_8_BITS = {
-    _FP8: _row(linear_8bit.step, LLAMA_8B, "FP8", 1, gib=24, seconds=200),
-    _INT8: _row(linear_8bit.step, LLAMA_8B, "INT8", 8, gib=24, seconds=200),
+    _FP8: _row(linear_8bit.step, LLAMA_8B, "FP8", 1, gib=18, seconds=200),
+    _INT8: _row(linear_8bit.step, LLAMA_8B, "INT8", 8, gib=18, seconds=200),
 }
-ADAPTERS = {f"{_LARGE}, LoRA of rank {r}": _row(adapted, LLAMA_8B, r, gib=20) for r in (8, 16)}
+ADAPTERS = {f"{_LARGE}, LoRA of rank {r}": _row(adapted, LLAMA_8B, r, gib=18) for r in (8, 16)}
 VOCABULARIES = {
     f"vocabulary M={m} N={n} K={k}": partial(linear.projections, m, [n], k)
     for m in _BATCHES

@@ -68,8 +68,10 @@ def prompt(shape: dict[str, Any], length: int, label: str) -> Comparison:
     return bench.compare(label, model, (tokens,), kwargs={"use_cache": False}, gpu_time=True)
 
 
-def _costly(row: Callable[..., Comparison], *args: Any) -> runner.Costly:
-    return runner.Costly(partial(row, *args), gib=30, seconds=150)
+def _costly(
+    row: Callable[..., Comparison], *args: Any, gib: float = 22, seconds: float = 150
+) -> runner.Costly:
+    return runner.Costly(partial(row, *args), gib, seconds)
 
 
 _QWEN, _OSS = "4 Qwen3-30B-A3B layers", "2 gpt-oss-20b layers"
@@ -81,10 +83,12 @@ _QWEN_STEPS = {
     }
     for batch, spellings in _SPELLINGS.items()
 }
-_SKEWED = {f"{_QWEN}, batch 32, skewed": _costly(step, QWEN3_30B, 32, "grouped_mm", True)}
-_OSS_STEP = {f"{_OSS}, batch 01": _costly(step, GPT_OSS_20B, 1, "grouped_mm", False)}
-_QWEN_PROMPT = {f"{_QWEN}, a prompt of 4096": _costly(prompt, QWEN3_30B, 4096)}
-_OSS_PROMPT = {f"{_OSS}, a prompt of 4096": _costly(prompt, GPT_OSS_20B, 4096)}
+_SKEWED = {
+    f"{_QWEN}, batch 32, skewed": _costly(step, QWEN3_30B, 32, "grouped_mm", True, seconds=60)
+}
+_OSS_STEP = {f"{_OSS}, batch 01": _costly(step, GPT_OSS_20B, 1, "grouped_mm", False, gib=16)}
+_QWEN_PROMPT = {f"{_QWEN}, a prompt of 4096": _costly(prompt, QWEN3_30B, 4096, seconds=100)}
+_OSS_PROMPT = {f"{_OSS}, a prompt of 4096": _costly(prompt, GPT_OSS_20B, 4096, gib=30, seconds=100)}
 
 GROUPS: runner.Groups = {
     "Steps": _QWEN_STEPS[1] | _QWEN_STEPS[32] | _SKEWED | _OSS_STEP,

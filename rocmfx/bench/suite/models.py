@@ -64,7 +64,7 @@ def from_config(kind: str, settings: dict[str, object], length: int, label: str)
 def _classifiers(names: list[str], mode: str | None) -> dict[str, runner.Row]:
     return {
         f"{name}, batch 64, {mode or 'default'} mode": runner.Costly(
-            partial(classifier, CLASSIFIERS[name], 64, mode), gib=5, seconds=140
+            partial(classifier, CLASSIFIERS[name], 64, mode), gib=5, seconds=140 if mode else 70
         )
         for name in names
     }

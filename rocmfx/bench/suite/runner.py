@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ from rocmfx.bench.suite import workers
 from rocmfx.bench.suite.record import Found, Goal, Outcome, Record
 from rocmfx.checks.subprocesses import Crash
 from rocmfx.messages import UsageError
+from rocmfx.selection.time_site import NO_MEMORY
 
 Row = Callable[[str], Found]
 """Takes its label, which no other row has."""
@@ -36,13 +37,13 @@ _SHARE_OF_MEMORY = 0.9
 
 @dataclass(frozen=True)
 class Costly:
-    """A row, with rough figures for running it beside others. The slowest start first."""
+    """A row, with rough figures for running it beside others. The costliest start first."""
 
     row: Row
     gib: float = 4
     """Of GPU memory, at its peak."""
     seconds: float = 20
-    """On one core, with empty caches."""
+    """On one core, with empty caches. A row that repeats another's measuring is given fewer."""
 
     def __call__(self, label: str) -> Found:
         return self.row(label)
@@ -102,11 +103,29 @@ def run(
 
 
 def _in_workers(rows: Mapping[str, Row], jobs: int) -> Generator[tuple[str, Outcome], None, None]:
+    """A row that had too little memory beside others comes again at the end, with twice as much."""
     costs = {label: x if isinstance(x, Costly) else Costly(x) for label, x in rows.items()}
-    order = sorted(costs, key=lambda label: -costs[label].seconds) if jobs > 1 else costs
-    todo = {x: workers.Job(functools.partial(attempt, rows[x], x), costs[x].gib) for x in order}
-    results = workers.run_each(todo, jobs, _free_gib(), spoils=_spoils)
-    with contextlib.closing(results):
+    again = {}
+    with contextlib.closing(_side_by_side(costs, jobs)) as outcomes:
+        for label, outcome in outcomes:
+            if jobs > 1 and _lacked_memory(outcome):
+                again[label] = replace(costs[label], gib=2 * costs[label].gib)
+            yield label, outcome
+    if again:
+        yield from _side_by_side(again, jobs)
+
+
+def _side_by_side(
+    rows: Mapping[str, Costly], jobs: int
+) -> Generator[tuple[str, Outcome], None, None]:
+    def cost(label: str) -> float:
+        """Its time by its share of the jobs or, if that is larger, of the memory."""
+        return rows[label].seconds * max(1 / jobs, rows[label].gib / gib)
+
+    gib = _free_gib()
+    order = sorted(rows, key=cost, reverse=True) if jobs > 1 else rows
+    todo = {x: workers.Job(functools.partial(attempt, rows[x], x), rows[x].gib) for x in order}
+    with contextlib.closing(workers.run_each(todo, jobs, gib, spoils=_spoils)) as results:
         for label, result in results:
             is_crash = isinstance(result, Crash)
             yield label, Outcome(None, result.reason, result.reason) if is_crash else result
@@ -116,6 +135,13 @@ def _spoils(outcome: Outcome) -> bool:
     """An error on the GPU can break its process's later calls, and the profiler can slow them."""
     was_profiled = isinstance(outcome.found, Comparison) and outcome.found.launches
     return bool(outcome.traceback or was_profiled)
+
+
+def _lacked_memory(outcome: Outcome) -> bool:
+    """Whether it failed for that, or rocmfx left a site that it had no room to measure."""
+    made = outcome.found.report.decisions if isinstance(outcome.found, Comparison) else ()
+    has_failed = any(words in outcome.traceback for words in ("out of memory", "ALLOC_FAILED"))
+    return has_failed or any(NO_MEMORY in decision.reason for decision in made)
 
 
 def _free_gib() -> float:

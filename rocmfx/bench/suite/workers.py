@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from rocmfx.bench import comparison
 from rocmfx.checks import subprocesses, timing
 from rocmfx.checks.subprocesses import Crash
 
@@ -32,6 +33,12 @@ class Job:
     run: Callable[[], Any]
     """It is pickled, and so is its result."""
     gib: float
+    """At its peak. It may say that it needs less from some point on, with `needs_only`."""
+
+
+@dataclass(frozen=True)
+class _Needs:
+    gib: float
 
 
 @dataclass
@@ -40,6 +47,7 @@ class _Worker:
     pipe: Connection
     label: str = ""
     """That of its job; empty while it has none."""
+    gib: float = 0.0
     deadline: float = math.inf
 
     def signal(self, number: int) -> None:
@@ -66,13 +74,15 @@ def run_each(
     waiting, workers = dict(jobs), list[_Worker]()
     try:
         while waiting or any(worker.label for worker in workers):
-            _hand_out(jobs, waiting, workers, at_once, gib)
+            _hand_out(waiting, workers, at_once, gib)
             busy = [worker for worker in workers if worker.label]
             ready = wait([worker.pipe for worker in busy], timeout=1)
             for worker in [x for x in busy if x.pipe in ready or time.monotonic() > x.deadline]:
                 message = _receive(worker)
                 if message == _ASK:
                     _give_turn(worker, workers)
+                elif isinstance(message, _Needs):
+                    worker.gib = min(worker.gib, message.gib)
                 elif message != _DONE:
                     label, worker.label = worker.label, ""
                     if isinstance(message, Crash) or spoils(message):
@@ -88,20 +98,14 @@ def run_each(
             worker.end()
 
 
-def _hand_out(
-    jobs: Mapping[str, Job],
-    waiting: dict[str, Job],
-    workers: list[_Worker],
-    at_once: int,
-    gib: float,
-) -> None:
+def _hand_out(waiting: dict[str, Job], workers: list[_Worker], at_once: int, gib: float) -> None:
     for label, job in list(waiting.items()):
-        busy = [jobs[worker.label].gib for worker in workers if worker.label]
+        busy = [worker.gib for worker in workers if worker.label]
         if len(busy) < at_once and (not busy or sum(busy) + job.gib <= gib):
             if len(busy) == len(workers):
                 workers.append(_start(shares=at_once > 1))
             worker = next(x for x in workers if not x.label)
-            worker.label, worker.deadline = label, time.monotonic() + _JOB_S
+            worker.label, worker.gib, worker.deadline = label, job.gib, time.monotonic() + _JOB_S
             with contextlib.suppress(OSError):  # it has died, which `_receive` will say
                 worker.pipe.send(waiting.pop(label).run)
 
@@ -166,9 +170,16 @@ def _serve(pipe: Connection, shares: bool) -> None:
     if shares:
         turns.pipe = pipe
         timing.time_within(alone)
+        comparison.memory_watchers.append(needs_only)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send(pipe.recv()())
+
+
+def needs_only(nbytes: int) -> None:
+    """Leave the rest of this job's GPU memory to those that wait for some."""
+    if turns.pipe is not None:
+        turns.pipe.send(_Needs(nbytes / 2**30))
 
 
 @contextlib.contextmanager
