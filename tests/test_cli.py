@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from rocmfx import bench
+from rocmfx.bench import plots
 from rocmfx.checks import verify
 from rocmfx.cli import decoding, hub_models, main
-from rocmfx.cli.bench import plot
 from rocmfx.cli.loading import Request
 from rocmfx.reporting.decisions import Decision, Report
 
@@ -245,6 +245,7 @@ def test_check_leaves_aiter_to_its_forks(aiter_with, tmp_path):
     """In a new process, as a fork of one that has run a backward pass cannot run another."""
     code = """
 import os
+from rocmfx.bench import plots
 from rocmfx.checks import verify
 from rocmfx.cli import main
 kernels = [x for x in verify.all_kernels() if x[1].provider == "aiter"]
@@ -273,7 +274,7 @@ def test_each_passs_share_of_the_gain_and_the_plot(tmp_path):
     report = Report([Decision(x, "", True, f"triton.{x}", "") for x in ("linear", "attention")])
     comparison = bench.Comparison("a $model$ <b>", results, report)
     assert comparison.to_dict()["gain_by_pass"] == {"linear": 0.25, "attention": 0.75}
-    plot([comparison], "a GPU", tmp_path / "plot.svg")
+    plots.contenders([comparison], "a GPU", tmp_path / "plot.svg")
     assert "1.67x" in (tmp_path / "plot.svg").read_text()
 
 

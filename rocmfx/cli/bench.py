@@ -10,13 +10,12 @@ from typing import Any
 import torch
 
 from rocmfx import bench
+from rocmfx.bench import plots
 from rocmfx.bench.suite import runner
 from rocmfx.cli import models
 from rocmfx.cli.loading import library
 from rocmfx.messages import UsageError
 from rocmfx.options import read_options
-
-_LINEAR_UP_TO = 5  # one far larger gain would make the other bars unreadable
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(text)
     if arguments.plot and comparisons:
-        plot(comparisons, bench.machine(), arguments.plot)
+        plots.contenders(comparisons, bench.machine(), arguments.plot)
     return 0 if is_whole else 1
 
 
@@ -82,28 +81,3 @@ def _check_plot(path: Path) -> None:
     if path.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise UsageError(f"--plot needs a name that ends in .svg, .png or .pdf, not {path}")
     _check_file("--plot", path)
-
-
-def plot(comparisons: list[bench.Comparison], title: str, path: Path) -> None:
-    """Each contender's speed as a multiple of Inductor's."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 1.4 + 0.6 * len(comparisons)), layout="constrained")
-    axes = figure.subplots()
-    colours = {"eager": "#bbbbbb", "inductor": "#4477aa", "rocmfx": "#cc3311"}
-    for offset, (name, colour) in enumerate(colours.items(), start=-1):
-        speeds = [x.results["inductor"].time_us / x.results[name].time_us for x in comparisons]
-        places = [row + offset * 0.28 for row in range(len(comparisons))]
-        axes.bar_label(
-            axes.barh(places, speeds, 0.26, color=colour, label=name), fmt=" %.2fx", fontsize=8
-        )
-    axes.set_yticks(range(len(comparisons)), [x.label for x in comparisons], parse_math=False)
-    axes.set(xlabel="speed, as a multiple of Inductor's", title=title)
-    if max(x.speedup for x in comparisons) > _LINEAR_UP_TO:
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}")
-    axes.axvline(1, color=colours["inductor"], linewidth=0.5)
-    axes.margins(x=0.15)
-    axes.set_ylim(len(comparisons) - 0.4, -0.6)
-    figure.legend(loc="outside lower center", ncols=len(colours))
-    figure.savefig(path)

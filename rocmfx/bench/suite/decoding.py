@@ -10,7 +10,13 @@ from rocmfx.bench import Comparison
 from rocmfx.bench.comparison import on_gpu, on_host
 from rocmfx.bench.suite import experts, generating, linear, linear_8bit, mxfp4, runner, steps
 from rocmfx.bench.suite.record import LEAST_GAIN, Figure, Goal, gain_over, time_over
-from rocmfx.bench.suite.steps import LLAMA_8B, QWEN3_SMALL, RepeatedStep, share_of_limit
+from rocmfx.bench.suite.steps import (
+    LLAMA_8B,
+    QWEN3_SMALL,
+    RepeatedStep,
+    launch_count,
+    share_of_limit,
+)
 
 UNFUSED, FOUR_BITS, NO_ADAPTER = "rocmfx, no fusions", "rocmfx, mxfp4_w4a16", "rocmfx, no adapter"
 
@@ -64,10 +70,6 @@ def adapted(shape: Mapping[str, Any], rank: int, label: str, held: int = 512) ->
 
 def _figure(name: str) -> Figure:
     return lambda row: row.figures[name]
-
-
-def _launches(contender: str = "rocmfx") -> Figure:
-    return _figure(steps.launches_a_layer(contender))
 
 
 def _gain_on_gpu_over(contender: str) -> Figure:
@@ -124,8 +126,13 @@ GOALS = [
     *(Goal(f"{_at(_WHOLE, n)}: gain", 1.25, [_at(_WHOLE, n)]) for n in _BATCHES),
     Goal("Steps: least gain over tuned Inductor", 1, [*STEPS], _gain_on_gpu_over(steps.TUNED)),
     Goal("Steps: least gain from fusions", 1, [*STEPS], _gain_on_gpu_over(UNFUSED)),
-    *(Goal(f"{x}: launches a layer", 6, [x], _launches(), True) for x in STEPS | IN_8_BITS),
-    Goal(f"{_LARGE} in 4 bits: launches a layer", 6, [_at(_LARGE, 1)], _launches(FOUR_BITS), True),
+    *(
+        Goal(f"{x}: launches a layer", 6, [x], launch_count("rocmfx"), True)
+        for x in STEPS | IN_8_BITS
+    ),
+    Goal(
+        f"{_LARGE} in 4 bits: launches a layer", 6, [_at(_LARGE, 1)], launch_count(FOUR_BITS), True
+    ),
     Goal(
         f"{_at(_SMALL, 1)}: host time over Inductor's",
         1,

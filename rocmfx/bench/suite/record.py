@@ -1,15 +1,18 @@
 """What a run has found so far, as tables and as JSON, and the goals that it is held to."""
 
+import functools
 import json
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rocmfx import bench, messages
-from rocmfx.bench import Comparison
+from rocmfx.bench import Comparison, Result
 from rocmfx.bench.comparison import on_gpu
+from rocmfx.messages import UsageError
+from rocmfx.reporting.decisions import Report
 
 LEAST_GAIN, MOST_ERROR = 0.98, 2
 """What every row is held to, as multiples of Inductor's speed and error."""
@@ -28,6 +31,31 @@ class Outcome:
     seconds: float = 0.0
     alone_seconds: float = 0.0
     """The part for which other processes were stopped."""
+
+
+@dataclass(frozen=True)
+class _Saved(Comparison):
+    """A row read back from JSON, which holds a summary of its report and launches."""
+
+    content: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def kernels(self) -> dict[str, int]:
+        return self.content["kernels"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.content
+
+
+def _outcomes_in(run: dict[str, Any]) -> Iterator[tuple[str, Outcome]]:
+    for x in (*run["rows"], *run["figures"], *run["failures"]):
+        found = x.get("values")
+        if "results" in x:
+            results = {name: Result(**result) for name, result in x["results"].items()}
+            more = x["beside_us"], x["notes"], x["figures"]
+            found = _Saved(x["label"], results, Report(), *more, content=x)
+        failure = x.get("reason", ""), x.get("traceback", "")
+        yield x["label"], Outcome(found, *failure, x["seconds"], x["alone_seconds"])
 
 
 def gain(row: Comparison) -> float:
@@ -49,8 +77,9 @@ def gain_over(*names: str, of: str = "rocmfx") -> Figure:
     return figure
 
 
+@functools.cache
 def gain_on_gpu(of: str = "rocmfx") -> Figure:
-    """Over Inductor, when neither waits for the host."""
+    """Over Inductor, when neither waits for the host. It is the same function each time."""
     return gain_over(on_gpu("inductor"), of=on_gpu(of))
 
 
@@ -101,6 +130,36 @@ class Record:
     seconds: float = 0.0
     outcomes: dict[str, Outcome] = field(default_factory=dict)
 
+    @classmethod
+    def restored(
+        cls, paths: Sequence[Path], groups: dict[str, str], goals: Sequence[Goal]
+    ) -> "Record":
+        """From saved runs on one machine. A later row replaces an earlier one, unless it failed."""
+        record = cls("", groups, goals)
+        for path in paths:
+            try:
+                run = json.loads(path.read_bytes())
+                if run["version"] != bench.FORMAT_VERSION:
+                    raise ValueError(f"its format is {run['version']}")
+                outcomes, machine = dict(_outcomes_in(run)), run["machine"]
+                record.seconds += run["seconds"]
+                record.jobs = max(record.jobs, run["jobs"])
+            except (ValueError, KeyError, TypeError) as error:
+                why = messages.one_line(error)
+                raise UsageError(f"{path} is no saved run of the suite ({why})") from error
+            if record.machine not in ("", machine):
+                raise UsageError(f"{path} is from {machine}, and not from {record.machine}")
+            found = {label: x for label, x in record.outcomes.items() if x.found}
+            record.machine = machine
+            record.outcomes |= {k: x for k, x in outcomes.items() if x.found or k not in found}
+        return record
+
+    @property
+    def missing(self) -> dict[str, str]:
+        """Why each row that has no result has none."""
+        failed = {label: x.failure for label, x in self._finished().items() if x.failure}
+        return failed | dict.fromkeys(self._unfinished(), "the run was cut off")
+
     @property
     def comparisons(self) -> list[Comparison]:
         return [x.found for x in self._finished().values() if isinstance(x.found, Comparison)]
@@ -140,9 +199,16 @@ class Record:
         draft.write_text(self.to_json(), encoding="utf-8")
         draft.replace(path)
 
+    def verdict(self) -> str:
+        """Of the check on every row."""
+        count = len(self.comparisons)
+        return (
+            f"{count - len(self._shortfalls())} of {count} rows are at least {LEAST_GAIN}x "
+            f"Inductor, with at most {MOST_ERROR} times its error."
+        )
+
     def __str__(self) -> str:
-        missing = {label: x.failure for label, x in self._finished().items() if x.failure}
-        missing |= dict.fromkeys(self._unfinished(), "the run was cut off")
+        missing = self.missing
         count = f"{len(self.groups) - len(missing)} of {len(self.groups)}"
         parts = [
             [f"{self.machine}: {count} rows in {self.seconds:.0f} s"],
@@ -206,13 +272,8 @@ class Record:
         return _table(("Target", "Goal", "Figure", "Verdict"), list(map(cells, self._judged())))
 
     def _check(self) -> list[str]:
-        short, count = self._shortfalls(), len(self.comparisons)
-        verdict = (
-            f"{count - len(short)} of {count} rows are at least {LEAST_GAIN}x Inductor, "
-            f"with at most {MOST_ERROR} times its error."
-        )
-        lines = [f"  MISSED: {label}: {', and '.join(why)}" for label, why in short.items()]
-        return [verdict, *lines] if count else []
+        lines = [f"  MISSED: {x}: {', and '.join(why)}" for x, why in self._shortfalls().items()]
+        return [self.verdict(), *lines] if self.comparisons else []
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,6 +1,7 @@
 """A decoding step of a transformers model that can be timed over and over."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from rocmfx import _torch, bench
 from rocmfx.bench import Comparison, launches
 from rocmfx.bench.comparison import on_gpu
 from rocmfx.bench.suite import gpu
-from rocmfx.bench.suite.record import gain_over
+from rocmfx.bench.suite.record import Figure, gain_over
 
 LIMIT, TUNED = "reading the bytes", "inductor, tuned"
 _TUNING: dict[str, Any] = {"coordinate_descent_tuning": True, "triton.cudagraphs": True}
@@ -107,3 +108,9 @@ def compare(label: str, step: RepeatedStep, token: Tensor, **more: Any) -> Compa
 def launches_a_layer(contender: str) -> str:
     """The key in the `figures` of a profiled step."""
     return f"{contender}, launches a layer"
+
+
+@functools.cache
+def launch_count(contender: str) -> Figure:
+    """The same function each time, by which a page finds the goals of its column."""
+    return lambda row: row.figures[launches_a_layer(contender)]
