@@ -93,12 +93,12 @@ def biased(
     return y
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "ahead", "early"])
 def rocmfx_linear(
     X: tl.tensor, Weights: tl.tuple, Biases: tl.tuple, Outs: tl.tuple, widths: tl.tuple,
     rows: int, depth: int, x_stride: int, n_stride: int, k_stride: int, scale: float,
     Before: tl.tuple, Total: tl.tensor, Lowered: tl.tuple, Ups: tl.tuple, Residuals: tl.tuple,
-    S: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr,
+    ahead: int, early: int, S: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr,
     BM: tl.constexpr, OUTPUTS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     SLICES: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, SHUFFLED: tl.constexpr,
     EVEN: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
@@ -106,7 +106,8 @@ def rocmfx_linear(
     """With SPLITS > 1, `Outs` take fp32 sums `[SPLITS, M, N]`, with no epilogue or parts.
 
     A workgroup has OUTPUTS of N, in a tile of BN, which is the next power of two. A norm's passes
-    over x take STEP of K at a time.
+    over x take STEP of K at a time. While the kernel before still runs, the first `early`
+    workgroups ask for `ahead` of K.
     """
     SIZES: tl.constexpr = (OUTPUTS, BN, BK, SLICES)
     row_blocks = tl.cdiv(rows, BM)  # neighbours share a weight tile, and so its trip from memory
@@ -133,6 +134,18 @@ def rocmfx_linear(
     else:
         total = tl.zeros((SLICES, BN, BM), tl.float32)
     up = total
+    if OVERLAP:
+        owned = tl.minimum(width - block * OUTPUTS, OUTPUTS)
+        wanted = tl.where(tl.program_id(0) < early, owned, 0)
+        length = tl.minimum(ahead, last - first)
+        overlap.prefetch_rows(W + corner, n_stride, wanted, length, OVERLAP)
+        if GATED:
+            overlap.prefetch_rows(Weights[1] + corner, n_stride, wanted, length, OVERLAP)
+        if S.precede:
+            prologue.prefetch(Before, depth, OVERLAP)
+        for index in tl.static_range(len(Weights)):
+            adapted = owned if GATED else tl.where(which == index, owned, 0)
+            epilogue.prefetch(Ups[index], block * OUTPUTS, adapted, RANKS[index], OVERLAP)
     overlap.begin(OVERLAP)
     if S.precede:
         row, is_row, columns = first_row + m, m < rows - first_row, tl.arange(0, STEP)[None, :]
@@ -144,11 +157,9 @@ def rocmfx_linear(
         inside = m < rows - first_row if EVEN else (m < rows - first_row) & (k < left)
         x = tl.load(X + m * x_stride + k, inside, 0.0)
         if S.precede:
-            y = prologue.summed(x, Before, found, row, is_row, start + k, depth, S)
-            if S.defers:
-                squares += prologue.squared(y, BM)
-            y = prologue.normalised(y, Before, found, start + k, depth, S)
-            x = y.to(tl.float32 if BM == 1 else x.dtype)
+            x, squares = prologue.prepared(
+                x, squares, Before, found, row, is_row, start + k, depth, S, BM
+            )
         w = _weight_tile(W + corner, remaining, left, n_stride, k_stride, SIZES, SHUFFLED, EVEN)
         total = _accumulate(total, w, x, BM)
         if GATED:

@@ -9,7 +9,7 @@ from torch import Tensor
 from rocmfx import _triton, targets
 from rocmfx.kernels import overlap
 from rocmfx.kernels.linear import few_rows
-from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile, tiles
+from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile, prefetched, tiles
 from rocmfx.kernels.ops import launcher
 from rocmfx.kernels.parts import epilogue, flat, prologue
 from rocmfx.targets import Target
@@ -72,6 +72,8 @@ def linear(
     assert not (is_split and parts), "parts need whole sums"
     sums = [x.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in widths if is_split]
     blocks = sum(-(-out.shape[-1] // sizes.outputs) for out in sums or outs)
+    is_along_k = weights[0].stride(1) == 1 and not shuffled
+    ahead, early = prefetched(sizes, widths, depth, gated) if is_along_k else (0, 0)
     _triton.launch(
         few_rows.rocmfx_linear,
         (blocks * -(-rows // sizes.rows), sizes.splits),
@@ -89,6 +91,8 @@ def linear(
         **prologue.arguments(joined, torch.float32 if sizes.rows == 1 else x.dtype),
         Total=totals[0] if totals else None,
         **epilogue.arguments(x, joined, len(weights), gpu),
+        ahead=ahead,
+        early=early,
         STEP=_NORM_ELEMENTS_A_LANE * gpu.lanes * sizes.warps // sizes.rows,
         BM=sizes.rows,
         OUTPUTS=sizes.outputs,

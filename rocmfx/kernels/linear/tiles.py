@@ -115,6 +115,12 @@ def tiles(
     return list(dict.fromkeys(_fitted(tile, depth, 1 + gated, inputs, target) for tile in found))
 
 
+def prefetched(tile: GemmTile, widths: Sequence[int], depth: int, gated: bool) -> tuple[int, int]:
+    """How much of K to ask for while the kernel before still runs, and by how many workgroups."""
+    ahead = min(depth, 2048)
+    return ahead, 2**24 // (2 * max(ahead, 1) * tile.outputs * (1 + gated) * tile.splits)
+
+
 def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile:
     """The tile with fewer outputs, if that gives idle compute units work and none of them more."""
 

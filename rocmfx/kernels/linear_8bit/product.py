@@ -143,9 +143,8 @@ def rocmfx_linear_8bit(
         overlap.prefetch(W + ahead, OVERLAP)
         if GATED:
             overlap.prefetch(Weights[1] + ahead, OVERLAP)
-    if S.quantises and OVERLAP and P.precede:  # noqa: SIM102, as only this is a constant
-        if is_first_block:
-            quantising.prefetch_norm(Before, depth, OVERLAP)
+    if P.precede:
+        prologue.prefetch(Before, depth, OVERLAP)
     if S.is_tall:  # a lane then has few rows, and so few of their scales
         down, across = tl.arange(0, BN)[None, :], m
     X += first_row.to(tl.int64) * x_stride + first
@@ -194,11 +193,9 @@ def rocmfx_linear_8bit(
             if not EVEN:
                 x = tl.where(k < left, x, tl.zeros_like(x))
         elif P.precede:
-            value = prologue.summed(x, Before, found, x_row, is_row, start + k, depth, P)
-            if P.defers:
-                squares += prologue.squared(value, BM)
-            value = prologue.normalised(value, Before, found, start + k, depth, P)
-            x = value.to(tl.float32 if BM == 1 else x.dtype)
+            x, squares = prologue.prepared(
+                x, squares, Before, found, x_row, is_row, start + k, depth, P, BM
+            )
         x = _operand(x, XD, S, BM)
         if IN_LOOP and XScales is not None:
             of_x = scales_at(XScales, first_row, across, rows, at, depth, X_BLOCK, BM)

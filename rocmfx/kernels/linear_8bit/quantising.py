@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from rocmfx._triton.triton_language import tl, triton
-from rocmfx.kernels import overlap
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.parts import prologue
 from rocmfx.kernels.producing import TRITON_DTYPES, rounded
@@ -28,7 +27,6 @@ LONGEST_BLOCK = 128
 """A slice of a tile is exactly one block, and tiles are no deeper than this for each slice."""
 
 _DTYPES = "dtype", "format", "inner_dtype", "product_dtype"
-_LINE = tl.constexpr(32)  # elements that surely share a line of the L2 cache
 
 
 def by_itself(quantizer: Quantizer, x: Tensor, norm: Norm | None) -> Quant8bit:
@@ -84,15 +82,6 @@ def arguments(quantizer: Quantizer | None, target: Target) -> dict[str, Any]:
     steps = _Steps._make((*map(TRITON_DTYPES.get, dtypes), *chains, rule.multiplies))
     # A fused multiply-add would skip one of the rule's roundings.
     return {"Q": _constants(steps), "E": _constants(encoder), "enable_fp_fusion": False}
-
-
-@triton.jit
-def prefetch_norm(Before: tl.tuple, depth: int, OVERLAP: tl.constexpr) -> None:
-    """Nothing can start until the norm's weight has come, and it has long since left the cache."""
-    if Before[3] is not None:
-        for start in range(0, depth, 64 * _LINE):
-            lines = tl.minimum(start + tl.arange(0, 64) * _LINE, depth - 1)
-            overlap.prefetch(Before[3] + lines, OVERLAP)
 
 
 @triton.jit

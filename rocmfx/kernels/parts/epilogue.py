@@ -85,6 +85,9 @@ def rocmfx_adapters(
     Rows, is_row = X + m * x_stride, m >= 0
     total = tl.zeros((1, STEP), tl.float32)
     squares = total
+    overlap.prefetch_rows(Down, 0, 1, depth, OVERLAP)
+    if S.precede:
+        prologue.prefetch(Before, depth, OVERLAP)
     overlap.begin(OVERLAP)
     if S.precede:
         found = prologue.statistics(Rows, Before, m, is_row, columns, depth, S)
@@ -92,13 +95,20 @@ def rocmfx_adapters(
         k = start + columns
         x = tl.load(Rows + k, k < depth, 0.0)
         if S.precede:
-            x = prologue.summed(x, Before, found, m, is_row, k, depth, S)
-            squares += x * x
-            x = prologue.normalised(x, Before, found, k, depth, S)
+            x, squares = prologue.prepared(x, squares, Before, found, m, is_row, k, depth, S, 1)
         total += x.to(tl.float32) * tl.load(Down + k, k < depth, 0.0).to(tl.float32)
     if S.defers:
         scale *= prologue.reciprocal_root(tl.sum(squares), depth, S.eps)
     tl.store(Out + place * tl.num_programs(1) + row, tl.sum(total) * scale)
+
+
+@triton.jit
+def prefetch(
+    Up: tl.tensor, first: tl.tensor, count: tl.tensor, RANK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """Ask for what `adapted` will read for `count` outputs, if the weight has an adapter."""
+    if Up is not None:
+        overlap.prefetch_rows(Up + first * RANK, 0, 1, count * RANK, OVERLAP)
 
 
 @triton.jit

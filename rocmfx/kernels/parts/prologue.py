@@ -1,9 +1,9 @@
 """The branch and the norm before a product, which each workgroup computes for its own tiles of x.
 
 A kernel takes `arguments` as `Before` and `S`. After it has waited for the kernel before it, it
-calls `statistics` once, and `summed` then `normalised` on each tile. One workgroup of each block
-of rows calls `keep_total`. Throughout, `m` is a column of row numbers, `is_row` says which of them
-exist, and `k` holds positions along K. Tiles are fp32, with zeros outside the matrix.
+calls `statistics` once, and `prepared` on each tile. One workgroup of each block of rows calls
+`keep_total`. Throughout, `m` is a column of row numbers, `is_row` says which of them exist, and `k`
+holds positions along K. Tiles have zeros outside the matrix.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rocmfx._triton.triton_language import tl, triton
+from rocmfx.kernels import overlap
 from rocmfx.problems.parts import Joined, Norm
 
 RMS, LAYER = tl.constexpr(1), tl.constexpr(2)
@@ -54,6 +55,14 @@ def _constants(norm: Norm | None) -> tuple[int, float, float]:
     if norm is None:
         return 0, 0.0, 0.0
     return (LAYER if norm.centred else RMS).value, norm.eps, norm.weight_offset
+
+
+@triton.jit
+def prefetch(Before: tl.tuple, depth: int, OVERLAP: tl.constexpr) -> None:
+    """Ask for the norms' weights and biases, which have long since left the cache."""
+    for index in tl.static_range(1, 5):
+        if Before[index] is not None:
+            overlap.prefetch_rows(Before[index], 0, tl.program_id(0) == 0, depth, OVERLAP)
 
 
 @triton.jit
@@ -118,6 +127,18 @@ def normalised(
         y = _affine((y - found[2]) * found[3], Before[3], Before[4], k, depth, S.offset)
         y = tl.where(k < depth, y, 0.0)
     return y
+
+
+@triton.jit
+def prepared(
+    x: tl.tensor, squares: tl.tensor, Before: tl.tuple, found: tl.tuple, m: tl.tensor,
+    is_row: tl.tensor, k: tl.tensor, depth: int, S: tl.constexpr, BM: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A tile of x as the product takes it, and the `squares` so far of a norm that is deferred."""
+    y = summed(x, Before, found, m, is_row, k, depth, S)
+    if S.defers:
+        squares += squared(y, BM)
+    return normalised(y, Before, found, k, depth, S).to(tl.float32 if BM == 1 else x.dtype), squares
 
 
 @triton.jit
