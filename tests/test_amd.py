@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from rocmfx import _triton, targets
-from rocmfx.checks import barriers, gate, machine_code, verify
+from rocmfx._triton import barriers
+from rocmfx.checks import gate, machine_code, verify
 from rocmfx.kernels.attention.examples import random_problem as random_attention
 from rocmfx.kernels.attention.gluon_kernel import GluonAttention
 from rocmfx.kernels.attention.specialisation import Tile
@@ -148,7 +149,12 @@ def test_a_write_to_lds_is_followed_round_its_loop_to_the_barrier(ending, count)
     loop = (
         f".LBB0_1: | s_barrier | ds_write_b32 v0, v1 | {ending} |.LBB0_2: | s_cbranch_scc1 .LBB0_1"
     )
-    assert barriers.unwaited(f"{loop} |.LBB0_3: | s_endpgm".replace("|", "\n")) == count
+    assembly = f"{loop} |.LBB0_3: | s_endpgm".replace("|", "\n")
+    assert len(barriers.unwaited(assembly)) == count
+    mended = barriers.with_waits(assembly)
+    assert not barriers.unwaited(mended)
+    assert mended.replace("s_waitcnt lgkmcnt(0)\n\ts_barrier", "s_barrier") == assembly
+    assert (mended != assembly) == bool(count)
 
 
 def test_a_case_that_does_not_compile_takes_no_other_with_it():

@@ -6,6 +6,7 @@ compiles them inside `cross_compiling`.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -111,9 +112,9 @@ _prepared: set[object] = set()
 
 
 def _prepare(kernel: Any) -> None:
-    """Let `int` in a kernel's signature mean any integer, as no annotation does.
+    """Have a kernel's barriers mended, and let `int` in its signature mean any integer.
 
-    Triton would force it to 32 bits, and no longer make a stride of 1 a constant, without which
+    Triton would force that to 32 bits, and no longer make a stride of 1 a constant, without which
     nothing is loaded in vectors.
     """
     if reason := why_older_than(OLDEST, "launching a kernel"):
@@ -121,7 +122,16 @@ def _prepare(kernel: Any) -> None:
     for parameter in kernel.params:
         if parameter._param.annotation is int:
             parameter.annotation_type = ""
+    kernel._do_compile = functools.partial(_mended, kernel._do_compile)
     _prepared.add(kernel.fn)
+
+
+def _mended(compile_: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    from rocmfx._triton import barriers
+
+    if (compiled := compile_(*args, **named)) is not None:  # a user's hook can cancel it
+        barriers.mend(compiled.result() if hasattr(compiled, "result") else compiled)
+    return compiled
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import create_function_from_signature
 
+from rocmfx._triton import barriers
 from rocmfx.targets import Target
 
 
@@ -27,7 +28,9 @@ def compile_for(target: Target, kernel: Any, args: tuple[Any, ...], options: dic
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     parsed, *description = kernel._pack_args(backend, options, *bind(*args, **options))
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *description)
-    return triton.compile(source, target=gpu, options=parsed.__dict__)
+    compiled = triton.compile(source, target=gpu, options=parsed.__dict__)
+    barriers.mend(compiled)
+    return compiled
 
 
 def warm_up() -> None:

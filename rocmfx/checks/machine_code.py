@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from rocmfx.checks import barriers
+from rocmfx._triton import barriers
 from rocmfx.targets import Target
 
 _KINDS = {  # the first that matches
@@ -80,7 +80,7 @@ def read(compiled: Any, target: Target) -> MachineCode:
         waves,
         dict(whole.most_common()),
         dict(main),
-        barriers.unwaited(text),
+        len(barriers.unwaited(text)),
     )
 
 

@@ -56,9 +56,12 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y,
                                  unsigned threads, unsigned threads_y, unsigned threads_z,
                                  unsigned lds, hipStream_t stream, void **arguments, void **extra) {
   FILE *log = fopen(getenv("HIP_STUB_LOG"), "a");
+  unsigned checksum = 0;
+  for (size_t i = 0; i < function->module->size; i++)
+    checksum = checksum * 31 + (unsigned char)function->module->image[i];
   fprintf(log, "{\"pid\": %d, \"kernel\": \"%s\", \"grid\": [%u, %u, %u], \"threads\": %u, "
-               "\"lds\": %u, \"stream\": %zu, \"arguments\": [",
-          getpid(), function->name, x, y, z, threads, lds, (size_t)stream);
+               "\"lds\": %u, \"stream\": %zu, \"checksum\": %u, \"arguments\": [",
+          getpid(), function->name, x, y, z, threads, lds, (size_t)stream, checksum);
   /* The metadata is MessagePack. Each argument has the key ".size", a one-byte number, the key
    * ".value_kind", and a string. Those that the runtime fills in itself come last. */
   char *at = function->module->image, *end = at + function->module->size;

@@ -14,8 +14,12 @@ import pytest
 import torch
 
 from rocmfx import _triton, targets
+from rocmfx._triton import barriers
 from rocmfx.checks import subprocesses, verify
 from rocmfx.cli import doctor, main
+from rocmfx.kernels.linear.examples import random_linear
+from rocmfx.kernels.linear.tiles import GemmTile
+from rocmfx.kernels.linear.triton_kernel import InPlaceLinear
 from rocmfx.kernels.registry import OPERATIONS
 from rocmfx.problems.attention import AttentionGradients
 from rocmfx.runtime import launch_cache
@@ -124,6 +128,24 @@ def test_each_of_checks_forks_can_use_the_gpu(launches, tmp_path):
     parent, launched = int(done.stdout.split()[0]), launches()
     assert launched[0]["kernel"] == "rocmfx_linear"
     assert parent not in {x["pid"] for x in launched} | {pid for pid, _ in log.events()}
+
+
+def test_hip_gets_the_binary_whose_barriers_were_mended(rocm, launches, monkeypatch):
+    def launch():
+        torch.set_num_threads(1)
+        problem, target = random_linear(DEVICE, 16, [64], 512), targets.of_device(DEVICE)
+        InPlaceLinear().apply(problem, (), target, GemmTile(16, 64, 128, 1, 1, 4, 2))
+        return launches()[0]["checksum"]
+
+    def in_a_fork():
+        ((_, checksum),) = subprocesses.run_each([launch], seconds=300)
+        assert not isinstance(checksum, subprocesses.Crash), checksum.reason
+        return checksum
+
+    as_compiled = in_a_fork()
+    assert in_a_fork() == as_compiled
+    monkeypatch.setattr(barriers, "unwaited", lambda text: {text.index("s_barrier")})
+    assert in_a_fork() != as_compiled
 
 
 def described(launch, tensors):
