@@ -14,8 +14,8 @@ from rocmfx._triton.interpreter import ASSEMBLY
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.ops import HOMES, LIBRARY
-from rocmfx.problems.linear_8bit import QUANTIZE_ROWS, WHOLE, Weight8bit
-from rocmfx.problems.quant_8bit import LEAST_PEAK
+from rocmfx.problems.linear_8bit import QUANTIZE_ROWS, Weight8bit
+from rocmfx.problems.quant_8bit import LEAST_PEAK, WHOLE
 from rocmfx.targets import Target
 
 LIMIT = torch.finfo(torch.float8_e4m3fn).max

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.corners import cut, kept
-from rocmfx.problems.linear_8bit import FORMATS, WHOLE
+from rocmfx.problems.linear_8bit import FORMATS
+from rocmfx.problems.quant_8bit import WHOLE
 from rocmfx.problems.values import Fill
 
 Bounds = tuple[float, float]

@@ -8,8 +8,7 @@ from torch import Tensor
 from rocmfx.problems import Fills, Problem, values
 from rocmfx.problems.corners import cut, kept
 from rocmfx.problems.parts import Joined
-from rocmfx.problems.quant_8bit import WHOLE as WHOLE
-from rocmfx.problems.quant_8bit import Quantizer
+from rocmfx.problems.quant_8bit import WHOLE, Quantizer
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 FORMATS = (*FP8, torch.int8)

@@ -18,7 +18,7 @@ from rocmfx.kernels.linear_8bit.examples import (
 )
 from rocmfx.kernels.linear_8bit.hopper_kernel import HopperLinear8bit
 from rocmfx.kernels.linear_8bit.reference import reference
-from rocmfx.problems.linear_8bit import WHOLE
+from rocmfx.problems.quant_8bit import WHOLE
 from tests.linear_8bit.test_kernels import CPU, assert_solved, place
 from tests.support import skip_if_triton_is_too_old, solve
 

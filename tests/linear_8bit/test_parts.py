@@ -23,8 +23,8 @@ from rocmfx.kernels.linear_8bit.reference import reference
 from rocmfx.kernels.linear_8bit.two_launches import QuantThenLinear8bit
 from rocmfx.kernels.quant_8bit.examples import INT8_RULE
 from rocmfx.problems import corners
-from rocmfx.problems.linear_8bit import FORMATS, WHOLE, Linear8bit, Weight8bit
-from rocmfx.problems.quant_8bit import Quantizer, Rule, Step, our_rule
+from rocmfx.problems.linear_8bit import FORMATS, Linear8bit, Weight8bit
+from rocmfx.problems.quant_8bit import WHOLE, Quantizer, Rule, Step, our_rule
 from tests.linear_8bit.test_kernels import CPU, KERNEL, PLACES, place, verify
 from tests.quant_8bit.spellings import hard_rows
 from tests.support import in_float64, solve

@@ -10,7 +10,7 @@ from torch import Tensor
 from rocmfx.kernels.experts.tiles import Layout
 from rocmfx.kernels.linear_8bit.examples import BLOCKS, E4M3
 from rocmfx.problems.experts import Bank, Experts, Gating, RoutedLinear
-from rocmfx.problems.linear_8bit import WHOLE
+from rocmfx.problems.quant_8bit import WHOLE
 
 Coding = tuple[torch.dtype, tuple[int, int]]
 """The format of 8-bit codes, and the block of them that shares a scale."""

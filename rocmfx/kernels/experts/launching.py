@@ -20,7 +20,7 @@ from rocmfx.kernels.experts.product import Specialisation, rocmfx_routed_product
 from rocmfx.kernels.experts.tiles import Tile, layout_of, tiles
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.experts import Bank, Gating
-from rocmfx.problems.linear_8bit import WHOLE
+from rocmfx.problems.quant_8bit import WHOLE
 from rocmfx.targets import Target
 
 _constants = functools.cache(Constants)

@@ -13,8 +13,8 @@ from rocmfx.kernels.experts.product import WIDEST_STRIDE
 from rocmfx.kernels.experts.tiles import LEAST_STEP, layout_of, tiles
 from rocmfx.problems.experts import Bank, Experts, RoutedLinear
 from rocmfx.problems.linear_4bit import OUR_SCALE_MODE
-from rocmfx.problems.linear_8bit import WHOLE
 from rocmfx.problems.mxfp4_quant import QUANTIZE
+from rocmfx.problems.quant_8bit import WHOLE
 from rocmfx.targets import Target
 
 _MOST_EXPERTS = 4095  # each workgroup looks through them all

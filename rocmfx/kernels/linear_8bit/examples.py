@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from rocmfx.kernels.parts.examples import random_joined
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
-from rocmfx.problems.quant_8bit import Quantizer, our_rule
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit, stored
+from rocmfx.problems.quant_8bit import WHOLE, Quantizer, our_rule
 
 E4M3, FNUZ, INT8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8
 ROWS, TENSOR, BLOCKS = (1, WHOLE), (WHOLE, WHOLE), (128, 128)

@@ -8,7 +8,8 @@ from typing import Any
 from rocmfx.kernels.gate_rules import META, GateRules, any_size
 from rocmfx.kernels.linear.tiles import GemmTile
 from rocmfx.kernels.linear_8bit.examples import BLOCKS, E4M3, INT8, ROWS, random_linear_8bit
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
+from rocmfx.problems.quant_8bit import WHOLE
 from rocmfx.targets import Target
 
 _WIDE = 16  # codes in a load of 128 bits

@@ -16,7 +16,8 @@ from rocmfx.kernels import overlap, ring
 from rocmfx.kernels.activations import activate
 from rocmfx.kernels.linear_8bit import operands
 from rocmfx.kernels.linear_8bit.product import PRECISE_DEPTH, locate, scales_at
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
+from rocmfx.problems.quant_8bit import WHOLE
 from rocmfx.targets import Target
 
 _ROWS, _OUTPUTS = gl.constexpr(64), gl.constexpr(128)  # of one warpgroup's matrix instruction

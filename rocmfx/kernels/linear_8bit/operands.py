@@ -8,9 +8,9 @@ from torch import Tensor
 from rocmfx.kernels import codes
 from rocmfx.kernels.base import Kernel, Tensors, Tile
 from rocmfx.kernels.linear import frozen
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit, stored
 from rocmfx.problems.linear_gradients import ROUNDS_ITS_INPUT
-from rocmfx.problems.quant_8bit import our_rule
+from rocmfx.problems.quant_8bit import WHOLE, our_rule
 from rocmfx.targets import Target
 
 

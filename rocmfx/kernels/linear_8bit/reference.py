@@ -10,7 +10,8 @@ from rocmfx.kernels.linear.reference import activated
 from rocmfx.kernels.linear_8bit import quantising
 from rocmfx.kernels.parts import reference as parts
 from rocmfx.kernels.quant_8bit import reference as quantiser
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit, stored
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit, stored
+from rocmfx.problems.quant_8bit import WHOLE
 
 
 def reference(problem: Linear8bit) -> Tensors:

@@ -8,8 +8,9 @@ import torch
 
 from rocmfx.kernels.linear.tiles import FEW_ROWS, GemmTile
 from rocmfx.kernels.linear_8bit import operands
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, stored
+from rocmfx.problems.linear_8bit import Linear8bit, stored
 from rocmfx.problems.parts import Joined
+from rocmfx.problems.quant_8bit import WHOLE
 from rocmfx.targets import Target
 
 LEAST_DEPTH = 32

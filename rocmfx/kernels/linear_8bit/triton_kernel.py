@@ -21,7 +21,8 @@ from rocmfx.kernels.linear_8bit import launching, operands, quantising, vendor
 from rocmfx.kernels.linear_8bit.tiles import LEAST_DEPTH, tiles
 from rocmfx.kernels.parts import rules
 from rocmfx.kernels.quant_8bit.rules import why_inexact
-from rocmfx.problems.linear_8bit import WHOLE, Linear8bit, Weight8bit
+from rocmfx.problems.linear_8bit import Linear8bit, Weight8bit
+from rocmfx.problems.quant_8bit import WHOLE
 from rocmfx.targets import Target
 
 _DEEPEST_INT8 = 2**17 - 1  # products of -128 that an int32 can sum

@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 
 from rocmfx.kernels.gate_rules import META, GateRules, any_size, meta_tensor
-from rocmfx.problems.linear_8bit import WHOLE
-from rocmfx.problems.quant_8bit import Quant8bit, our_rule
+from rocmfx.problems.quant_8bit import WHOLE, Quant8bit, our_rule
 
 
 def _alone(rows: int, k: int, block: int = WHOLE) -> Quant8bit:

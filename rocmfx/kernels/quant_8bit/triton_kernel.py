@@ -22,8 +22,7 @@ from rocmfx.kernels.constants import Constants
 from rocmfx.kernels.ops import launcher
 from rocmfx.kernels.producing import LONGEST_ROW, TRITON_DTYPES, QuantTile
 from rocmfx.kernels.quant_8bit import encoding, rules
-from rocmfx.problems.linear_8bit import WHOLE
-from rocmfx.problems.quant_8bit import Quant8bit, Steps
+from rocmfx.problems.quant_8bit import WHOLE, Quant8bit, Steps
 from rocmfx.targets import Target
 
 _INDUCTORS_LONGEST_ROW = 1024

@@ -16,7 +16,8 @@ from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.passes.quantizing import before_views
 from rocmfx.passes.reading import Inputs, Values
 from rocmfx.problems import dtype_name
-from rocmfx.problems.linear_8bit import FORMATS, WHOLE, Weight8bit
+from rocmfx.problems.linear_8bit import FORMATS, Weight8bit
+from rocmfx.problems.quant_8bit import WHOLE
 
 _PADS = (aten.pad.default, aten.constant_pad_nd.default)
 _SHIFTS = (aten.sub.Tensor, aten.sub_.Tensor, aten.add.Tensor, aten.add_.Tensor)

@@ -12,7 +12,8 @@ from rocmfx.passes.linear_8bit.dequantised import check_format, constant_scale, 
 from rocmfx.passes.linear_8bit.spreading import EXPANDS, RESHAPES, SLICES, WIDE
 from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.passes.reading import Inputs, Values
-from rocmfx.problems.linear_8bit import WHOLE, Weight8bit
+from rocmfx.problems.linear_8bit import Weight8bit
+from rocmfx.problems.quant_8bit import WHOLE
 
 BY_TENSOR, BY_ROW = (WHOLE, WHOLE), (1, WHOLE)
 

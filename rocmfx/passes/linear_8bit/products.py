@@ -19,7 +19,7 @@ from rocmfx.passes.linear_8bit.dequantised import Dequantised, check_format, is_
 from rocmfx.passes.linear_8bit.operands import BY_ROW, BY_TENSOR, Input, Scales, blocks_in
 from rocmfx.passes.nodes import aten, is_call, operand, value
 from rocmfx.problems import HALVES, dtype_name
-from rocmfx.problems.linear_8bit import WHOLE
+from rocmfx.problems.quant_8bit import WHOLE
 
 RESULTS = (*HALVES, torch.float32)
 

@@ -18,8 +18,7 @@ from rocmfx.passes.nodes import is_call, operand, value
 from rocmfx.passes.quant_8bit import steps
 from rocmfx.passes.quant_8bit.call import Call
 from rocmfx.problems import HALVES
-from rocmfx.problems.linear_8bit import WHOLE
-from rocmfx.problems.quant_8bit import Quantizer, Steps, our_rule
+from rocmfx.problems.quant_8bit import WHOLE, Quantizer, Steps, our_rule
 
 SHARES_A_LAUNCH = "the quantiser shares a launch with the work before it, which cannot join"
 

@@ -15,8 +15,8 @@ from rocmfx.passes.base import Match, NearMiss, Pass
 from rocmfx.passes.nodes import is_call, operand, value
 from rocmfx.passes.quant_8bit import steps, written
 from rocmfx.passes.quant_8bit.call import Call
-from rocmfx.problems.linear_8bit import FP8, QUANTIZE_ROWS, WHOLE
-from rocmfx.problems.quant_8bit import BLOCKS, Quant8bit, our_rule
+from rocmfx.problems.linear_8bit import FP8, QUANTIZE_ROWS
+from rocmfx.problems.quant_8bit import BLOCKS, WHOLE, Quant8bit, our_rule
 
 _FIRST_STEPS = (QUANTIZE_ROWS, nodes.aten.abs.default, nodes.aten.amin.default)
 
