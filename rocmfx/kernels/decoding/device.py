@@ -88,23 +88,6 @@ def _prefetch(
 
 
 @triton.jit
-def _prefetch_early(
-    caches: tl.tuple, job: tl.tuple, Position: tl.tensor, n_keys: int, S: tl.constexpr
-) -> None:
-    """`_prefetch` while the kernel before still runs, for the share that is likely to be ours.
-
-    That kernel may yet write the position, so its value is only a guess, and must stay out of L1.
-    There is no branch, after which Triton 3.6 would lose the constants in nested tuples.
-    """
-    filled = n_keys
-    if Position is not None:
-        guess = tl.load(Position, volatile=True).to(tl.int64) + 1
-        filled = tl.minimum(tl.maximum(guess, 1), n_keys).to(tl.int32)
-    each = tl.cdiv(tl.cdiv(filled, S.keys), tl.num_programs(1))
-    _prefetch(caches, job, (tl.program_id(1) * each, (tl.program_id(1) + 1) * each), filled, S)
-
-
-@triton.jit
 def _scores(
     products: tl.tensor, read: tl.tuple, key: tl.tensor, scoring: tl.tuple, S: tl.constexpr
 ) -> tl.tensor:
@@ -243,6 +226,7 @@ def rocmfx_decoding(
     R: tl.constexpr,
 ) -> None:
     """Q and K are the `Steps` of the queries and of the new key, and R is their `Pairing`."""
+    overlap.begin(S.overlaps)
     batch, kv_head, share = (
         tl.program_id(0) // kv_heads,
         tl.program_id(0) % kv_heads,
@@ -253,9 +237,6 @@ def rocmfx_decoding(
     head = kv_head * F.group + tl.minimum(tl.arange(0, S.rows), F.group - 1)[:, None]
     column, only_row = tl.arange(0, S.width)[None, :], tl.zeros((1, 1), tl.int32)
 
-    if S.overlaps and F.writes:
-        _prefetch_early(caches, job, None if F.slides else token[2], n_keys, S)
-    overlap.begin(S.overlaps)
     angles = heads.read_tables(tables, batch, column, R)
     start = steps.origin(steps.aligned(q, S), batch, head)
     raw_queries = heads.read(start, q[4], affines[0], column, S.size, Q, R)

@@ -33,12 +33,15 @@ class GemmTile(NamedTuple):
         return 1 << (self.outputs - 1).bit_length()
 
 
-# Columns as in GemmTile, after `rows`. NVIDIA's were timed on an H200. AMD's were chosen by their
-# machine code: 128-bit loads, no spills, and room for two waves a SIMD.
+# Columns as in GemmTile, after `rows`. NVIDIA's were timed on Hopper: those of one row inside a
+# decoding step, where a tile also has to leave room for the next kernel to start. AMD's were chosen
+# by their machine code: 128-bit loads, no spills, and room for two waves a SIMD.
 _ONE_ROW = {
-    "narrow": [(4, 2048, 1, 1, 8, 1), (4, 1024, 1, 1, 4, 1)],
-    "middling": [(4, 1024, 1, 1, 4, 1), (4, 1024, 1, 1, 4, 3), (8, 512, 1, 1, 4, 1)],
+    "tiny": [(4, 2048, 1, 1, 8, 1), (2, 1024, 1, 1, 2, 1)],
+    "narrow": [(4, 2048, 1, 1, 4, 1), (4, 1024, 1, 1, 4, 1)],
+    "middling": [(4, 1024, 1, 1, 2, 1), (4, 1024, 1, 1, 4, 3)],
     "wide": [(4, 1024, 1, 1, 4, 3), (2, 512, 1, 1, 1, 1)],
+    "gated": [(2, 512, 1, 1, 1, 1), (2, 1024, 1, 1, 2, 1)],
 }
 # With 64 lanes, a wave covers 512 of K. A shallower tile would pass x between waves through LDS.
 _ONE_ROW_64_LANES = {
@@ -51,6 +54,11 @@ _ONE_ROW_RDNA = {  # and with 32 lanes, 256
     "middling": [(4, 1024, 1, 1, 4, 1), (8, 512, 1, 1, 2, 1)],
     "wide": [(8, 1024, 1, 1, 4, 1), (4, 512, 1, 1, 2, 1)],
 }
+_ONE_ROW_GFX1250 = {
+    "narrow": [(4, 2048, 1, 1, 8, 1), (4, 1024, 1, 1, 4, 1)],
+    "middling": [(4, 1024, 1, 1, 4, 1), (4, 1024, 1, 1, 4, 3), (8, 512, 1, 1, 4, 1)],
+    "wide": [(4, 1024, 1, 1, 4, 3), (2, 512, 1, 1, 1, 1)],
+}
 _NVIDIA = {
     "narrow": [(64, 128, 1, 4, 4, 4), (16, 512, 4, 1, 4, 6)],
     "middling": [
@@ -61,6 +69,8 @@ _NVIDIA = {
     ],
     "wide": [(64, 128, 1, 1, 4, 4), (64, 128, 1, 1, 4, 6), (128, 128, 1, 1, 4, 4)],
 }
+# Each workgroup repeats a norm, and each step of its loop waits for it, so these have fewer of both.
+_NVIDIA_NORMED = {"narrow": (32, 256, 4, 1, 4, 6), "wide": (64, 256, 1, 1, 4, 3)}
 _AMD = {
     "narrow": [(16, 256, 4, 4, 4, 2), (16, 256, 4, 1, 4, 2)],
     "middling": [(16, 256, 4, 1, 4, 2), (64, 128, 1, 4, 4, 2)],
@@ -72,6 +82,7 @@ _RDNA = {
     "middling": [(16, 256, 4, 1, 4, 2), (64, 128, 1, 4, 4, 1)],
     "wide": [(64, 128, 1, 1, 4, 1), (16, 256, 4, 1, 4, 2)],
 }
+_PREFETCHED = 2**23  # bytes. More would crowd the kernel before out of the cache and the bus
 _MANY_ROWS = GemmTile(128, 64, 64, 1, 1, 4, 3)
 _MANY_ROWS_RDNA = GemmTile(128, 64, 64, 1, 1, 8, 1)
 
@@ -92,19 +103,24 @@ def tiles(
     elif rows > FEW_ROWS:
         is_crowded = gated and target.matrix_unit == "wmma"  # two sets of sums, on 32 lanes
         found = [_MANY_ROWS._replace(warps=8) if is_crowded else _MANY_ROWS]
+    elif rows == 1 and not shuffled and target.vendor == "nvidia":
+        kind = "gated" if gated else "tiny" if per_unit < 12 else kind
+        found = [GemmTile(1, *sizes) for sizes in _ONE_ROW[kind]]
     elif rows == 1 and not shuffled:
         table = (
             _ONE_ROW_64_LANES
             if target.lanes == 64
             else _ONE_ROW_RDNA
             if target.is_rdna
-            else _ONE_ROW
+            else _ONE_ROW_GFX1250
         )
         found = [GemmTile(1, *sizes) for sizes in table[kind]]
     else:
         block = 16 if rows <= 16 else 32 if rows <= 32 else 64
         table = _NVIDIA if target.vendor == "nvidia" else _RDNA if target.is_rdna else _AMD
         found = [GemmTile(block, *sizes) for sizes in table[kind]]
+        if target.vendor == "nvidia" and joined and joined.norm and kind in _NVIDIA_NORMED:
+            found.append(GemmTile(block, *_NVIDIA_NORMED[kind]))
         if target.vendor == "nvidia" and not shuffled:
             found = [_balanced(tile, widths[:1] if gated else widths, target) for tile in found]
     parts = joined.parts() if joined else set()
@@ -117,8 +133,9 @@ def tiles(
 
 def prefetched(tile: GemmTile, widths: Sequence[int], depth: int, gated: bool) -> tuple[int, int]:
     """How much of K to ask for while the kernel before still runs, and by how many workgroups."""
-    ahead = min(depth, 2048)
-    return ahead, 2**24 // (2 * max(ahead, 1) * tile.outputs * (1 + gated) * tile.splits)
+    size = 2 * sum(widths) * depth
+    ahead = min(depth, depth if size <= _PREFETCHED else 1024 if size <= 4 * _PREFETCHED else 512)
+    return ahead, _PREFETCHED // (2 * max(ahead, 1) * tile.outputs * (1 + gated) * tile.splits)
 
 
 def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile:
