@@ -58,6 +58,8 @@ def decode(model, step, tokens, length=80):
         span, run = (slice(start, start + 1), step) if start else (slice(PROMPT), model)
         given = {"attention_mask": mask.long(), "position_ids": places[:, span].clone()}
         logits.append(run(tokens[:, span].clone(), past_key_values=cache, **given).logits.clone())
+        for layer in () if start else cache.layers:  # a GPU's kernels differ on what padding gives
+            layer.keys[1, :, :PADDING] = layer.values[1, :, :PADDING] = 3
     return [*logits[1:], *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
 
