@@ -1,18 +1,21 @@
 """From fp32 sums to results: the bias, the adapter, the activation, the gate and the residuals.
 
-A workgroup that has all of K does this itself. Otherwise one more launch does, for all the weights.
-Either way the result is rounded once.
+A workgroup that has all of K does this itself. Otherwise each writes its share in fp32, and one
+more launch adds the shares of all weights in a fixed order. Either way the result is rounded once.
 """
 
 from typing import Any
+
+from torch import Tensor
 
 from rocmfx import _triton
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.activations import activate
 from rocmfx.kernels.base import Tensors
-from rocmfx.kernels.linear_4bit import siblings, splitting
+from rocmfx.kernels.linear_4bit import siblings
 from rocmfx.kernels.parts import epilogue
+from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 _BLOCK = 256
@@ -35,6 +38,15 @@ def _layer(
 
 
 @triton.jit
+def write(
+    y: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, rows: int, WIDTH: tl.constexpr
+) -> None:
+    """Rows `m` and outputs `n` of a result, or of this workgroup's share of it."""
+    offsets = (tl.program_id(1).to(tl.int64) * rows + m) * WIDTH + n
+    tl.store(out + offsets, y, (m < rows) & (n < WIDTH))
+
+
+@triton.jit
 def store(
     total: tl.tensor, up: tl.tensor, m: tl.tensor, n: tl.tensor, which: tl.tensor, rows: int,
     outs: tl.tuple, biases: tl.tuple, Lowered: tl.tuple, Ups: tl.tuple, Residuals: tl.tuple,
@@ -49,7 +61,7 @@ def store(
                 y *= _layer(up, biases[1], Lowered[1], Ups[1], m, n, rows, WIDTHS[1], RANKS[1])
             if Residuals is not None:
                 y = epilogue.added(y, Residuals, m * WIDTHS[i] + n, (m < rows) & (n < WIDTHS[i]))
-            splitting.store(y, outs[i], None, m, n, (rows, tl.constexpr(WIDTHS[i])))
+            write(y, outs[i], m, n, rows, WIDTHS[i])
 
 
 @triton.jit
@@ -79,6 +91,14 @@ def linear_4bit_finish(
         total, up, m, n, which, rows,
         outs, biases, Lowered, Ups, Residuals, WIDTHS, RANKS, ACTIVATION,
     )  # fmt: skip
+
+
+def plain_ending(
+    outs: Tensors, biases: tuple[Tensor | None, ...], target: Target
+) -> dict[str, Any]:
+    """The arguments of `store` for products with nothing after their biases."""
+    nothing = epilogue.arguments(outs[0], Joined(), len(outs), target)
+    return {"outs": outs, "biases": biases, **nothing, "ACTIVATION": "none"}
 
 
 def add_up(shares: Tensors, ending: dict[str, Any], target: Target) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from rocmfx import _torch, _triton, targets
 from rocmfx.kernels import overlap
 from rocmfx.kernels.base import Tensors, Tile
-from rocmfx.kernels.linear_4bit import expanding, finishing, formats, operands, splitting
+from rocmfx.kernels.linear_4bit import expanding, finishing, formats, operands
 from rocmfx.kernels.ops import launcher
 from rocmfx.kernels.parts import epilogue, flat, rules
 from rocmfx.problems.linear_4bit import MOST_MERGED_ROWS, Linear4bit, format_of
@@ -72,9 +72,7 @@ class Call(NamedTuple):
         }
         if SPLITS > 1:
             shares = tuple(self.x.new_empty((SPLITS, m, n), dtype=torch.float32) for n in widths)
-            nothing = epilogue.arguments(self.x, Joined(), len(widths), target)
-            ending = {"outs": shares, "biases": (None,) * len(widths), "ACTIVATION": "none"}
-            ending |= nothing
+            ending = finishing.plain_ending(shares, (None,) * len(widths), target)
         gated = self.gated and SPLITS == 1
         across = -(-2 * widths[0] // BN) if gated else sum(-(-n // BN) for n in widths)
         _triton.launch(
@@ -96,9 +94,7 @@ class Call(NamedTuple):
             **own,
             **overlap.options(target),
         )
-        if SPLITS > 1 and self.is_plain:
-            splitting.add_up(shares[0], self.biases[0], self.outs[0], target)
-        elif SPLITS > 1:
+        if SPLITS > 1:
             finishing.add_up(shares, last, target)
 
 

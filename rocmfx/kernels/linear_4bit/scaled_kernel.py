@@ -12,7 +12,7 @@ from torch import Tensor
 from rocmfx import _triton, targets
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels.base import Kernel, Tensors, Tile
-from rocmfx.kernels.linear_4bit import formats, operands, splitting, tiles
+from rocmfx.kernels.linear_4bit import finishing, formats, operands, tiles
 from rocmfx.kernels.ops import launcher
 from rocmfx.problems.linear_4bit import Linear4bit, Mxfp4Weight
 from rocmfx.targets import Target
@@ -56,8 +56,10 @@ def linear_w4a4_kernel(
         at = w_scales + formats.scale_offsets(n, block, K // 32, SWIZZLED)
         right_scales = formats.load(at, block < K // 32, RAGGED)
         total = tl.dot_scaled(left, left_scales, "e2m1", right.T, right_scales, "e2m1", total)
-    out_rows = first_row + tl.arange(0, BM)[:, None]
-    splitting.store(total, out, bias, out_rows, first_column + tl.arange(0, BN)[None, :], (rows, N))
+    outputs = first_column + tl.arange(0, BN)[None, :]
+    if bias is not None:
+        total += tl.load(bias + outputs, outputs < N).to(tl.float32)
+    finishing.write(total, out, first_row + tl.arange(0, BM)[:, None], outputs, rows, N)
 
 
 def _allocate(
@@ -88,7 +90,7 @@ def _run(
     out = _allocate(x, x_scales, w, w_scales, swizzled, bias, dtype)
     (m, n), k, gpu = out.shape, x.shape[1] * 2, targets.of_key(target)
     bm, bn, bk, warps, stages, splits = tile or tiles.for_scaled(m, n, k, gpu)[0]
-    shares = splitting.shares_for(out, splits)
+    shares = out if splits == 1 else out.new_empty((splits, m, n), dtype=torch.float32)
     _triton.launch(
         linear_w4a4_kernel,
         (-(-m // bm) * -(-n // bn), splits),
@@ -112,7 +114,7 @@ def _run(
         matrix_instr_nonkdim=16 if bm < 128 else 32,
     )
     if splits > 1:
-        splitting.add_up(shares, bias, out, gpu)
+        finishing.add_up((shares,), finishing.plain_ending((out,), (bias,), gpu), gpu)
     return out
 
 
