@@ -118,6 +118,34 @@ def test_one_launch_finishes_a_split_of_all_the_weights(name, tile, gated, launc
     assert launches[0] == "rocmfx_adapters" and launches[2:] == ["linear_4bit_finish"]
 
 
+@needs_gluon
+@pytest.mark.parametrize(
+    ("widths", "gated", "splits", "workgroups"),
+    [
+        ((70, 17, 41), False, 1, 12),
+        ((75, 75), True, 1, 12),
+        ((75,), False, 2, 6),
+        ((75, 75), True, 2, 12),
+        ((17,), False, 1, 2),
+    ],
+)
+def test_outputs_are_spread_evenly_over_a_gpu_that_they_nearly_fill(
+    widths, gated, splits, workgroups, monkeypatch
+):
+    grids, launch = [], _triton.launch
+
+    def noting(kernel, grid, *args, **options):
+        grids.append(grid)
+        launch(kernel, grid, *args, **options)
+
+    monkeypatch.setattr(_triton, "launch", noting)
+    weights = tuple(mxfp4_weight(n, 512, CPU, swizzled=gated) for n in widths)
+    problem = Linear4bit(normal(2, 512), weights, tuple(map(normal, widths)), gated=gated)
+    target = dataclasses.replace(targets.named("sm_90"), compute_units=12)
+    assert_solved(STAGED, target, problem, WarpTile(8, 16, 2, 1, 3, splits))
+    assert grids[0] == (workgroups, splits)
+
+
 @pytest.mark.parametrize("name", [DIRECT, STAGED])
 def test_a_norm_over_many_steps_with_scales_that_need_the_slow_decoder(name):
     weight = mxfp4_weight(5, 4352, CPU)

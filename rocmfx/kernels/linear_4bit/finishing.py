@@ -76,7 +76,8 @@ def _summed(shares: tl.tensor, inside: tl.tensor, size: int, SPLITS: tl.constexp
 def linear_4bit_finish(
     first: tl.tensor, others: tl.tuple, outs: tl.tuple, biases: tl.tuple, Lowered: tl.tuple,
     Ups: tl.tuple, Residuals: tl.tuple, rows: int, WIDTHS: tl.constexpr, RANKS: tl.constexpr,
-    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, HURRIES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`first` and `others` have each weight's shares, as `[SPLITS, M, N]`."""
     GATED: tl.constexpr = len(outs) < len(WIDTHS)
@@ -84,7 +85,10 @@ def linear_4bit_finish(
     n = start + tl.arange(0, BLOCK)
     m, at, inside = row + tl.zeros_like(n), row * width + n, n < width
     shares = siblings.chosen((first,) + others, which)  # noqa: RUF005
-    overlap.wait(OVERLAP)
+    if HURRIES:
+        overlap.begin(OVERLAP)
+    else:
+        overlap.wait(OVERLAP)
     total = _summed(shares + at, inside, rows * width, SPLITS)
     up = _summed(others[0] + at, inside, rows * width, SPLITS) if GATED else None
     store(
@@ -101,7 +105,7 @@ def plain_ending(
     return {"outs": outs, "biases": biases, **nothing, "ACTIVATION": "none"}
 
 
-def add_up(shares: Tensors, ending: dict[str, Any], target: Target) -> None:
+def add_up(shares: Tensors, ending: dict[str, Any], target: Target, hurries: bool = False) -> None:
     """`ending` has the arguments that `store` takes by the same names."""
     splits, rows, _ = shares[0].shape
     _triton.launch(
@@ -114,5 +118,6 @@ def add_up(shares: Tensors, ending: dict[str, Any], target: Target) -> None:
         WIDTHS=tuple(each.shape[2] for each in shares),
         SPLITS=splits,
         BLOCK=_BLOCK,
+        HURRIES=hurries,
         **overlap.options(target),
     )

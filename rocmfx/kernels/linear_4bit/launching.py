@@ -57,11 +57,15 @@ class Call(NamedTuple):
         BN: int,
         SPLITS: int,
         inputs: Tensor | None = None,
+        across: int = 0,
+        hurries: bool = False,
         **own: Any,
     ) -> None:
         """Launch a workgroup for each tile and split of K.
 
         `inputs` is x in the order in which the kernel reads it, and `own` are its own arguments.
+        `across` is how many workgroups share the outputs, if not as few as the tile allows.
+        If it `hurries`, the launch that finishes a split lets the next kernel start at once.
         """
         (m, _, k), widths = self.sizes, self.widths
         ending = last = {
@@ -74,7 +78,7 @@ class Call(NamedTuple):
             shares = tuple(self.x.new_empty((SPLITS, m, n), dtype=torch.float32) for n in widths)
             ending = finishing.plain_ending(shares, (None,) * len(widths), target)
         gated = self.gated and SPLITS == 1
-        across = -(-2 * widths[0] // BN) if gated else sum(-(-n // BN) for n in widths)
+        across = across or sum(-(-n // BN) for n in ((2 * widths[0],) if gated else widths))
         _triton.launch(
             kernel,
             (-(-m // BM) * across, SPLITS),
@@ -95,7 +99,7 @@ class Call(NamedTuple):
             **overlap.options(target),
         )
         if SPLITS > 1:
-            finishing.add_up(shares, last, target)
+            finishing.add_up(shares, last, target, hurries)
 
 
 def _allocate(

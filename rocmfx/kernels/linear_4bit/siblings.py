@@ -34,6 +34,26 @@ def place(
     return first_row, first, which, width
 
 
+@triton.constexpr_function
+def _workgroups(counts: tuple[int, ...], count: int) -> int:
+    return sum(int(counts[index]) for index in range(count))
+
+
+@triton.jit
+def share(WIDTHS: tl.constexpr, COUNTS: tl.constexpr, BM: tl.constexpr) -> tl.tuple:
+    """`place`, where COUNTS workgroups share each weight evenly. It ends with this one's end."""
+    ACROSS: tl.constexpr = _workgroups(COUNTS, len(COUNTS))
+    number = tl.program_id(0) % ACROSS
+    which, first, end = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    for index in tl.static_range(len(COUNTS)):
+        own = number - _workgroups(COUNTS, index)
+        least, more = WIDTHS[index] // COUNTS[index], WIDTHS[index] % COUNTS[index]
+        which = tl.where(own >= 0, index, which)
+        first = tl.where(own >= 0, own * least + tl.minimum(own, more), first)
+        end = tl.where(own >= 0, (own + 1) * least + tl.minimum(own + 1, more), end)
+    return (tl.program_id(0) // ACROSS).to(tl.int64) * BM, first, which, end
+
+
 @triton.jit
 def outputs(line: tl.tensor, spot: tl.tuple, BN: tl.constexpr, GATED: tl.constexpr) -> tl.tuple:
     """The output that each of these lines of a tile stands for, and the index of its weight.

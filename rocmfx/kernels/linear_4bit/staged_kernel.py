@@ -17,6 +17,7 @@ from rocmfx.kernels.linear_4bit import (
     formats,
     holding,
     launching,
+    pacing,
     siblings,
     tiles,
     triton_kernel,
@@ -115,6 +116,7 @@ def _product(
     nested: gl.tuple,
     blocks: gl.tensor,
     last_block: gl.tensor,
+    ADMITS: gl.constexpr,
     FORMAT: gl.constexpr,
     ALONG_N: gl.constexpr,
     ROWS: gl.constexpr,
@@ -149,6 +151,8 @@ def _product(
         if STEPS >= STAGES and step + STAGES - 1 < STEPS:
             _fetch(streams, step + STAGES - 1, (step + STAGES - 1) % STAGES, RAGGED)
         async_copy.commit_group()
+        if ADMITS < STEPS and step == ADMITS:
+            overlap.admit_next(True)
         codes = words.index(step % STAGES).load(WORDS)
         stored = scales.index(step % STAGES).load(SCALES)
         if HOLDS:
@@ -184,7 +188,8 @@ def linear_4bit_staged_kernel(
     WIDTHS: gl.constexpr, RANKS: gl.constexpr, ACTIVATION: gl.constexpr, GATED: gl.constexpr,
     K: gl.constexpr, FORMAT: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, SPLITS: gl.constexpr,
     Before: gl.tuple, Total: gl.tensor, S: gl.constexpr, HELD: gl.constexpr,
-    ALONG_K: gl.constexpr, ALONG_N: gl.constexpr, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
+    ALONG_K: gl.constexpr, ALONG_N: gl.constexpr, STAGES: gl.constexpr, PACE: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     BK: gl.constexpr = 128 * ALONG_K
     BLOCK: gl.constexpr = FORMAT.block
@@ -192,8 +197,11 @@ def linear_4bit_staged_kernel(
     RAGGED: gl.constexpr = K % (BK * SPLITS) != 0
     # A copy moves at least four bytes.
     VECTOR: gl.constexpr = 4 if scales[0].dtype.element_ty == gl.uint8 else 128 // BLOCK
-    spot = siblings.place(WIDTHS, GATED, BM, BN, 1)
+    spot = siblings.share(WIDTHS, PACE.counts, BM)
     start = gl.program_id(1) * (STEPS * BK)
+    if PACE.ahead:
+        EARLY: gl.constexpr = PACE.ahead * BK
+        pacing.prefetch(words, scales, spot, start, K, FORMAT, GATED, BN, STEPS * BK, EARLY)
 
     DTYPE: gl.constexpr = x.dtype.element_ty
     if HELD:
@@ -242,15 +250,17 @@ def linear_4bit_staged_kernel(
     if HELD:
         holding.fill(xs, x, Before, Total, rows, K, S, 32)
     total, largest = _product(
-        streams, xs, nested, blocks, last, FORMAT, ALONG_N, BM, STEPS, RAGGED, True
+        streams, xs, nested, blocks, last, PACE.admits, FORMAT, ALONG_N, BM, STEPS, RAGGED, True
     )
     if FORMAT.tables is None and gl.max(largest) > decode.LARGEST_QUICK_SCALE:
         _begin(streams, STEPS, RAGGED)
         total, _ = _product(
-            streams, xs, nested, blocks, last, FORMAT, ALONG_N, BM, STEPS, RAGGED, False
+            streams, xs, nested, blocks, last, STEPS, FORMAT, ALONG_N, BM, STEPS, RAGGED, False
         )
-    overlap.admit_next(OVERLAP)  # late enough not to crowd, and early enough to hide its launch
+    if PACE.admits >= STEPS:
+        overlap.admit_next(OVERLAP)
     total, up, m, n = epilogue.totals(total, spot, rows, BM, 32, GATED)
+    m = gl.where(n < spot[3], m, rows)  # later outputs are another workgroup's
     finishing.store(
         total, up if GATED else None, m, n, spot[2], rows,
         outs, biases, Lowered, Ups, Residuals, WIDTHS, RANKS, ACTIVATION,
@@ -258,22 +268,29 @@ def linear_4bit_staged_kernel(
 
 
 def _tiles(
-    sizes: tuple[int, int, int], is_plain: bool, joined: Joined | None, target: Target
+    sizes: tuple[int, int, int],
+    is_mxfp4: bool,
+    is_plain: bool,
+    joined: Joined | None,
+    target: Target,
 ) -> list[tiles.WarpTile]:
+    even = tiles.for_even_spread(*sizes[:2], target) if is_mxfp4 else []
     if is_plain:
-        return tiles.for_staged(*sizes, target)
-    whole = tiles.for_staged_whole(*sizes, target)
+        return [*dict.fromkeys(even + tiles.for_staged(*sizes, target))]
+    whole = [*dict.fromkeys(even + tiles.for_staged_whole(*sizes, target))][:3]
     if holding.is_needed(joined):
         return holding.fitting(whole, *sizes, target)
     return tiles.whole_first(whole, tiles.for_staged(*sizes, target))
 
 
 def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
-    m = len(call.x)
-    if m > (_MOST_CODE_BOOK_ROWS if call.format.tables else _MOST_MXFP4_ROWS) and not tile:
+    m, is_mxfp4 = len(call.x), call.format.tables is None
+    if m > (_MOST_MXFP4_ROWS if is_mxfp4 else _MOST_CODE_BOOK_ROWS) and not tile:
         return triton_kernel.launch(call, target, tile)
-    chosen = tile or _tiles(call.sizes, call.is_plain, call.joined, target)[0]
-    bm, bn, along_k, along_n, stages, splits = chosen
+    chosen = tile or _tiles(call.sizes, is_mxfp4, call.is_plain, call.joined, target)[0]
+    bm, bn, along_k, along_n, stages, splits = chosen = tiles.WarpTile(*chosen)
+    widths = (sum(call.widths),) if call.gated and splits == 1 else call.widths
+    pace = pacing.of(chosen, widths, call.sizes[2], is_mxfp4, target)
     call.launch(
         linear_4bit_staged_kernel,
         target,
@@ -283,6 +300,9 @@ def _launch(call: launching.Call, target: Target, tile: list[int]) -> None:
         ALONG_N=along_n,
         STAGES=stages,
         SPLITS=splits,
+        across=sum(pace.counts.value),
+        hurries=is_mxfp4,
+        PACE=pace,
         **holding.arguments(call.joined, m, call.total),
         num_warps=along_k * along_n,
     )
@@ -311,4 +331,5 @@ class StagedLinear4bit(launching.DecodingKernel):
         return reason or holding.why_not(self, problem, target)
 
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
-        return _tiles(problem.sizes, problem.is_plain, problem.joined, target)
+        is_mxfp4 = not isinstance(problem.weights[0], CodeBookWeight)
+        return _tiles(problem.sizes, is_mxfp4, problem.is_plain, problem.joined, target)

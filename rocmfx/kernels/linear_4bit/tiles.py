@@ -106,6 +106,15 @@ _STAGED_NARROW = {  # not timed: for layers too narrow to fill the GPU with thos
     8: [WarpTile(8, 16, 8, 1, 3)],
     16: [WarpTile(16, 32, 4, 1, 3), WarpTile(16, 32, 8, 1, 3)],
 }
+_ONE_MXFP4_ROW = {  # by the outputs for each multiprocessor, and timed on an H100
+    8: [],
+    16: [WarpTile(1, 16, 8, 1, 4)],
+    32: [WarpTile(1, 32, 8, 1, 4)],
+    48: [WarpTile(1, 16, 8, 1, 4)],
+    96: [WarpTile(1, 32, 4, 1, 4)],
+    128: [WarpTile(1, 64, 4, 2, 3)],
+    256: [WarpTile(1, 32, 4, 1, 3)],
+}
 _DIRECT_RDNA3 = {  # where a lane holds twice as much of x
     4: [DirectTile(16, 16, 4, 2), DirectTile(16, 32, 4, 1)],
     16: [DirectTile(16, 32, 4, 1), DirectTile(16, 16, 4, 2)],
@@ -176,6 +185,11 @@ def _split_staged(tile: WarpTile, m: int, n: int, k: int, target: Target) -> War
 def for_staged(m: int, n: int, k: int, target: Target) -> list[WarpTile]:
     found = [_split_staged(tile, m, n, k, target) for tile in _row(_STAGED, m)]
     return sorted(found, key=lambda tile: tile.splits > 1)[:2]
+
+
+def for_even_spread(m: int, n: int, target: Target) -> list[WarpTile]:
+    """The staged kernel's tile that gives every multiprocessor the same work, if one is known."""
+    return _row(_ONE_MXFP4_ROW, -(-n // target.compute_units)) if m == 1 else []
 
 
 @functools.lru_cache(4096)
