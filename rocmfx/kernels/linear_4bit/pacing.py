@@ -18,8 +18,9 @@ from rocmfx.kernels.linear_4bit.tiles import WarpTile
 from rocmfx.targets import Target
 
 # Timed on an H100. More bytes, or an earlier start, hold up the kernel before.
-_EARLY_BYTES = 7 * 2**20
-_ADMITS_AT = 0.5  # of the loop
+_EARLY_BYTES = 7 * 2**19
+_ADMITS_AT = 0.75  # of the loop
+_MOST_IN_STEP = 4  # workgroups on a multiprocessor. More end at odd times, and the next would crowd
 _MOST_SPARE = 0.25
 _LINE = tl.constexpr(128)  # bytes
 
@@ -44,7 +45,8 @@ def of(tile: WarpTile, widths: tuple[int, ...], k: int, is_mxfp4: bool, target: 
     for _ in range(spare if spare <= _MOST_SPARE * sum(counts) else 0):
         counts[max(range(len(widths)), key=lambda i: widths[i] / counts[i])] += 1
     ahead = min(-(-2 * _EARLY_BYTES // (sum(widths) * tile.turn * tile.splits)), steps)
-    return Constants(Pace(tuple(counts), ahead, int(_ADMITS_AT * steps)))
+    is_in_step = sum(counts) * tile.splits <= _MOST_IN_STEP * target.compute_units
+    return Constants(Pace(tuple(counts), ahead, int(_ADMITS_AT * steps) if is_in_step else steps))
 
 
 @gluon.jit
