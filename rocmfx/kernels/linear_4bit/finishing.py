@@ -1,18 +1,21 @@
 """From fp32 sums to results: the bias, the adapter, the activation, the gate and the residuals.
 
-A workgroup that has all of K does this itself. Otherwise one more launch does, for all the weights.
-Either way the result is rounded once.
+A workgroup that has all of K does this itself. Otherwise each writes its share in fp32, and one
+more launch adds the shares of all weights in a fixed order. Either way the result is rounded once.
 """
 
 from typing import Any
+
+from torch import Tensor
 
 from rocmfx import _triton
 from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.activations import activate
 from rocmfx.kernels.base import Tensors
-from rocmfx.kernels.linear_4bit import siblings, splitting
+from rocmfx.kernels.linear_4bit import siblings
 from rocmfx.kernels.parts import epilogue
+from rocmfx.problems.parts import Joined
 from rocmfx.targets import Target
 
 _BLOCK = 256
@@ -35,6 +38,15 @@ def _layer(
 
 
 @triton.jit
+def write(
+    y: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, rows: int, WIDTH: tl.constexpr
+) -> None:
+    """Rows `m` and outputs `n` of a result, or of this workgroup's share of it."""
+    offsets = (tl.program_id(1).to(tl.int64) * rows + m) * WIDTH + n
+    tl.store(out + offsets, y, (m < rows) & (n < WIDTH))
+
+
+@triton.jit
 def store(
     total: tl.tensor, up: tl.tensor, m: tl.tensor, n: tl.tensor, which: tl.tensor, rows: int,
     outs: tl.tuple, biases: tl.tuple, Lowered: tl.tuple, Ups: tl.tuple, Residuals: tl.tuple,
@@ -49,7 +61,7 @@ def store(
                 y *= _layer(up, biases[1], Lowered[1], Ups[1], m, n, rows, WIDTHS[1], RANKS[1])
             if Residuals is not None:
                 y = epilogue.added(y, Residuals, m * WIDTHS[i] + n, (m < rows) & (n < WIDTHS[i]))
-            splitting.store(y, outs[i], None, m, n, (rows, tl.constexpr(WIDTHS[i])))
+            write(y, outs[i], m, n, rows, WIDTHS[i])
 
 
 @triton.jit
@@ -64,7 +76,8 @@ def _summed(shares: tl.tensor, inside: tl.tensor, size: int, SPLITS: tl.constexp
 def linear_4bit_finish(
     first: tl.tensor, others: tl.tuple, outs: tl.tuple, biases: tl.tuple, Lowered: tl.tuple,
     Ups: tl.tuple, Residuals: tl.tuple, rows: int, WIDTHS: tl.constexpr, RANKS: tl.constexpr,
-    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, HURRIES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`first` and `others` have each weight's shares, as `[SPLITS, M, N]`."""
     GATED: tl.constexpr = len(outs) < len(WIDTHS)
@@ -72,7 +85,10 @@ def linear_4bit_finish(
     n = start + tl.arange(0, BLOCK)
     m, at, inside = row + tl.zeros_like(n), row * width + n, n < width
     shares = siblings.chosen((first,) + others, which)  # noqa: RUF005
-    overlap.wait(OVERLAP)
+    if HURRIES:
+        overlap.begin(OVERLAP)
+    else:
+        overlap.wait(OVERLAP)
     total = _summed(shares + at, inside, rows * width, SPLITS)
     up = _summed(others[0] + at, inside, rows * width, SPLITS) if GATED else None
     store(
@@ -81,7 +97,15 @@ def linear_4bit_finish(
     )  # fmt: skip
 
 
-def add_up(shares: Tensors, ending: dict[str, Any], target: Target) -> None:
+def plain_ending(
+    outs: Tensors, biases: tuple[Tensor | None, ...], target: Target
+) -> dict[str, Any]:
+    """The arguments of `store` for products with nothing after their biases."""
+    nothing = epilogue.arguments(outs[0], Joined(), len(outs), target)
+    return {"outs": outs, "biases": biases, **nothing, "ACTIVATION": "none"}
+
+
+def add_up(shares: Tensors, ending: dict[str, Any], target: Target, hurries: bool = False) -> None:
     """`ending` has the arguments that `store` takes by the same names."""
     splits, rows, _ = shares[0].shape
     _triton.launch(
@@ -94,5 +118,6 @@ def add_up(shares: Tensors, ending: dict[str, Any], target: Target) -> None:
         WIDTHS=tuple(each.shape[2] for each in shares),
         SPLITS=splits,
         BLOCK=_BLOCK,
+        HURRIES=hurries,
         **overlap.options(target),
     )
