@@ -13,6 +13,7 @@ from rocmfx.targets import Target
 # The most steps that one workgroup is offered. Timed on a cache that is still nearly empty, it
 # could win with many more, and then lose as the cache fills.
 _LONGEST_ALONE = 8
+_MOST_SINGLE_STEPS = 32  # shares of one step each. More take too long to merge
 
 
 class Tile(NamedTuple):
@@ -41,6 +42,10 @@ def largest_group(size: int) -> int:
 
 
 def default(shape: Shape, target: Target) -> Tile:
+    return _trimmed(_first(shape, target), shape, target)
+
+
+def _first(shape: Shape, target: Target) -> Tile:
     width = max(64, padded(shape.size), padded(shape.size_v))
     _, (_, keys, warps, stages) = attention_tiles.table_of(attention_tiles.TRITON, target)[width]
     if target.family == "rdna3":  # its WMMA holds each operand twice
@@ -52,33 +57,33 @@ def default(shape: Shape, target: Target) -> Tile:
     stages = max(1, min(stages, (target.shared_bytes - 2 * padded(shape.group) * width) // held))
     steps = -(-shape.n_keys // keys)
     splits = plan.shares_for(shape.jobs, steps, stages * held, target)
-    if _has_a_unit_for_each_step(shape, keys, target):
-        splits = steps
-    splits = splits if shape.jobs <= JOBS else 1
-    if target.overlaps_launches:  # a spare buffer would keep the kernels beside it from starting
-        stages = min(stages, max(-(-steps // splits), 1))
-    return Tile(padded(shape.group), keys, warps, stages, splits)
+    splits = steps if _has_a_unit_for_each_step(shape, steps, target) else splits
+    return Tile(padded(shape.group), keys, warps, stages, splits if shape.jobs <= JOBS else 1)
 
 
-def _has_a_unit_for_each_step(shape: Shape, keys: int, target: Target) -> bool:
+def _has_a_unit_for_each_step(shape: Shape, steps: int, target: Target) -> bool:
     """Inside a model that is quickest, though timed by itself it only draws with fewer shares."""
-    steps = -(-shape.n_keys // keys)
-    return target.overlaps_launches and 0 < steps <= min(
-        target.compute_units // max(shape.jobs, 1), 32
-    )
+    fits = 0 < steps <= _MOST_SINGLE_STEPS and shape.jobs * steps <= target.compute_units
+    return fits and target.overlaps_launches
+
+
+def _trimmed(tile: Tile, shape: Shape, target: Target) -> Tile:
+    """Without buffers that no share can fill, which keep the kernels beside it from starting."""
+    longest = max(-(-shape.n_keys // (tile.keys * tile.splits)), 1)
+    return tile._replace(stages=min(tile.stages, longest)) if target.overlaps_launches else tile
 
 
 def candidates(shape: Shape, target: Target) -> list[Tile]:
     """The default, then more shares and fewer, and one share, which needs no merge."""
-    tile = default(shape, target)
+    tile = _first(shape, target)
     steps, tiles = -(-shape.n_keys // tile.keys), [tile]
-    is_settled = _has_a_unit_for_each_step(shape, tile.keys, target)
+    is_settled = _has_a_unit_for_each_step(shape, steps, target)
     if shape.jobs <= min(JOBS, 2 * target.compute_units) and not is_settled:
         counts = min(2 * tile.splits, steps, MOST_SHARES), -(-tile.splits // 2)
         tiles += [tile._replace(splits=count) for count in counts]
     if steps <= _LONGEST_ALONE:
         tiles.append(tile._replace(splits=1))
         if target.family == "sm_90" and tile.keys == 64:
-            stages = 1 if shape.slides else 2
+            stages = min(tile.stages, 2)
             tiles.append(tile._replace(keys=128, warps=8, stages=stages, splits=1))
-    return list(dict.fromkeys(tiles))
+    return list(dict.fromkeys(_trimmed(each, shape, target) for each in tiles))

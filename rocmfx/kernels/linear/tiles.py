@@ -123,12 +123,11 @@ def tiles(
             found.append(GemmTile(block, *_NVIDIA_NORMED[kind]))
         if target.vendor == "nvidia" and not shuffled:
             found = [_balanced(tile, widths[:1] if gated else widths, target) for tile in found]
-    parts = joined.parts() if joined else set()
-    if len(widths) > 1 or parts:  # each result of a split needs a launch of its own to finish it
+    # Each result of a split needs a launch of its own to finish it.
+    if len(widths) > 1 or (joined and joined.parts()):
         found = [tile for tile in found if tile.splits == 1]
-    # Beside x itself, shared memory holds a residual, and what the norm makes of them.
-    inputs = 1 + ("branch" in parts) + ("norm" in parts)
-    return list(dict.fromkeys(_fitted(tile, depth, 1 + gated, inputs, target) for tile in found))
+    fitted = (_fitted(tile, depth, 1 + gated, joined or Joined(), target) for tile in found)
+    return list(dict.fromkeys(fitted))
 
 
 def prefetched(tile: GemmTile, widths: Sequence[int], depth: int, gated: bool) -> tuple[int, int]:
@@ -150,8 +149,10 @@ def _balanced(tile: GemmTile, widths: Sequence[int], target: Target) -> GemmTile
     return tile._replace(outputs=next(n for n in sizes if turns(n) == turns(tile.outputs)))
 
 
-def _fitted(tile: GemmTile, depth: int, weights: int, inputs: int, target: Target) -> GemmTile:
+def _fitted(tile: GemmTile, depth: int, weights: int, joined: Joined, target: Target) -> GemmTile:
     """The tile, made no deeper than the weight, and small enough for shared memory."""
+    # Beside x itself, shared memory holds a residual, and what the norm makes of them.
+    inputs = 1 + bool(joined.branch) + bool(joined.norm)
 
     def stage_bytes(step: int) -> int:
         return 2 * step * (inputs * tile.rows + weights * tile.padded_outputs)
@@ -166,6 +167,9 @@ def _fitted(tile: GemmTile, depth: int, weights: int, inputs: int, target: Targe
     if tile.rows == 1 and (target.lanes == 64 or target.is_rdna):
         tile = tile._replace(warps=min(tile.warps, max(step // (8 * target.lanes), 1)))
     splits = min(tile.splits, max(depth // (4 * step), 1))
-    return tile._replace(
-        depth=step, splits=splits, stages=min(stages, target.shared_bytes // stage_bytes(step))
-    )
+    spare, each = target.shared_bytes, stage_bytes(step)
+    if joined.norm and not is_amd:  # its result is held once, and its vectors in every stage
+        norms = filter(None, (joined.norm, joined.branch and joined.branch.norm))
+        once, vectors = 2 * step * tile.rows, sum(x.itemsize for n in norms for x in n.tensors())
+        spare, each = spare - once, each - once + step * vectors
+    return tile._replace(depth=step, splits=splits, stages=min(stages, spare // each))
