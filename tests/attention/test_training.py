@@ -184,11 +184,18 @@ def test_the_probes_build_every_module_that_training_does(
 @pytest.mark.gpu
 @pytest.mark.parametrize("select", [None, "force"])
 def test_changing_lengths_on_a_gpu(select):
-    run = torch.compile(masked, backend="rocmfx", options={"strict": True, "select": select})
-    for length in (2048, 3000, 1777):
-        made = (normal(2, length, n, 128, device="cuda").transpose(1, 2) for n in (8, 2, 2))
-        mask = visible("cuda", length, [length, length // 2], window=300)
-        check_gradients(masked, *(x.requires_grad_() for x in made), mask, run=run)
+    def graphs_of(**settings):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        run = torch.compile(masked, **settings)
+        for length in (2048, 3000, 1777):
+            made = (normal(2, length, n, 128, device="cuda").transpose(1, 2) for n in (8, 2, 2))
+            mask = visible("cuda", length, [length, length // 2], window=300)
+            check_gradients(masked, *(x.requires_grad_() for x in made), mask, run=run)
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    ours = graphs_of(backend="rocmfx", options={"strict": True, "select": select})
     declined = refused("attention")  # at this size, that depends on the GPU and its host
-    assert len(trained("attention") + declined) == 2
+    # PyTorch's own attention compiles again for a mask whose length is no multiple of 8.
+    assert len(trained("attention") + declined) == ours <= (graphs_of() if declined else 2)
     assert all("Inductor" in reason and not select for reason in declined)

@@ -69,7 +69,7 @@ _NVIDIA = {
     ],
     "wide": [(64, 128, 1, 1, 4, 4), (64, 128, 1, 1, 4, 6), (128, 128, 1, 1, 4, 4)],
 }
-# Each workgroup repeats a norm, and each step of its loop waits for it, so these have fewer of both.
+# Each workgroup repeats a norm, and each step of its loop waits for it. These have fewer of both.
 _NVIDIA_NORMED = {"narrow": (32, 256, 4, 1, 4, 6), "wide": (64, 256, 1, 1, 4, 3)}
 _AMD = {
     "narrow": [(16, 256, 4, 4, 4, 2), (16, 256, 4, 1, 4, 2)],
