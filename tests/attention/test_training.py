@@ -196,6 +196,6 @@ def test_changing_lengths_on_a_gpu(select):
 
     ours = graphs_of(backend="rocmfx", options={"strict": True, "select": select})
     declined = refused("attention")  # at this size, that depends on the GPU and its host
-    # PyTorch's own attention compiles again for a mask whose length is no multiple of 8.
+    # PyTorch's own attention may compile again for a mask whose length is no multiple of 8.
     assert len(trained("attention") + declined) == ours <= (graphs_of() if declined else 2)
     assert all("Inductor" in reason and not select for reason in declined)
