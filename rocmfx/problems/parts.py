@@ -68,6 +68,11 @@ class Joined(Problem):
     def parts(self) -> set[str]:
         return {name for name, part in vars(self).items() if part}
 
+    def norm_bytes(self) -> int:
+        """What the norms' weights and biases hold for each element of K."""
+        norms = filter(None, (self.norm, self.branch and self.branch.norm))
+        return sum(x.itemsize for norm in norms for x in norm.tensors())
+
     def corner_of(self, rows: int, widths: Sequence[int], last: bool) -> "Joined":
         """For that many of the product's rows, and of each weight's outputs."""
         branch, pairs = self.branch, zip(self.adapters, widths)

@@ -10,6 +10,8 @@ from rocmfx.kernels.attention.views import Geometry, alignment, by_row, is_wide
 from rocmfx.targets import Target
 
 FEW_QUERIES = 16
+MOST_SHORT_SHARES = 32
+"""A share of the keys costs a start-up and a merge, so past this many each has to be longer."""
 _CACHED_BYTES = 2**24  # of K and V, for the heads that run at the same time
 _MOST_RESIDENT = 4  # workgroups on a compute unit
 
@@ -101,6 +103,5 @@ def shares_for(jobs: int, steps: int, held: int, target: Target) -> int:
     """
     resident = target.shared_bytes // held
     wanted = min(max(resident, 1), _MOST_RESIDENT) * target.compute_units // jobs
-    # A share costs a start-up and a merge, so past 32 of them each has to be longer.
-    worthwhile = max(min(steps // 2, 32), steps // 4)
+    worthwhile = max(min(steps // 2, MOST_SHORT_SHARES), steps // 4)
     return max(1, min(wanted, worthwhile, merge.MOST_SHARES))

@@ -13,7 +13,6 @@ from rocmfx.targets import Target
 # The most steps that one workgroup is offered. Timed on a cache that is still nearly empty, it
 # could win with many more, and then lose as the cache fills.
 _LONGEST_ALONE = 8
-_MOST_SINGLE_STEPS = 32  # shares of one step each. More take too long to merge
 
 
 class Tile(NamedTuple):
@@ -63,7 +62,7 @@ def _first(shape: Shape, target: Target) -> Tile:
 
 def _has_a_unit_for_each_step(shape: Shape, steps: int, target: Target) -> bool:
     """Inside a model that is quickest, though timed by itself it only draws with fewer shares."""
-    fits = 0 < steps <= _MOST_SINGLE_STEPS and shape.jobs * steps <= target.compute_units
+    fits = 0 < steps <= plan.MOST_SHORT_SHARES and shape.jobs * steps <= target.compute_units
     return fits and target.overlaps_launches
 
 

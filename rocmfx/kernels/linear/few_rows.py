@@ -196,11 +196,12 @@ def rocmfx_linear(
 
 
 @triton.jit
-def _summed(Parts: tl.tensor, inside: tl.tensor, size: int, SPLITS: tl.constexpr) -> tl.tensor:
-    total = tl.zeros(inside.shape, tl.float32)
-    for _ in tl.static_range(SPLITS):
-        total += tl.load(Parts, inside, 0.0)
+def summed(Parts: tl.tensor, inside: tl.tensor, size: int, SPLITS: tl.constexpr) -> tl.tensor:
+    """The fp32 shares of a split K, which lie `size` apart, added in a fixed order."""
+    total = tl.load(Parts, inside, 0.0)
+    for _ in tl.static_range(1, SPLITS):
         Parts += size
+        total += tl.load(Parts, inside, 0.0)
     return total
 
 
@@ -216,8 +217,8 @@ def rocmfx_linear_finish(
     at, inside = (tl.program_id(0) // blocks).to(tl.int64) * width + n, n < width
     overlap.begin(OVERLAP)
     y = activate(
-        biased(_summed(Parts + at, inside, size, SPLITS), Bias, n, inside, scale), ACTIVATION
+        biased(summed(Parts + at, inside, size, SPLITS), Bias, n, inside, scale), ACTIVATION
     )
     if UpParts is not None:
-        y *= biased(_summed(UpParts + at, inside, size, SPLITS), UpBias, n, inside, scale)
+        y *= biased(summed(UpParts + at, inside, size, SPLITS), UpBias, n, inside, scale)
     tl.store(Out + at, y, inside)

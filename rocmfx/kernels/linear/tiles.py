@@ -103,18 +103,8 @@ def tiles(
     elif rows > FEW_ROWS:
         is_crowded = gated and target.matrix_unit == "wmma"  # two sets of sums, on 32 lanes
         found = [_MANY_ROWS._replace(warps=8) if is_crowded else _MANY_ROWS]
-    elif rows == 1 and not shuffled and target.vendor == "nvidia":
-        kind = "gated" if gated else "tiny" if per_unit < 12 else kind
-        found = [GemmTile(1, *sizes) for sizes in _ONE_ROW[kind]]
     elif rows == 1 and not shuffled:
-        table = (
-            _ONE_ROW_64_LANES
-            if target.lanes == 64
-            else _ONE_ROW_RDNA
-            if target.is_rdna
-            else _ONE_ROW_GFX1250
-        )
-        found = [GemmTile(1, *sizes) for sizes in table[kind]]
+        found = _for_one_row(kind, per_unit, gated, target)
     else:
         block = 16 if rows <= 16 else 32 if rows <= 32 else 64
         table = _NVIDIA if target.vendor == "nvidia" else _RDNA if target.is_rdna else _AMD
@@ -128,6 +118,16 @@ def tiles(
         found = [tile for tile in found if tile.splits == 1]
     fitted = (_fitted(tile, depth, 1 + gated, joined or Joined(), target) for tile in found)
     return list(dict.fromkeys(fitted))
+
+
+def _for_one_row(kind: str, per_unit: float, gated: bool, target: Target) -> list[GemmTile]:
+    if target.vendor == "nvidia":
+        found = _ONE_ROW["gated" if gated else "tiny" if per_unit < 12 else kind]
+    elif target.lanes == 64:
+        found = _ONE_ROW_64_LANES[kind]
+    else:
+        found = (_ONE_ROW_RDNA if target.is_rdna else _ONE_ROW_GFX1250)[kind]
+    return [GemmTile(1, *sizes) for sizes in found]
 
 
 def prefetched(tile: GemmTile, widths: Sequence[int], depth: int, gated: bool) -> tuple[int, int]:
@@ -169,7 +169,6 @@ def _fitted(tile: GemmTile, depth: int, weights: int, joined: Joined, target: Ta
     splits = min(tile.splits, max(depth // (4 * step), 1))
     spare, each = target.shared_bytes, stage_bytes(step)
     if joined.norm and not is_amd:  # its result is held once, and its vectors in every stage
-        norms = filter(None, (joined.norm, joined.branch and joined.branch.norm))
-        once, vectors = 2 * step * tile.rows, sum(x.itemsize for n in norms for x in n.tensors())
-        spare, each = spare - once, each - once + step * vectors
-    return tile._replace(depth=step, splits=splits, stages=min(stages, spare // each))
+        once = 2 * step * tile.rows
+        spare, each = spare - once, each - once + step * joined.norm_bytes()
+    return tile._replace(depth=step, splits=splits, stages=max(min(stages, spare // each), 1))

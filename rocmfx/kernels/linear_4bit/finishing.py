@@ -13,6 +13,7 @@ from rocmfx._triton.triton_language import tl, triton
 from rocmfx.kernels import overlap
 from rocmfx.kernels.activations import activate
 from rocmfx.kernels.base import Tensors
+from rocmfx.kernels.linear.few_rows import summed
 from rocmfx.kernels.linear_4bit import siblings
 from rocmfx.kernels.parts import epilogue
 from rocmfx.problems.parts import Joined
@@ -64,14 +65,6 @@ def store(
             write(y, outs[i], m, n, rows, WIDTHS[i])
 
 
-@triton.jit
-def _summed(shares: tl.tensor, inside: tl.tensor, size: int, SPLITS: tl.constexpr) -> tl.tensor:
-    total = tl.load(shares, inside, 0.0)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(shares + split * size, inside, 0.0)
-    return total
-
-
 @triton.jit(do_not_specialize=["rows"])
 def linear_4bit_finish(
     first: tl.tensor, others: tl.tuple, outs: tl.tuple, biases: tl.tuple, Lowered: tl.tuple,
@@ -89,8 +82,8 @@ def linear_4bit_finish(
         overlap.begin(OVERLAP)
     else:
         overlap.wait(OVERLAP)
-    total = _summed(shares + at, inside, rows * width, SPLITS)
-    up = _summed(others[0] + at, inside, rows * width, SPLITS) if GATED else None
+    total = summed(shares + at, inside, rows * width, SPLITS)
+    up = summed(others[0] + at, inside, rows * width, SPLITS) if GATED else None
     store(
         total, up, m, n, which, rows,
         outs, biases, Lowered, Ups, Residuals, WIDTHS, RANKS, ACTIVATION,

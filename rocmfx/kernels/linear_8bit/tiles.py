@@ -133,8 +133,7 @@ def _fitted(tile: GemmTile, problem: Linear8bit, target: Target) -> GemmTile:
     # Beside x itself, shared memory holds a residual, the norms' vectors, and a quantiser's codes.
     x_bytes = 2 if operands.formats(problem, target)[0] is None or quantizer else 1
     x_bytes += 2 * bool(joined.branch) + bool(quantizer)
-    norms = filter(None, (joined.norm, joined.branch and joined.branch.norm))
-    vectors = 0 if is_amd else sum(x.itemsize for norm in norms for x in norm.tensors())
+    vectors = 0 if is_amd else joined.norm_bytes()
 
     def stage_bytes(step: int) -> int:
         return step * (x_bytes * tile.rows + (1 + problem.gated) * tile.outputs + vectors)
