@@ -24,7 +24,7 @@ def test_a_run_that_was_cut_off_and_its_rest_fill_the_page(tmp_path):
     beside = {on_gpu(name): us for name, us in times.items()} | {steps.LIMIT: 850}
     step = comparison(STEP, 1400, 1050, **beside)
     step.figures.update(
-        {steps.launches_a_layer(x): n for x, n in (("inductor", 14), ("rocmfx", 5))}
+        {steps.launch_count(x).name: n for x, n in (("inductor", 14), ("rocmfx", 5))}
     )
     first = {
         STEP: Outcome(step),

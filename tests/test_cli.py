@@ -245,7 +245,6 @@ def test_check_leaves_aiter_to_its_forks(aiter_with, tmp_path):
     """In a new process, as a fork of one that has run a backward pass cannot run another."""
     code = """
 import os
-from rocmfx.bench import plots
 from rocmfx.checks import verify
 from rocmfx.cli import main
 kernels = [x for x in verify.all_kernels() if x[1].provider == "aiter"]

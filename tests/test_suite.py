@@ -332,7 +332,7 @@ def test_one_stray_round_does_not_make_a_layer_take_them_all(first, rounds, monk
 @pytest.mark.gpu
 def test_the_profiler_sees_the_launches_of_a_cuda_graph():
     found = decoding.step(steps.QWEN3_SMALL | {"num_hidden_layers": 4}, 1, "", held=64)
-    ours, theirs = (found.figures[steps.launches_a_layer(x)] for x in ("rocmfx", "inductor"))
+    ours, theirs = (found.figures[steps.launch_count(x).name] for x in ("rocmfx", "inductor"))
     assert 4 <= ours < theirs
 
 

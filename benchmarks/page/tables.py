@@ -65,7 +65,7 @@ class _Goals:
 
     def beside(self, row: Comparison, figure: Figure, unit: str = "", spec: str = ".2f") -> str:
         """A figure, with its goal if it has one."""
-        for goal in (x for x in self.of(row.label) if x.figure is figure):
+        for goal in (x for x in self.of(row.label) if x.figure == figure):
             return self.taken(goal, unit, spec)
         return f"{figure(row):{spec}}{unit}"
 
@@ -134,7 +134,7 @@ def _cells(row: Comparison, kind: int, goals: _Goals, scale: int) -> Cells:
         cells["Gain"] = f"{goals.beside(row, gain_on_gpu(), 'x')} ({cells['Gain']})"
     if kind == _STEP:
         cells["Share"] = goals.beside(row, steps.share_of_limit)
-    if all(steps.launches_a_layer(name) in row.figures for name in _PAIR):
+    if all(steps.launch_count(name).name in row.figures for name in _PAIR):
         counts = (goals.beside(row, steps.launch_count(name), spec="g") for name in _PAIR)
         cells["Launches"] = " to ".join(counts)
     return cells

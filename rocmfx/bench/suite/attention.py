@@ -120,10 +120,7 @@ def latent(batch: int, keys: int, label: str, heads: int = 128) -> Comparison:
     return bench.compare(label, attend, args, kernel_only=True)
 
 
-def _long(row: Callable[..., Comparison], *args: Any, gib: float = 5) -> runner.Row:
-    return runner.Costly(partial(row, *args), gib, seconds=50)
-
-
+_long = partial(runner.costly, gib=5, seconds=50)
 MASKED = {
     "causal with padding": _long(masked, PADDED, None),
     "window of 512": _long(masked, [LENGTH] * BATCH, 512),

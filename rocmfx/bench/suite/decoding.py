@@ -1,7 +1,7 @@
 """Decoding: steps beside the memory's limit, launches, adapters, odd widths and `generate()`."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from rocmfx import bench
 from rocmfx.bench import Comparison
 from rocmfx.bench.comparison import on_gpu, on_host
 from rocmfx.bench.suite import experts, generating, linear, linear_8bit, mxfp4, runner, steps
-from rocmfx.bench.suite.record import LEAST_GAIN, Figure, Goal, gain_over, time_over
+from rocmfx.bench.suite.record import LEAST_GAIN, Figure, Goal, Noted, gain_over, time_over
 from rocmfx.bench.suite.steps import (
     LLAMA_8B,
     QWEN3_SMALL,
@@ -28,6 +28,7 @@ HEADS = (50257, 768), (32001, 4096)
 """A vocabulary and a width: GPT-2's, and those of a Llama-7B with one token added."""
 
 _UNFUSED = {UNFUSED: {"fusions": False}}
+_row = partial(runner.costly, seconds=240)
 
 
 def step(
@@ -68,16 +69,8 @@ def adapted(shape: Mapping[str, Any], rank: int, label: str, held: int = 512) ->
     return found
 
 
-def _figure(name: str) -> Figure:
-    return lambda row: row.figures[name]
-
-
 def _gain_on_gpu_over(contender: str) -> Figure:
     return gain_over(on_gpu(contender), of=on_gpu("rocmfx"))
-
-
-def _row(row: Callable[..., Any], *args: Any, gib: float, seconds: float = 240) -> runner.Row:
-    return runner.Costly(partial(row, *args), gib, seconds)
 
 
 def _at(work: str, batch: int) -> str:
@@ -143,7 +136,7 @@ GOALS = [
     Goal("FP8 step: share of the limit", 0.65, [_FP8], share_of_limit),
     Goal("FP8 step: wall time over GPU time", 1.2, [_FP8], time_over(on_gpu("rocmfx")), True),
     Goal("INT8 step: share of the limit", 0.6, [_INT8], share_of_limit),
-    *(Goal(f"{x}: cost", 0.1, [x], _figure(_ADAPTERS_COST), at_most=True) for x in ADAPTERS),
+    *(Goal(f"{x}: cost", 0.1, [x], Noted(_ADAPTERS_COST), at_most=True) for x in ADAPTERS),
     Goal("Odd vocabularies: least gain", 1, [*VOCABULARIES]),
     Goal("Odd vocabularies: layers taken", 1, [*VOCABULARIES], lambda x: sum(x.kernels.values())),
     *(

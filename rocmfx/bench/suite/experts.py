@@ -1,6 +1,5 @@
 """Mixtures of experts from transformers: decoding steps beside the memory's limit, and prompts."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -68,12 +67,7 @@ def prompt(shape: dict[str, Any], length: int, label: str) -> Comparison:
     return bench.compare(label, model, (tokens,), kwargs={"use_cache": False}, gpu_time=True)
 
 
-def _costly(
-    row: Callable[..., Comparison], *args: Any, gib: float = 22, seconds: float = 150
-) -> runner.Costly:
-    return runner.Costly(partial(row, *args), gib, seconds)
-
-
+_costly = partial(runner.costly, gib=22, seconds=150)
 _QWEN, _OSS = "4 Qwen3-30B-A3B layers", "2 gpt-oss-20b layers"
 _SPELLINGS = {1: ["batched_mm"], 32: ["grouped_mm", "batched_mm"]}  # decoding.py has the fourth
 _QWEN_STEPS = {

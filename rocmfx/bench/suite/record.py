@@ -1,6 +1,5 @@
 """What a run has found so far, as tables and as JSON, and the goals that it is held to."""
 
-import functools
 import json
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -67,19 +66,33 @@ def peak_memory(row: Comparison) -> float:
     return row.results["rocmfx"].peak_bytes / row.results["inductor"].peak_bytes
 
 
+@dataclass(frozen=True)
+class Noted:
+    """The figure that a row has put in its `figures` under this name."""
+
+    name: str
+
+    def __call__(self, row: Comparison) -> float:
+        return row.figures[self.name]
+
+
+@dataclass(frozen=True)
+class _Gain:
+    over: tuple[str, ...]
+    of: str
+
+    def __call__(self, row: Comparison) -> float:
+        times = {name: result.time_us for name, result in row.results.items()} | row.beside_us
+        return min(times[name] for name in self.over) / times[self.of]
+
+
 def gain_over(*names: str, of: str = "rocmfx") -> Figure:
     """Over the fastest of some contenders, or of the times beside them."""
-
-    def figure(row: Comparison) -> float:
-        times = {name: result.time_us for name, result in row.results.items()} | row.beside_us
-        return min(times[name] for name in names) / times[of]
-
-    return figure
+    return _Gain(names, of)
 
 
-@functools.cache
 def gain_on_gpu(of: str = "rocmfx") -> Figure:
-    """Over Inductor, when neither waits for the host. It is the same function each time."""
+    """Over Inductor, when neither waits for the host."""
     return gain_over(on_gpu("inductor"), of=on_gpu(of))
 
 

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -47,6 +48,11 @@ class Costly:
 
     def __call__(self, label: str) -> Found:
         return self.row(label)
+
+
+def costly(row: Callable[..., Found], *args: Any, gib: float, seconds: float) -> Row:
+    """The row that takes these arguments before its label."""
+    return Costly(functools.partial(row, *args), gib, seconds)
 
 
 def suite() -> tuple[Groups, list[Goal]]:
@@ -140,6 +146,7 @@ def _spoils(outcome: Outcome) -> bool:
 def _lacked_memory(outcome: Outcome) -> bool:
     """Whether it failed for that, or rocmfx left a site that it had no room to measure."""
     made = outcome.found.report.decisions if isinstance(outcome.found, Comparison) else ()
+    # The driver and cuBLAS say so in words, with errors that are no OutOfMemoryError.
     has_failed = any(words in outcome.traceback for words in ("out of memory", "ALLOC_FAILED"))
     return has_failed or any(NO_MEMORY in decision.reason for decision in made)
 

@@ -1,7 +1,6 @@
 """A decoding step of a transformers model that can be timed over and over."""
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from rocmfx import _torch, bench
 from rocmfx.bench import Comparison, launches
 from rocmfx.bench.comparison import on_gpu
 from rocmfx.bench.suite import gpu
-from rocmfx.bench.suite.record import Figure, gain_over
+from rocmfx.bench.suite.record import Noted, gain_over
 
 LIMIT, TUNED = "reading the bytes", "inductor, tuned"
 _TUNING: dict[str, Any] = {"coordinate_descent_tuning": True, "triton.cudagraphs": True}
@@ -101,16 +100,10 @@ def compare(label: str, step: RepeatedStep, token: Tensor, **more: Any) -> Compa
     found.figures["share of the limit"] = share_of_limit(found)
     for name, made in found.launches.items():
         layers = step.model.config.num_hidden_layers
-        found.figures[launches_a_layer(name)] = launches.a_layer(made, layers)
+        found.figures[launch_count(name).name] = launches.a_layer(made, layers)
     return found
 
 
-def launches_a_layer(contender: str) -> str:
-    """The key in the `figures` of a profiled step."""
-    return f"{contender}, launches a layer"
-
-
-@functools.cache
-def launch_count(contender: str) -> Figure:
-    """The same function each time, by which a page finds the goals of its column."""
-    return lambda row: row.figures[launches_a_layer(contender)]
+def launch_count(contender: str) -> Noted:
+    """Of one layer in a profiled step."""
+    return Noted(f"{contender}, launches a layer")

@@ -1,6 +1,5 @@
 """Training steps, forward and backward: attention, decoder layers, experts and classifiers."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from rocmfx.bench.comparison import on_gpu
 from rocmfx.bench.suite import gpu, runner, steps
 from rocmfx.bench.suite.experts import GPT_OSS_20B
 from rocmfx.bench.suite.record import LEAST_GAIN, Goal, gain_on_gpu, gain_over, peak_memory
+from rocmfx.bench.suite.runner import costly
 from rocmfx.bench.suite.steps import QWEN3_SMALL
 from rocmfx.bench.training import Step
 
@@ -104,30 +104,26 @@ def classifier(name: str, label: str, batch: int = 128) -> Comparison:
     return _compare(label, model, (images, labels))
 
 
-def _costly(row: Callable[..., Comparison], *args: Any, gib: float, seconds: float) -> runner.Row:
-    return runner.Costly(partial(row, *args), gib, seconds)
-
-
-_PACKED = {"Packed attention, 32 heads of 128": _costly(packed_attention, gib=8, seconds=60)}
+_PACKED = {"Packed attention, 32 heads of 128": costly(packed_attention, gib=8, seconds=60)}
 _PLAIN = {
-    f"{name} attention, 4 x 2048": _costly(plain_attention, name == "Causal", gib=8, seconds=40)
+    f"{name} attention, 4 x 2048": costly(plain_attention, name == "Causal", gib=8, seconds=40)
     for name in ("Dense", "Causal")
 }
 _MODELS = {
     "12 Qwen3-0.6B layers, packed": (
         2.8,
-        _costly(decoder, QWEN3_SMALL, PACKED, 0, gib=20, seconds=200),
+        costly(decoder, QWEN3_SMALL, PACKED, 0, gib=20, seconds=200),
     ),
     "4 Llama-8B layers, LoRA, packed": (
         1.75,
-        _costly(decoder, LLAMA_8B, PACKED, 16, gib=20, seconds=150),
+        costly(decoder, LLAMA_8B, PACKED, 16, gib=20, seconds=150),
     ),
     "2 gpt-oss-20b layers, 4096 tokens": (
         2.3,
-        _costly(decoder, GPT_OSS_20B, (4096,), 0, gib=55, seconds=150),
+        costly(decoder, GPT_OSS_20B, (4096,), 0, gib=55, seconds=150),
     ),
-    "RegNetX-1.6GF, batch 128": (1.6, _costly(classifier, "regnetx_016", gib=15, seconds=300)),
-    "ConvNeXt-T, batch 128": (1.2, _costly(classifier, "convnext_tiny", gib=20, seconds=300)),
+    "RegNetX-1.6GF, batch 128": (1.6, costly(classifier, "regnetx_016", gib=15, seconds=300)),
+    "ConvNeXt-T, batch 128": (1.2, costly(classifier, "convnext_tiny", gib=20, seconds=300)),
 }
 
 GROUPS: runner.Groups = {
