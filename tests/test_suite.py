@@ -55,6 +55,7 @@ def no_gpu_needed(monkeypatch):
     monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
     monkeypatch.setattr(timing, "time_briefly", lambda call: time_in_turns([call])[0])
     monkeypatch.setattr(timing, "time_calls", lambda calls: time_in_turns(calls[:1])[0])
+    monkeypatch.setattr(timing, "host_us_in_turns", lambda calls: [1.0] * len(calls))
     monkeypatch.setattr(replays, "time_replayed", lambda calls: time_in_turns(calls[:1])[0])
     monkeypatch.setattr(timing, "cold_copies", lambda nbytes, device: 2)
     for name in (

@@ -29,3 +29,10 @@ def test_a_brief_time_takes_three_short_bursts(monkeypatch, us, count):
     counts = []
     monkeypatch.setattr(timing, "_burst", lambda call, n: (counts.append(n), (us, 1))[1])
     assert timing.time_briefly(list) == timing.Timing(us, 0, 1) and counts == [1, *[count] * 3]
+
+
+def test_a_host_that_slows_down_does_so_for_both_calls(monkeypatch):
+    slowness = itertools.count(1, 0.05)
+    monkeypatch.setattr(timing, "_burst", lambda call, count: (0, call() * next(slowness)))
+    first, second = timing.host_us_in_turns([lambda: 100, lambda: 100], seconds=0)
+    assert 1 < second / first < 1.05  # one after the other, they would be 1.37 apart

@@ -230,14 +230,13 @@ def _settle(eagers_peak: int) -> None:
 
 
 def _queued(calls: Mapping[str, Callable[[], Any]], with_host: bool) -> dict[str, float]:
-    """Each call's GPU time. With its host time, both are medians of rounds taken in turns."""
+    """Each call's GPU time. Where its host time is wanted too, that is the median of rounds."""
     with timing.in_a_turn([*calls.values()]):
         count = _QUEUED_ROUNDS if with_host else 1
         rounds = [[timing.time_calls([call]) for call in calls.values()] for _ in range(count)]
-    times = dict(zip(calls, zip(*rounds)))
-    device = {on_gpu(name): statistics.median(x.device for x in t) for name, t in times.items()}
-    host = {on_host(name): statistics.median(x.host for x in t) for name, t in times.items()}
-    return device | host if with_host else device
+        host = timing.host_us_in_turns([*calls.values()]) if with_host else []
+    device = [statistics.median(took.device for took in times) for times in zip(*rounds)]
+    return dict(zip(map(on_gpu, calls), device)) | dict(zip(map(on_host, calls), host))
 
 
 def _compiles_again(call: Callable[..., Any], args: Sequence[Any]) -> bool:

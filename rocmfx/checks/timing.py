@@ -87,6 +87,20 @@ def host_us(calls: Sequence[Callable[[], object]]) -> float:
     return statistics.median(issued)
 
 
+def host_us_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 1.0) -> list[float]:
+    """The time to issue each of these. They alternate call by call, as a host's speed drifts."""
+
+    def issued(call: Callable[[], object]) -> float:
+        call()  # so that it follows its like, as in a program
+        return _burst(call, 1)[1]
+
+    with in_a_turn(calls):
+        rounds, end = list[list[float]](), time.perf_counter() + seconds
+        while len(rounds) < SAMPLES or time.perf_counter() < end:
+            rounds.append([issued(call) for call in calls])
+    return [statistics.median(times) for times in zip(*rounds)]
+
+
 def steadiest(sample: Callable[[], list[float]], host: float) -> Timing:
     """From rounds of `sample()`, which gives `SAMPLES` times, until the fastest of them agree.
 
