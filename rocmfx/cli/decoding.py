@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rocmfx import _torch, messages
-from rocmfx.bench.suite.steps import RepeatedStep
+from rocmfx.bench.suite.steps import RepeatedStep, cache_keyword
 from rocmfx.cli.loading import Loaded, library
 from rocmfx.messages import UsageError
 
-_CACHE_KEYWORDS = "past_key_values", "cache"  # by the version of transformers
 _DECODER_TOKENS = "decoder_input_ids"  # of a model that has an encoder too
 _OWN_FILE = "describe the step in FILE.py:FUNCTION, and leave --phase out"
 ONLY_LANGUAGE_MODELS = f"--phase decode takes only a decoder of text from hf:, so {_OWN_FILE}"
@@ -22,7 +21,7 @@ def one_step(loaded: Loaded) -> Loaded:
     """The last of its tokens, on a cache that has room for them all. An encoder has run before."""
     model, inputs = loaded.model, loaded.kwargs
     name = _DECODER_TOKENS if _DECODER_TOKENS in inputs else "input_ids"
-    if name not in inputs or _cache_keyword(model) is None or _is_encoder(model):
+    if name not in inputs or not cache_keyword(model) or _is_encoder(model):
         raise UsageError(ONLY_LANGUAGE_MODELS)
     if (tokens := inputs[name]).shape[1] < 2:
         raise UsageError("--phase decode needs a --length of 2 or more, for a prompt and a token")
@@ -48,7 +47,7 @@ class _RepeatedAfterEncoder(nn.Module):
 
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
         super().__init__()
-        self.model, self.inputs, self.keyword = model, inputs, str(_cache_keyword(model))
+        self.model, self.inputs, self.keyword = model, inputs, cache_keyword(model)
         self.state = _after_prompt(model, inputs)
 
     def float(self) -> "_RepeatedAfterEncoder":
@@ -66,11 +65,6 @@ class _RepeatedAfterEncoder(nn.Module):
         return result
 
 
-def _cache_keyword(model: Any) -> str | None:
-    takes = inspect.signature(model.forward).parameters
-    return next((name for name in _CACHE_KEYWORDS if name in takes), None)
-
-
 def _is_encoder(model: Any) -> bool:
     config = model.config
     decodes = getattr(config, "is_decoder", True) or getattr(config, "is_encoder_decoder", False)
@@ -80,7 +74,7 @@ def _is_encoder(model: Any) -> bool:
 @torch.no_grad()
 def _after_prompt(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """A step's keywords apart from its token, with a cache that has seen all the others."""
-    transformers, keyword = library("transformers"), str(_cache_keyword(model))
+    transformers, keyword = library("transformers"), cache_keyword(model)
     tokens = inputs[_DECODER_TOKENS if _DECODER_TOKENS in inputs else "input_ids"]
     cache = transformers.StaticCache(model.config, tokens.shape[1])
     if _DECODER_TOKENS not in inputs:

@@ -73,10 +73,10 @@ def _through_generate(model: Any, prompt: Tensor, new: int, backend: str) -> Gen
 
 
 def _in_a_loop(model: Any, prompt: Tensor, new: int) -> Generate:
-    cache = _cache(model, prompt, new)
+    cache, keyword = _cache(model, prompt, new), steps.cache_keyword(model)
 
     def next_token(tokens: Tensor) -> Tensor:
-        return model(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+        return model(tokens, logits_to_keep=1, **{keyword: cache}).logits.argmax(-1)
 
     step = torch.compile(next_token, backend="rocmfx", mode="reduce-overhead")
 

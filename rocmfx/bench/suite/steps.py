@@ -1,6 +1,7 @@
 """A decoding step of a transformers model that can be timed over and over."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +47,12 @@ def random_text(model: Any, batch: int, held: int) -> tuple[Tensor, Tensor]:
     return text[:, :-1], text[:, -1:].contiguous()
 
 
+def cache_keyword(model: Any) -> str:
+    """That by which its `forward` takes a cache, as transformers has renamed it. Empty if none."""
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in ("past_key_values", "cache") if name in takes), "")
+
+
 class RepeatedStep(nn.Module):
     """One token, always after the same prompt in a static cache. No layer's cache slides.
 
@@ -55,6 +62,7 @@ class RepeatedStep(nn.Module):
     def __init__(self, model: Any, prompt: Tensor, capacity: int, **given: Tensor) -> None:
         super().__init__()
         self.model, self.prompt, self.capacity, self.given = model, prompt, capacity, given
+        self.keyword = cache_keyword(model)
         self.prefill()
 
     @torch.no_grad()
@@ -65,14 +73,14 @@ class RepeatedStep(nn.Module):
         config.layer_types = ["full_attention"] * config.num_hidden_layers
         config.sliding_window = None
         self.cache = StaticCache(config, self.capacity)
-        self.model(self.prompt, past_key_values=self.cache, logits_to_keep=1)
+        self.model(self.prompt, logits_to_keep=1, **{self.keyword: self.cache})
 
     def float(self) -> "RepeatedStep":
         super().float().prefill()
         return self
 
     def forward(self, token: Tensor) -> Tensor:
-        logits = self.model(token, past_key_values=self.cache, **self.given).logits
+        logits = self.model(token, **{self.keyword: self.cache}, **self.given).logits
         for layer in self.cache.layers:
             layer.cumulative_length.sub_(1)
         return logits
