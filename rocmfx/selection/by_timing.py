@@ -23,6 +23,8 @@ _MARGIN = 0.03
 # Launches lie up to this much further apart as we time them than they do in a CUDA graph.
 _LAUNCH_GAP_US = 1.0
 _HOST_NOISE = 0.25
+_BUSY_HOST = 2  # times as slow as when it was timed, as a shared host often is
+_WORTH_A_WAIT = 0.1  # the gain for which a training step may come to wait for a busy host
 _NEGLIGIBLE_US = 2.0
 _NEAR_THE_BEST = 1.1  # one kernel for all sizes is worth this, as it can share work among layers
 
@@ -129,6 +131,9 @@ class Contest:
         times[BASELINE], reason = round(theirs.device, 2), self._comparison(ours, theirs)
         if not self._wins(ours, theirs):
             return Choice(self.target, f"{best.kernel.name} {reason}", times_us=times)
+        if self._risks_a_wait(ours, theirs):
+            risk = f"but takes {ours.host:.0f} us to launch, so a busy host would undo that gain"
+            return Choice(self.target, f"{best.kernel.name} {reason}, {risk}", times_us=times)
         # Undoing it for a quicker launch would leave a later, larger call without the memory.
         may_be_undone = not (self.site.is_symbolic and self._stand_ins)
         launch_us = (ours.host, theirs.host) if may_be_undone else None
@@ -261,6 +266,13 @@ class Contest:
     def _wins(self, ours: Timing, theirs: Timing) -> bool:
         in_time = self.measurer.cost(ours) <= self.measurer.cost(theirs)
         return in_time and theirs.device - ours.device > _noise(ours, theirs)
+
+    def _risks_a_wait(self, ours: Timing, theirs: Timing) -> bool:
+        """Whether a small gain rests on a quick host, in a graph that is never timed whole."""
+        if not self.site.trains or self.measurer.under_graphs:
+            return False
+        would_wait = ours.host > max(theirs.host, theirs.device / _BUSY_HOST)
+        return would_wait and theirs.device - ours.device < _WORTH_A_WAIT * theirs.device
 
     def _comparison(self, ours: Timing, theirs: Timing) -> str:
         if ours.device < theirs.device and self.measurer.cost(ours) > self.measurer.cost(theirs):

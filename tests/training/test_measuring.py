@@ -97,6 +97,22 @@ def test_a_pair_that_loses_is_declined_though_its_forward_won_in_inference(stopw
     assert trained("attention") == [None] and "against Inductor's" in refused("attention")[0]
 
 
+@pytest.mark.parametrize(
+    ("device", "host", "mode", "is_taken"),
+    [
+        (95, 80, None, False),
+        (95, 40, None, True),
+        (85, 80, None, True),
+        (95, 80, "reduce-overhead", True),
+    ],
+)
+def test_a_small_gain_is_not_bought_with_a_long_launch(stopwatch, device, host, mode, is_taken):
+    stopwatch.host, stopwatch.times = host, lambda: 100.0 if stopwatch.count == 1 else device
+    check_gradients(attend, *operands(), mode=mode, **MEASURED)
+    assert trained("attention") == [BACKWARD] * is_taken
+    assert is_taken or "80 us to launch, so a busy host" in refused("attention")[0]
+
+
 def test_sizes_that_vary_are_measured_around_the_first_length(stopwatch, monkeypatch):
     lengths, time_calls = set(), timing.time_calls
 
