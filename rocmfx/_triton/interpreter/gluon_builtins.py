@@ -202,6 +202,8 @@ def _without_layout(builtin: Any, arity: int) -> Callable[..., Any]:
 _COPY_QUEUES = (cdna4.async_copy, gfx1250.async_copy, ampere.async_copy)
 
 MODELS: dict[Any, Callable[..., Any]] = {
+    gl.load: lambda program, *args, **kwargs: program.call(tl.load, *args, **kwargs),
+    gl.store: lambda program, *args, **kwargs: program.call(tl.store, *args, **kwargs),
     gl.arange: _without_layout(tl.arange, 2),
     gl.full: _without_layout(tl.full, 3),
     gl.convert_layout: triton_builtins.unchanged,
