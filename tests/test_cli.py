@@ -9,8 +9,8 @@ import torch
 
 from rocmfx import bench
 from rocmfx.bench import plots
-from rocmfx.checks import verify
-from rocmfx.cli import decoding, hub_models, main
+from rocmfx.checks import subprocesses, verify
+from rocmfx.cli import decoding, doctor, hub_models, main
 from rocmfx.cli.loading import Request
 from rocmfx.reporting.decisions import Decision, Report
 
@@ -218,6 +218,13 @@ def test_doctor_says_what_is_missing_and_the_mend():
     facts = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert done.returncode == 0 and facts["torch"].startswith(torch.__version__)
     assert facts["aiter"].startswith("found") or "AITER_USE_SYSTEM_TRITON=1" in facts["aiter"]
+
+
+@pytest.mark.parametrize(("version", "is_tested"), [("2.9.1", True), ("10.0.0a0+git1", False)])
+def test_doctor_says_when_torch_is_newer_than_any_tested(monkeypatch, version, is_tested):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(subprocesses, "run_each", lambda jobs, *limits: enumerate(map(str, jobs)))
+    assert ("tested only up to" in dict(doctor.facts())["torch"]) != is_tested
 
 
 def test_check_passes_on_this_gpu_or_with_none():

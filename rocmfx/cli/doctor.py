@@ -31,11 +31,11 @@ def facts() -> list[tuple[str, str]]:
         "aiter": _aiter,
         "Options": _options,
     }
-    too_old = versions.why_too_old()
+    caution = versions.why_too_old() or versions.why_untested("torch", torch.__version__)
     rows = [
         ("rocmfx", rocmfx.__version__),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
-        ("torch", "; ".join(filter(None, (f"{torch.__version__} ({build} build)", too_old)))),
+        ("torch", "; ".join(filter(None, (f"{torch.__version__} ({build} build)", caution)))),
     ]
     found = dict(subprocesses.run_each(list(probes.values()), _SECONDS, len(probes)))
     return rows + [(name, _text(found[index])) for index, name in enumerate(probes)]
@@ -64,6 +64,8 @@ def _triton() -> str:
     from rocmfx import _triton
 
     found = [_triton.triton.__version__]
+    if caution := versions.why_untested("Triton", found[0]):
+        found.append(caution)
     if _triton.VERSION < (3, 6):
         found.append("some kernels need 3.6 or later, and say so when they decline")
     if torch.cuda.is_available():
