@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import rocmfx
+from tests.experts import spellings
 from tests.support import applied, compiled, normal
 from tests.test_reports import Stack
 
@@ -97,6 +98,15 @@ def test_a_choice_by_rule_gives_the_rule_and_its_numbers(rows, provider, rule):
         layer, normal(rows, 1024), target="gfx942", options={"providers": provider}
     )
     assert report.decisions[0].applied and report.decisions[0].reason.startswith(rule)
+
+
+def test_experts_give_their_rule_and_its_numbers():
+    model = spellings.WithRouter(spellings.Block(spellings.by_sorting))
+    inputs = normal(5, spellings.H), normal(5, spellings.E)
+    report = rocmfx.explain(model, *inputs, target="gfx942")
+    reasons = {x.kernel: x.reason for x in report.decisions if x.applied}
+    choice = f"{spellings.K} of {spellings.E} experts"
+    assert reasons["triton.experts"].startswith(f"each of M=5 tokens goes to {choice}")
 
 
 def test_a_router_that_is_fp32_on_purpose_is_not_told_to_be_cast():

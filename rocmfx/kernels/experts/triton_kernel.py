@@ -35,6 +35,11 @@ class TritonExperts(Kernel[Experts]):
         reason = base.why_not_half(problem.x.dtype)
         return reason or _why_not(problem.banks, problem.ids.numel(), target)
 
+    def why_by_default(self, problem: Experts, target: Target) -> str:
+        (tokens, k), experts = problem.ids.shape, problem.down.sizes[0]
+        sent = f"each of M={tokens} tokens goes to {k} of {experts} experts"
+        return f"{sent}, and it computes only those, in at most four launches"
+
     def tiles(self, problem: Experts, target: Target) -> Sequence[Tile]:
         experts = problem.down.sizes[0]
         return tiles(problem.ids.numel(), experts, layout_of(problem.banks), target, True)
@@ -88,6 +93,10 @@ class TritonRoutedLinear(Kernel[RoutedLinear]):
         if problem.ends is not None and target.warpgroups and problem.bank.bits == 16:
             return f"PyTorch has a grouped GEMM of its own for {target.name}"
         return None
+
+    def why_by_default(self, problem: RoutedLinear, target: Target) -> str:
+        sent = f"each of {problem.slots} rows goes to one of {problem.bank.sizes[0]} experts"
+        return f"{sent}, and one launch multiplies them all, with no copy of a weight"
 
     def tiles(self, problem: RoutedLinear, target: Target) -> Sequence[Tile]:
         layout, has_ids = layout_of([problem.bank]), problem.ids is not None

@@ -197,6 +197,9 @@ class GluonQuantizer(Kernel[Mxfp4Quant]):
         reason = producing.why_too_long(problem) or launching.why_not_matrices(*operands)
         return reason or why_no_gluon()
 
+    def why_by_default(self, problem: Mxfp4Quant, target: Target) -> str:
+        return launching.why_one_pass(problem)
+
     def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:
         return tiles_for(problem, target)
 

@@ -49,6 +49,10 @@ class Outputs(NamedTuple):
 Launcher = Callable[[Mxfp4Quant, Outputs, Target, list[int]], None]
 
 
+def why_one_pass(problem: Mxfp4Quant) -> str:
+    return f"one pass over each row of {problem.x.shape[-1]} gives both its codes and its scales"
+
+
 def why_not_matrices(*operands: Tensor | None) -> str | None:
     """Why one of these is not contiguous rows that lie a constant distance apart."""
     for x in operands:

@@ -117,6 +117,9 @@ class TritonQuantizer(Kernel[Mxfp4Quant]):
     def refusal(self, problem: Mxfp4Quant, target: Target) -> str | None:
         return why_not_gpu(target) or producing.why_too_long(problem)
 
+    def why_by_default(self, problem: Mxfp4Quant, target: Target) -> str:
+        return launching.why_one_pass(problem)
+
     def tiles(self, problem: Mxfp4Quant, target: Target) -> Sequence[QuantTile]:
         return tiles_for(problem, target)
 

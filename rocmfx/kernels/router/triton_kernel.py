@@ -43,6 +43,10 @@ class TritonRouter(Kernel[Router]):
             return "ROCm's builds of topk differ in whether 0 ties with -0"
         return None
 
+    def why_by_default(self, problem: Router, target: Target) -> str:
+        choice = f"{problem.k} of {problem.scores.shape[1]} experts"
+        return f"one launch picks {choice} and weighs them, where Inductor makes several"
+
     def apply(self, problem: Router, packs: Tensors, target: Target, tile: Tile) -> Tensors:
         return _route(
             problem.scores,

@@ -27,6 +27,7 @@ _FUSED_MODULES = (
     aten._native_multi_head_attention.default,
 )
 _LONGEST = 10  # nodes from the softmax to the second product
+_WITHOUT_DROPOUT = "our kernels have none. To train, set it to 0; for inference, call model.eval()"
 
 
 def recognise(anchor: Node, options: Options) -> Iterator[Match]:
@@ -51,7 +52,7 @@ def recognise(anchor: Node, options: Options) -> Iterator[Match]:
 def _sdpa(node: Node) -> Found:
     given, shape = nodes.arguments(node), value(node).shape
     if dropout := nodes.constant(given["dropout_p"], "dropout_p"):
-        raise NearMiss(f"dropout is on (dropout_p={dropout:g}): pass 0 for inference")
+        raise NearMiss(f"dropout is on (dropout_p={dropout:g}): {_WITHOUT_DROPOUT}")
     q, k, v = (Operand.of_matrices(given[x], len(shape) - 2) for x in ("query", "key", "value"))
     q_lead, k_lead = (x.lead_sizes(value(x.node)) for x in (q, k))
     if not same([b if reading.is_one(a) else a for a, b in zip(q_lead, k_lead)], shape[:-2]):
@@ -155,7 +156,7 @@ def _read_onward(read: scores.Scores, node: Node, holds_sink: bool) -> None:
     if reading.keeps_matrices(node):
         read.reshape(node, holds_sink)
     elif is_call(node, *nodes.DROPOUTS) and not nodes.is_inactive_dropout(node):
-        raise NearMiss(f"dropout is on (p={nodes.arguments(node)['p']}): call model.eval()")
+        raise NearMiss(f"dropout is on (p={nodes.arguments(node)['p']}): {_WITHOUT_DROPOUT}")
     elif not scores.is_transparent(node):
         raise NearMiss(f"its probabilities pass through {name_of(node)}, which no kernel applies")
 
