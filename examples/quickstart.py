@@ -41,7 +41,7 @@ def emulating(model: torch.nn.Module, target: str, everywhere: bool) -> dict:
     """Options for running the kernels' source on the CPU, which takes seconds for each layer."""
     known = torch._inductor.list_options()
     inductor = {name: value for name, value in NO_CPP.items() if name in known}
-    options = {"emulate": target, "select": "force", "inductor": inductor}
+    options = {"emulate": target, "select": "force", "strict": True, "inductor": inductor}
     stacks = {name: len(x) for name, x in model.named_modules() if type(x) is torch.nn.ModuleList}
     if everywhere or not stacks:
         say(
