@@ -33,6 +33,7 @@ def library(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         missing = (error.name or name).partition(".")[0]
         package = "transformers" if missing == "huggingface_hub" else missing  # which brings it
-        raise UsageError(
-            f"this needs {missing}, which is not installed: pip install {package}"
-        ) from error
+        mend = f"pip install {package}"
+        if package == "timm":  # pip's own choice of torchvision would replace torch
+            mend = f"install torchvision from where your torch came, then {mend}"
+        raise UsageError(f"this needs {missing}, which is not installed: {mend}") from error
