@@ -1,9 +1,11 @@
 """The project's benchmark suite, with a CPU and a made-up clock in the place of a GPU."""
 
+import gc
 import json
 import os
 import signal
 import time
+import weakref
 from functools import partial
 
 import pytest
@@ -120,6 +122,22 @@ def test_labels_are_distinct_and_targets_name_rows_that_exist():
 def test_a_row_gives_what_its_targets_read(label, row, no_gpu_needed):
     _, figures = targets_read_from(label, row)
     assert figures and all(figure > 0 for figure in figures.values())
+
+
+def test_what_an_earlier_call_left_does_not_come_off_the_peak(no_gpu_needed, monkeypatch):
+    live, peaks = weakref.WeakSet(), []
+
+    @torch.compiler.disable
+    def leave_a_cycle():
+        gc.collect()
+        live.add(left := torch.nn.Identity())
+        left.cycle = [left]
+        peaks.append(len(live))
+
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: len(live))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: peaks[-1])
+    found = bench.compare("cycles", lambda x: (leave_a_cycle(), x + 1)[1], [torch.ones(2)])
+    assert [x.peak_bytes for x in found.results.values()] == [1, 1, 1]
 
 
 def test_a_decoding_step_gives_what_its_targets_read(no_gpu_needed, monkeypatch):

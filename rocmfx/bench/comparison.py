@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ FORMAT_VERSION = 1
 _WITHOUT = "without "
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 9, 21, 1.02
 _QUEUED_ROUNDS = 3
+_FREEING_S = 0.05  # for autograd's thread to let go of the last call's gradients
 _MEASURING_BYTES = 2**32  # about the most that rocmfx takes to check and time a site
 
 memory_watchers: list[Callable[[int], None]] = []
@@ -252,6 +254,9 @@ def _compiles_again(call: Callable[..., Any], args: Sequence[Any]) -> bool:
 def _error_and_peak(
     call: Callable[..., Any], args: Sequence[Any], truths: list[Tensor]
 ) -> tuple[float, int]:
+    # What an earlier call left would come off the peak, if it were freed during this one.
+    gc.collect()
+    time.sleep(_FREEING_S)
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     call(*args)  # under CUDA graphs the second call records, and so still allocates
