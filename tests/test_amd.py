@@ -45,9 +45,11 @@ def has(instructions, pattern):
 
 
 @pytest.mark.parametrize("target", AMD)
-def test_machine_code(target):
+def test_machine_code(target, request):
     if _triton.VERSION < _triton.OLDEST_GLUON:
         pytest.skip("tiles are chosen for the code that Triton 3.6 and later make")
+    if _triton.VERSION >= (3, 9) and target in ("gfx1100", "gfx1151"):
+        request.applymarker(pytest.mark.xfail(reason="attention spills: docs/machine_code.md"))
     command = sys.executable, "-m", "rocmfx", "kernels", "--target", target, "--defaults", "--json"
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rocmfx import _triton
+from rocmfx import _triton, targets
 from rocmfx._triton.absent import ABSENT
+from rocmfx.checks import gate
 
 # The installed Triton, under an older number and without the modules that such a one lacks.
 SCRIPT = """
@@ -75,6 +76,15 @@ def test_kernels_import_triton_only_through_the_modules_that_allow_for_its_age()
     files = list((Path(__file__).parents[1] / "rocmfx" / "kernels").rglob("*.py"))
     direct = [x.name for x in files if re.search(r"^(import|from) triton", x.read_text(), re.M)]
     assert files and direct == []
+
+
+def test_multiplies_and_adds_fuse_whatever_tritons_default_is(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    target = targets.named("gfx942")
+    kernel, problem, tile = next(x for x in gate.cases(target, True) if "route" in x[0].name)
+    with _triton.cross_compiling(target) as compiled:
+        kernel.apply(problem, (), target, tile)
+    assert compiled and all(x.metadata.enable_fp_fusion for x in compiled)
 
 
 def test_launching_with_an_older_triton_says_so(monkeypatch):

@@ -61,6 +61,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         return
     if kernel.fn not in _prepared:
         _prepare(kernel)
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its own default will go
     if job := _cross_compiling.get():
         from rocmfx._triton.cross_compile import compile_for
 

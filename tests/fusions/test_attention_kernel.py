@@ -106,6 +106,7 @@ def test_on_cdna_every_wave_waits_for_its_sums_before_one_counts():
         KERNEL.apply(problem, (), target, Tile(16, 16, 4, 1, 2))
     marks = r"(?:buffer|global)_store|vmcnt\(0\)|s_barrier|wbl2|atomic_add|buffer_inv"
     order = " ".join(re.findall(marks, compiled[0].asm["amdgcn"]))
+    order = re.sub("( s_barrier)+", " s_barrier", order)  # Triton 3.9 adds one of its own
     assert (
         "_store vmcnt(0) s_barrier wbl2 vmcnt(0) atomic_add vmcnt(0) buffer_inv s_barrier" in order
     )
