@@ -48,6 +48,14 @@ def test_torchao_layers_match_torchao_and_share_one_fused_quantiser(target, quan
     assert not any(d.packed_bytes for d in rocmfx.report().decisions)
 
 
+@pytest.mark.parametrize("provider", ["aiter", "triton"])
+def test_w4a4_gives_its_rule(provider):
+    model, options = by_torchao(nn.Linear(256, 256, dtype=BF16)), {"providers": provider}
+    report = rocmfx.explain(model, random(300, 256), target="gfx950", options=options)
+    (reason,) = (x.reason for x in report.decisions if x.applied and x.pass_name == "linear_4bit")
+    assert reason.startswith("both operands are MXFP4, which gfx950") and "M=300" in reason
+
+
 def test_torchao_through_inductor_with_new_weights_and_sizes():
     model = by_torchao(
         nn.Sequential(nn.Linear(64, 48, dtype=BF16)), scaling_mode=ScaleCalculationMode.FLOOR

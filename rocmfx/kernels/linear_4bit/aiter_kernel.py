@@ -62,6 +62,9 @@ class AiterW4A4(aiter_base.AiterKernel[Linear4bit]):
     ) -> Sequence[aiter_base.Variant[Linear4bit]]:
         return [_Variant(problem.x.dtype)]
 
+    def why_by_default(self, problem: Linear4bit, target: Target) -> str:
+        return operands.why_w4a4(problem, target)
+
     def why_not_trained(self, problem: Linear4bit, target: Target) -> str | None:
         return operands.why_not_trained(problem)
 

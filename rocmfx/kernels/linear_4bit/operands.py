@@ -85,6 +85,11 @@ def why_not(problem: Linear4bit, target: Target) -> str | None:
     return None
 
 
+def why_w4a4(problem: Linear4bit, target: Target) -> str:
+    rows = f"at any of M={problem.sizes[0]} rows"
+    return f"both operands are MXFP4, which {target.name} multiplies without decoding, {rows}"
+
+
 def why_not_w4a4(problem: Linear4bit, target: Target) -> str | None:
     """The limits of the kernels that give both operands to FP4 matrix instructions."""
     if not problem.input_scale_mode:

@@ -131,6 +131,9 @@ class TritonW4A4(Kernel[Linear4bit]):
     def tiles(self, problem: Linear4bit, target: Target) -> Sequence[Tile]:
         return tiles.for_scaled(*problem.sizes, target)
 
+    def why_by_default(self, problem: Linear4bit, target: Target) -> str:
+        return operands.why_w4a4(problem, target)
+
     def why_not_trained(self, problem: Linear4bit, target: Target) -> str | None:
         return operands.why_not_trained(problem)
 
