@@ -188,6 +188,21 @@ def test_a_kernel_that_fails_at_run_time_falls_back(monkeypatch, layer):
     assert len(refused("graph")) == 1
 
 
+def test_a_graph_that_fell_back_no_longer_counts_as_replaced(monkeypatch, layer):
+    kept, lost = (compiled(f, strict=False) for f in (lambda x: layer(x), lambda x: layer(x)))
+    x = normal(3, 64)
+    kept(x), lost(x)
+    assert "Replaced 2 of 2 places, with 100.0%" in rocmfx.report().summary()
+    monkeypatch.setattr(rocmfx._triton, "launch", broken)
+    with pytest.warns(UserWarning, match="falling back"):
+        lost(x)
+    report = rocmfx.report()
+    first, second, _ = report.decisions
+    assert "Replaced 1 of 2 places, with 50.0%" in report.summary()
+    assert second.reason.startswith(f"{first.kernel} was chosen, but the graph fell back")
+    assert second.kernel is None and report.packed_bytes == first.packed_bytes
+
+
 def test_the_models_own_error_is_not_taken_for_ours(layer):
     run = compiled(lambda x, index: layer(x)[index], strict=False)
     with warnings.catch_warnings(), pytest.raises(IndexError):

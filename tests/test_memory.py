@@ -143,7 +143,7 @@ def test_the_graph_that_is_fallen_back_to_still_fuses_attention(monkeypatch):
     x = normal(1, 2, 24, 64)
     got = compiled(lambda x: attention(layer(x), x, x))(x)
     assert accuracy.error(got, attention(layer(x), x, x)) < 0.02
-    assert applied("attention") == [gluon_or("gluon.attention", "triton.attention")]
+    assert refused("attention")[0].startswith(gluon_or("gluon.attention", "triton.attention"))
     assert fused and refused("graph")
 
 

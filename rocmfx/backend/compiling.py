@@ -109,6 +109,7 @@ class Compiling:
         guarded = fallback.guarded(
             compiled,
             functools.partial(self.without_kernels, verdict.holds_softmax),
+            verdict.report,
             self.record,
             may_repeat=rewritten.may_repeat and not self.options.strict,
             has_packs=any(recipe.nbytes for recipe, _ in rewritten.wiring.recipes),

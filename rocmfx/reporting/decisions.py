@@ -56,6 +56,19 @@ def handed_on(reason: str, is_counted: bool = True) -> Decision:
     return Decision(WHOLE_GRAPH, "", False, None, reason, is_counted=is_counted)
 
 
+def undone(decision: Decision, reason: str) -> Decision:
+    """For a place that was taken, and then went to Inductor after all."""
+    return dataclasses.replace(
+        decision,
+        applied=False,
+        kernel=None,
+        backward_kernel=None,
+        tile="",
+        packed_bytes=0,
+        reason=reason,
+    )
+
+
 @dataclass
 class Report:
     decisions: list[Decision] = field(default_factory=list)
@@ -227,6 +240,16 @@ def record(graph: Report) -> None:
         messages.log.info(
             "%s %s: %s: %s", each.pass_name, printable(each.module), outcome, each.reason
         )
+
+
+def withdraw(graph: Report) -> None:
+    """Have this process's report show that a recorded graph's kernels no longer run."""
+    taken = {id(each) for each in graph.decisions if each.applied}  # other graphs' can be equal
+    why = "was chosen, but the graph fell back to Inductor at run time"
+    with _lock:
+        _report.decisions[:] = [
+            undone(x, f"{x.kernel} {why}") if id(x) in taken else x for x in _report.decisions
+        ]
 
 
 def report() -> Report:

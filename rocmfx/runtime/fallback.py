@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rocmfx import messages
-from rocmfx.reporting.decisions import Report, handed_on
+from rocmfx.reporting.decisions import Report, handed_on, withdraw
 from rocmfx.runtime import packs
 
 _OVER_BUDGET = "the packs of some blocks that share this graph do not fit: raise max_packed_bytes"
@@ -21,6 +21,7 @@ _KERNELS = str(_PACKAGE / "kernels"), str(_PACKAGE / "runtime" / "launch_cache.p
 def guarded(
     compiled: Callable[..., Any],
     make_plain: Callable[[], Callable[..., Any]],
+    report: Report,
     record: Callable[[Report], None],
     *,
     may_repeat: bool,
@@ -29,7 +30,7 @@ def guarded(
     """Wrap `compiled`, so that weights with no room for their packs go to a plain graph.
 
     If a call `may_repeat`, that graph also takes over for good once a kernel or a pack raises, or
-    once a graph that `has_packs` runs out of memory.
+    once a graph that `has_packs` runs out of memory. Its `report` is then withdrawn.
     """
     current, plain = compiled, functools.cache(make_plain)
 
@@ -38,31 +39,36 @@ def guarded(
         record(Report([handed_on(reason)]))
         return plain()
 
+    def for_good(reason: str) -> Callable[..., Any]:
+        nonlocal current
+        withdraw(report)
+        current = hand_on(reason)
+        return current
+
     def without_packs() -> Callable[..., Any]:
         packs.free_memory()
-        return hand_on(_OUT_OF_MEMORY)
+        return for_good(_OUT_OF_MEMORY)
 
     def run(*args: Any) -> Any:
-        nonlocal current
         try:
             return current(*args)
         except packs.OverBudget:
             instead = hand_on(_OVER_BUDGET)
         except packs.Failed as failure:  # before the graph ran, so nothing is done twice
             if isinstance(failure.error, torch.OutOfMemoryError):
-                instead = current = without_packs()
+                instead = without_packs()
             elif may_repeat:
-                instead = current = hand_on(messages.failed(failure.error, strict=False))
+                instead = for_good(messages.failed(failure.error, strict=False))
             else:
                 raise failure.error from None
         except torch.OutOfMemoryError:  # without packs, it would not fit under Inductor either
             if not (may_repeat and has_packs and current is compiled):
                 raise
-            instead = current = without_packs()
+            instead = without_packs()
         except Exception as error:
             if not (may_repeat and _is_ours(error)):
                 raise
-            instead = current = hand_on(messages.failed(error, strict=False))
+            instead = for_good(messages.failed(error, strict=False))
         return instead(*args)
 
     return run

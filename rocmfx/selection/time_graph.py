@@ -4,7 +4,6 @@ Without CUDA graphs, a graph of short kernels runs as fast as the host can issue
 on the GPU then buys nothing, and time spent on launching is paid in full.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from rocmfx.checks import timing
 from rocmfx.checks.timing import Timing
 from rocmfx.graph.capture import Captured
 from rocmfx.graph.choice import Choice
-from rocmfx.reporting.decisions import Report
+from rocmfx.reporting.decisions import Report, undone
 from rocmfx.runtime import packs
 from rocmfx.selection.cache import fingerprint
 from rocmfx.selection.readings import Measurement
@@ -137,8 +136,4 @@ def _withdraw(report: Report, comparison: str) -> None:
         f"the whole graph waits for its host, and took {comparison}: "
         'mode="reduce-overhead" removes that wait'
     )
-    undone: dict[str, Any] = {"applied": False, "kernel": None, "tile": "", "packed_bytes": 0}
-    report.decisions[:] = [
-        dataclasses.replace(each, reason=reason, **undone) if each.applied else each
-        for each in report.decisions
-    ]
+    report.decisions[:] = [undone(x, reason) if x.applied else x for x in report.decisions]
