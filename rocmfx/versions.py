@@ -3,7 +3,7 @@
 import torch
 
 OLDEST_TORCH = 2, 9
-_NEWEST_TESTED = {"torch": (2, 14), "Triton": (3, 9)}
+_NEWEST_TESTED = {"torch": (2, 16), "Triton": (3, 9)}
 
 
 def why_too_old() -> str | None:

@@ -48,7 +48,7 @@ def _unwatched(op: Any, keys: Any, written: Any, /, *args: Any, **kwargs: Any) -
 
 @functools.cache
 def _expose_resizing(key: str) -> torch.library.Library:
-    """In torch 2.14, a flagged tensor that grows can never be written again."""
+    """In torch 2.14 and 2.15, a flagged tensor that grows can never be written again."""
     library = torch.library.Library("aten", "IMPL")
     for op in () if _survives_growing() else (aten.resize_.default, aten.resize_as_.default):
         if key == "BackendSelect":
