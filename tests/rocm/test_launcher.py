@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rocmfx import _triton, targets
+from rocmfx import _triton, targets, versions
 from rocmfx._triton import barriers
 from rocmfx.checks import subprocesses, verify
 from rocmfx.cli import doctor, main
@@ -31,8 +31,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def stub(tmp_path_factory):
-    if not (3, 6) <= _triton.VERSION <= (3, 9):
-        pytest.skip("the stub has the functions that Triton 3.6 to 3.9 call")
+    if _triton.VERSION < (3, 6) or versions.why_untested("Triton", _triton.triton.__version__):
+        pytest.skip("the stub has the functions that the supported Tritons call")
     if not (compiler := shutil.which(os.environ.get("CC", "cc"))):
         pytest.skip("needs a C compiler, as Triton's launcher does")
     library = tmp_path_factory.mktemp("hip") / "libamdhip64.so"
@@ -77,7 +77,7 @@ def test_the_target_comes_from_the_cards_architecture(rocm, architecture, name, 
 def test_doctor_finds_the_card_the_launcher_and_aiter(rocm, launches, aiter_with):
     log = aiter_with()
     facts = dict(doctor.facts())
-    assert "(ROCm 7.2.0 build)" in facts["torch"]
+    assert facts["torch"].endswith("(ROCm 7.2.0 build)")
     assert facts["GPU"].startswith("1 x AMD Instinct MI300X (gfx942")
     assert facts["Triton"].endswith("compiles for hip gfx942")
     assert facts["aiter"].startswith("found") and "has no" not in facts["aiter"]
