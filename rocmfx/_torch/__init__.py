@@ -8,7 +8,7 @@ import contextvars
 import hashlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 from rocmfx import versions
 
@@ -32,6 +32,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 __all__ = ["FakeTensorMode", "tree_leaves", "tree_map", "tree_map_only", "unset_fake_temporarily"]
 
 aten = torch.ops.aten
+T = TypeVar("T")
 
 DataDependent = symbolic_shapes.GuardOnDataDependentSymNode
 """Raised by comparing a size that depends on a tensor's values."""
@@ -158,6 +159,12 @@ def is_random(node: Node) -> bool:
     return not (given.get("train") is False or given.get("dropout_p", given.get("p")) == 0)
 
 
+def all_nodes(module: GraphModule) -> list[Node]:
+    """Those of its own graph, and of every graph that it holds."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
 def is_aten(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "aten"
 
@@ -230,6 +237,16 @@ def guarded(number: Any) -> Any:
     return symbolic_shapes.guard_scalar(number) if isinstance(number, _SYMBOLIC) else number
 
 
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable for the length of a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 _assumed: contextvars.ContextVar[Mapping[Any, int] | None] = contextvars.ContextVar(
     "assumed", default=None
 )
@@ -238,11 +255,8 @@ _assumed: contextvars.ContextVar[Mapping[Any, int] | None] = contextvars.Context
 @contextlib.contextmanager
 def assuming(values: Mapping[Any, int]) -> Iterator[None]:
     """Make `hint` answer for a call in which these symbols have these values."""
-    token = _assumed.set(values)
-    try:
+    with holding(_assumed, values):
         yield
-    finally:
-        _assumed.reset(token)
 
 
 def first_values(shapes: symbolic_shapes.ShapeEnv) -> dict[Any, Any]:

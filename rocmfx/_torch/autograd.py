@@ -15,7 +15,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rocmfx._torch import _LIKE_SELF, FakeTensorMode, Uncapturable, name_literals, storages
+from rocmfx._torch import (
+    _LIKE_SELF,
+    FakeTensorMode,
+    Uncapturable,
+    all_nodes,
+    name_literals,
+    storages,
+)
 
 __all__ = ["without_saving_hooks"]
 
@@ -28,8 +35,7 @@ _RUN_AUTOGRAD = ("grad", "backward", "retain_grad", "register_hook")
 
 def trains(dynamos: GraphModule) -> bool:
     """Whether a backward pass can go through this graph of Dynamo's."""
-    graphs = [each.graph for each in dynamos.modules() if isinstance(each, GraphModule)]
-    calls = (node for graph in graphs for node in graph.nodes if node.op.startswith("call"))
+    calls = (node for node in all_nodes(dynamos) if node.op.startswith("call"))
     results = tree_leaves([node.meta.get("example_value") for node in calls])
     return any(isinstance(x, Tensor) and x.grad_fn is not None for x in results)
 

@@ -12,6 +12,8 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import GraphModule
 from torch.fx.experimental.sym_node import METHOD_TO_OPERATOR
 
+from rocmfx._torch import all_nodes
+
 _FUNCTIONS: dict[str, Any] = {
     f"{each.__module__}.{each.__name__}": each
     for each in (
@@ -89,8 +91,7 @@ def is_patched(method: str) -> bool:
 
 
 def batches_foreign_op(module: GraphModule) -> bool:
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    targets = [node.target for graph in graphs for node in graph.nodes]
+    targets = [node.target for node in all_nodes(module)]
     ops = (x for x in targets if isinstance(x, OpOverload | OpOverloadPacket))
     has_vmap = any(getattr(x, "__name__", "") == "_vmap_increment_nesting" for x in targets)
     return has_vmap and any(str(op).partition(".")[0] not in _KNOWN for op in ops)

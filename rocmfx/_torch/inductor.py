@@ -19,7 +19,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 import rocmfx
-from rocmfx._torch import is_ours, saving
+from rocmfx._torch import all_nodes, is_ours, saving
 
 aten = torch.ops.aten
 
@@ -119,8 +119,7 @@ def compile_graph(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     _register_lowerings()
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    calls_us = any(is_ours(node) for graph in graphs for node in graph.nodes)
+    calls_us = any(map(is_ours, all_nodes(module)))
     # Cache keys hold an op's name and arguments, but not the strides that its fake returns.
     tag = torch.compiler.config.cache_key_tag + (f"rocmfx-{source_digest()}" if calls_us else "")
 

@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 from rocmfx._torch import (
     Uncapturable,
+    all_nodes,
     autograd,
     checkpoints,
     coded,
@@ -182,8 +183,7 @@ def mark_static(placeholder: Node) -> None:
 
 
 def _check(captured: GraphModule, trains: bool) -> None:
-    graphs = [each.graph for each in captured.modules() if isinstance(each, GraphModule)]
-    calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+    calls = [node for node in all_nodes(captured) if node.op.startswith("call")]
     results = [tree_leaves(node.meta.get("example_value")) for node in calls]
     for node, values in zip(calls, results):
         name = _name(node.target)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rocmfx._torch import holding
 from rocmfx.targets import Target
 
 try:
@@ -98,11 +99,8 @@ def _bare(
 def recording() -> Iterator[list[Launch]]:
     """Yields the launches that are made on the current GPU."""
     launches: list[Launch] = []
-    token = _recording.set(launches)
-    try:
+    with holding(_recording, launches):
         yield launches
-    finally:
-        _recording.reset(token)
 
 
 def is_recording() -> bool:
@@ -142,11 +140,8 @@ def cross_compiling(target: Target) -> Iterator[list[Any]]:
     Meta tensors will do. LLVM aborts the process on an instruction that the target lacks.
     """
     compiled: list[Any] = []
-    token = _cross_compiling.set((target, compiled))
-    try:
+    with holding(_cross_compiling, (target, compiled)):
         yield compiled
-    finally:
-        _cross_compiling.reset(token)
 
 
 def is_cross_compiling() -> bool:

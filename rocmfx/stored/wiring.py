@@ -48,8 +48,7 @@ def decode(data: dict[str, Any]) -> Wiring:
 
 def _needs(modules: Iterable[GraphModule]) -> tuple[set[str], dict[str, Any]]:
     """The modules that define our ops in these graphs, and the entries that those ops name."""
-    graphs = (x.graph for each in modules for x in each.modules() if isinstance(x, GraphModule))
-    calls = [node for graph in graphs for node in graph.nodes if _torch.is_ours(node)]
+    calls = [node for each in modules for node in _torch.all_nodes(each) if _torch.is_ours(node)]
     names = {node.target.__name__.partition(".")[0] for node in calls}  # type: ignore[union-attr]
     homes = {ops.HOMES.get(name, _EVERY_KERNEL) for name in names}
     texts = (x for node in calls for x in node.args if isinstance(x, str))
