@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import OptimizedModule, convert_frame, exc, pgo
+from torch._dynamo import OptimizedModule, convert_frame, exc, pgo, symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from rocmfx._torch import Uncapturable, saving
+from rocmfx._torch import Uncapturable, all_nodes, holding, saving
 
 CONTROL_FLOW = (exc.RestartAnalysis, exc.SkipFrame)
 """Exceptions with which Inductor tells Dynamo to try again. They are not failures."""
-
+_UNREADABLE = "flex_attention", "_enter_autocast"
 
 _roots: contextvars.ContextVar[Sequence[nn.Module]] = contextvars.ContextVar("roots", default=())
 
@@ -29,11 +29,8 @@ _roots: contextvars.ContextVar[Sequence[nn.Module]] = contextvars.ContextVar("ro
 @contextlib.contextmanager
 def naming_from(roots: Sequence[nn.Module]) -> Iterator[None]:
     """Name modules by their place in `roots`, where the call stack would not show these."""
-    token = _roots.set(roots)
-    try:
+    with holding(_roots, roots):
         yield
-    finally:
-        _roots.reset(token)
 
 
 class ModuleNames:
@@ -81,11 +78,15 @@ class ModuleNames:
         return re.sub(r"^[LG]\['[^']*'\]\.?", "", next(reversed(stack.values()))[0])
 
 
+def being_traced() -> Any:
+    """Dynamo's record of the frame that it is tracing. None if it is tracing none."""
+    return getattr(symbolic_convert.tls, "current_tx", None)
+
+
 def _scopes() -> tuple[dict[str, Any], dict[str, Any]]:
     """The locals and the globals of the frame being compiled."""
-    with contextlib.suppress(AttributeError):
-        if traced := InstructionTranslator.current_tx():
-            return traced.f_locals, traced.f_globals
+    if traced := being_traced():
+        return traced.f_locals, traced.f_globals
     frame = inspect.currentframe()  # `aot_compile` has finished tracing before it calls a backend
     while frame and frame.f_code.co_name != "aot_compile_fullgraph":
         frame = frame.f_back
@@ -123,9 +124,28 @@ def replace_backend(old: object, new: Callable[..., Any]) -> bool:
 
 def guard_on(function: Callable[[], object]) -> None:
     """Keep the graph being compiled for calls in which `function()` gives what it does now."""
-    module = InstructionTranslator.current_tx().import_source(function.__module__)
+    module = being_traced().import_source(function.__module__)
     result = CallFunctionNoArgsSource(AttrSource(module, function.__name__))
     install_guard(result.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def traceable(graph: GraphModule) -> Callable[..., Any]:
+    """A graph of Dynamo's as a function that Dynamo can compile again.
+
+    It cannot read all that it writes. Such a graph becomes one call, which AOTAutograd opens.
+    """
+    _LazyGraphModule.force_recompile(graph)  # else its code is written in the middle of the trace
+    names = {getattr(node.target, "__name__", "") for node in all_nodes(graph)}
+    if names.isdisjoint(_UNREADABLE):
+        return graph.forward
+
+    def whole(*args: Any) -> Any:
+        return graph.forward(*args)
+
+    outer = Graph()  # whose code is its own, and so is its count of recompiles
+    inputs = [outer.placeholder(x.name) for x in graph.graph.find_nodes(op="placeholder")]
+    outer.output(outer.call_function(torch.compiler.allow_in_graph(whole), tuple(inputs)))
+    return GraphModule({}, outer).forward
 
 
 def is_evaluating() -> bool:

@@ -139,7 +139,7 @@ def _without_kernels(graph: GraphModule, options: Options, holds_softmax: bool) 
     """The graph for falling back to. It is compiled at its first call."""
     if not (options.attention and holds_softmax):
         settings = inductor.settings_for(options.mode, options.inductor)
-        return torch.compile(graph.forward, options=settings)
+        return torch.compile(dynamo.traceable(graph), options=settings)
     from rocmfx.passes.registry import PASSES
 
     # Inductor's own fusion is not safe, and unfused attention may not fit.
@@ -147,9 +147,12 @@ def _without_kernels(graph: GraphModule, options: Options, holds_softmax: bool) 
         x.name: x.name == "attention" for x in PASSES if hasattr(options, x.name)
     }
     given |= {"providers": "aten", "select": "heuristic", "store_graphs": False}
-    given |= {"mode": options.mode, "inductor": options.inductor}
+    given |= {
+        "mode": options.mode,
+        "inductor": inductor.without_attention_fusion(options.inductor or {}),
+    }
     quiet = Backend(record=lambda report: None, variables=())
-    return torch.compile(graph.forward, backend=quiet, options=given)
+    return torch.compile(dynamo.traceable(graph), backend=quiet, options=given)
 
 
 def _reason_for(error: Exception, options: Options) -> str:
