@@ -1,10 +1,11 @@
-"""Recording a launcher's calls, and with_launch_cache them on other tensors."""
+"""Recording a launcher's calls, and repeating them on other tensors."""
 
 import gc
 import weakref
 
 import pytest
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rocmfx import _triton, targets
 from rocmfx._torch import observing
@@ -51,6 +52,18 @@ def test_a_repeat_launches_on_the_new_tensors_and_keeps_none_of_the_old(launches
     out, sums = call(new, 5)
     assert launches == [(3, "stream", new.data_ptr() + 4, (out.data_ptr(), 5), sums.data_ptr())]
     assert (out.shape, out.stride()) == ((2, 4), (1, 2)) and not sums.any() and watched() is None
+
+
+def test_a_repeat_gives_a_descriptor_the_new_tensor_and_leaves_the_rest_of_it(launches):
+    def launcher(x):
+        launch(launches, TensorDescriptor.from_tensor(x, [2, 4]), out := torch.empty_like(x))
+        return out
+
+    call, tensors = warmed(launcher, torch.ones(4, 8)), [torch.ones(4, 8), torch.ones(4, 8)]
+    for x in tensors:
+        call(x)
+    for x, (_, _, got, _) in zip(tensors, launches, strict=True):
+        assert got.base is x and vars(got) == vars(TensorDescriptor.from_tensor(x, [2, 4]))
 
 
 @pytest.mark.parametrize(
