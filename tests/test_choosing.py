@@ -85,11 +85,22 @@ def test_launch_time_counts_only_without_cuda_graphs(offer, stopwatch, layer):
     assert applied("linear") == ["triton.good"]
 
 
-def test_a_pack_is_kept_only_for_a_clear_gain(stopwatch, layer, monkeypatch):
+@pytest.mark.parametrize(
+    ("packed", "in_place", "kernel"),
+    [
+        (50, 51, "triton.linear_in_place"),
+        (50, 55, "triton.linear_in_place"),
+        (50, 57, "triton.linear"),
+        (93, 100, "triton.linear"),  # without the pack there would be no gain at all
+    ],
+)
+def test_a_pack_is_kept_only_for_a_large_gain(
+    packed, in_place, kernel, stopwatch, layer, monkeypatch
+):
     monkeypatch.setattr(InPlaceLinear.__base__, "tiles", lambda *args: [()])
-    script(stopwatch, 100, 50, 51)
+    script(stopwatch, 100, packed, in_place)
     check(layer, normal(3, 64), select="measure", providers="triton")
-    assert applied("linear") == ["triton.linear_in_place"]
+    assert applied("linear") == [kernel]
 
 
 def test_identical_layers_are_measured_once_and_a_later_process_measures_nothing(offer, stopwatch):

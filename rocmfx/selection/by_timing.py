@@ -25,6 +25,7 @@ _LAUNCH_GAP_US = 1.0
 _HOST_NOISE = 0.25
 _BUSY_HOST = 2  # times as slow as when it was timed, as a shared host often is
 _WORTH_A_WAIT = 0.1  # the gain for which a training step may come to wait for a busy host
+_WORTH_A_PACK = 0.1  # the gain for which a weight is held twice, and watched
 _NEGLIGIBLE_US = 2.0
 _NEAR_THE_BEST = 1.1  # one kernel for all sizes is worth this, as it can share work among layers
 
@@ -105,10 +106,14 @@ class Contest:
         paid = cost(case.original) if case.original else 0
         ranked = sorted(timed, key=lambda x: (max(cost(timed[x]), paid), timed[x].device))
         best = ranked[0]
-        for rival in ranked:  # a pack's memory is only worth spending on a clear gain
-            if self.candidates[best.kernel] and not self.candidates[rival.kernel]:
-                best = best if self._wins(timed[best], timed[rival]) else rival
-        return best
+        rival = next((x for x in ranked if not self.candidates[x.kernel]), best)
+        return best if self._is_worth_a_pack(timed[best], timed[rival], case.original) else rival
+
+    def _is_worth_a_pack(self, packed: Timing, in_place: Timing, original: Timing | None) -> bool:
+        """By a large gain over a kernel with none, or a clear one if that cannot be kept."""
+        can_do_without = original is None or self._wins(in_place, original)
+        is_small = in_place.device - packed.device < _WORTH_A_PACK * in_place.device
+        return self._wins(packed, in_place) and not (is_small and can_do_without)
 
     def _verdict(self, case: _Round) -> Choice:
         """Choose the round's best kernel if it clearly beats the original, and say why."""
