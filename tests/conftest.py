@@ -13,6 +13,7 @@ from rocmfx._torch import inductor
 from rocmfx.checks import subprocesses, timing
 from rocmfx.kernels import aiter_library, registry
 from rocmfx.problems.linear import Linear
+from rocmfx.runtime import packs
 from rocmfx.selection import aiter_probe
 from rocmfx.selection.time_site import Measurer
 from tests import stand_ins
@@ -130,6 +131,14 @@ def offer(monkeypatch):
         monkeypatch.setattr(registry, "OPERATIONS", operations)
 
     return offer
+
+
+@pytest.fixture
+def repacks(monkeypatch):
+    """A list that gains an entry each time that a pack is made."""
+    made, make = [], packs._make
+    monkeypatch.setattr(packs, "_make", lambda *args: made.append(1) or make(*args))
+    return made
 
 
 @pytest.fixture

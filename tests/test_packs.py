@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import rocmfx
-from rocmfx._torch import silent_writes, writes
+from rocmfx._torch import expiry, silent_writes, writes
 from rocmfx.runtime import packs
 from tests.support import applied, assert_as_accurate, check, compiled, normal, refused
 
@@ -34,13 +34,6 @@ def setup(request):
         return call
 
     return "cuda" if on_gpu else "cpu", checked
-
-
-@pytest.fixture
-def repacks(monkeypatch):
-    made, make = [], packs._make
-    monkeypatch.setattr(packs, "_make", lambda *args: made.append(1) or make(*args))
-    return made
 
 
 def like(layer):
@@ -167,15 +160,17 @@ def test_a_weight_that_cannot_be_watched_is_not_packed():
     )
 
 
-def test_a_weight_that_becomes_unwatchable_stays_right_and_warns():
+def test_a_weight_that_becomes_unwatchable_stays_right_and_loses_its_pack(monkeypatch):
+    monkeypatch.setattr(expiry, "_TRACES_BY_THREAD", True)
     layer, x = nn.Linear(64, 32, dtype=torch.bfloat16), normal(3, 64)
     run = compiled(layer)
     run(x)
     layer.share_memory()
-    with pytest.warns(UserWarning, match="repacked on every call"):
+    with pytest.warns(UserWarning, match="repacked too often"):
         for _ in range(20):
             layer.weight.data.neg_()
             check(layer, x, run=run)
+    assert applied("linear") == ["triton.linear_in_place"]
 
 
 def test_slices_of_one_buffer_are_not_packed_and_not_mistaken_for_each_other():

@@ -1,12 +1,14 @@
 """Timing a whole graph, where our kernels win on the GPU but are no quicker to launch."""
 
 import types
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 import rocmfx
+from rocmfx import messages
 from rocmfx.checks import timing
 from rocmfx.kernels.linear.triton_kernel import ShuffledLinear
 from rocmfx.runtime import packs
@@ -50,6 +52,21 @@ def test_a_graph_that_is_faster_as_a_whole_is_kept(whole, layer):
     assert applied("linear") and "900 us, against Inductor's 1000" in rocmfx.report().notes[0]
 
 
+def test_repacks_in_a_rehearsal_do_not_cost_the_graph_its_packs(whole, layer, monkeypatch):
+    def time_in_turns(calls, seconds):
+        for _ in range(20):
+            layer.weight.data_ptr()  # as Inductor's kernels may
+            calls[0]()
+        return [timing.Timing(900, 0, 900), timing.Timing(1000, 0, 900)]
+
+    monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
+    messages.forget()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "rocmfx: .*repacked")
+        check(layer, normal(3, 64), select="measure")
+    assert applied("linear") == ["triton.linear"] and "900 us" in rocmfx.report().notes[0]
+
+
 def test_a_graph_that_waits_for_the_gpu_is_not_compiled_twice(whole, layer):
     whole.host = 100
     check(layer, normal(3, 64), select="measure")
@@ -66,6 +83,19 @@ def test_a_graph_that_writes_to_its_input_is_run_only_by_its_caller(whole, layer
     x = torch.ones(3, 64, dtype=torch.bfloat16)
     compiled(lambda x: layer(x.add_(1)), select="measure")(x)
     assert applied("linear") and not whole.timed and (x == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("host", "mode", "is_said"),
+    [(10.0, None, True), (0.0, None, False), (10.0, "reduce-overhead", False)],
+)
+def test_a_longer_launch_that_cannot_be_weighed_is_noted(
+    whole, stopwatch, layer, host, mode, is_said
+):
+    stopwatch.host = host
+    compiled(lambda x: layer(x.add_(1)), select="measure", mode=mode)(normal(3, 64))
+    assert applied("linear")
+    assert any("cannot be timed whole" in x for x in rocmfx.report().notes) == is_said
 
 
 @pytest.mark.parametrize("training", [False, True])

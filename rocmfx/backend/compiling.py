@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from rocmfx import _torch, messages
-from rocmfx._torch import autograd, coded_guards, dynamo, each_call, inductor, saving
+from rocmfx._torch import autograd, coded_guards, dynamo, each_call, expiry, inductor, saving
 from rocmfx.graph.rewritten import Compiled, Rewritten
 from rocmfx.options import Options, covers
 from rocmfx.reporting.decisions import Report
@@ -34,6 +34,8 @@ class Compiling:
     def run(self, dump: Dump, dry_run: Target | None) -> tuple[Compiled, Report]:
         """Raises `Uncapturable`."""
         self._check()
+        if expiry.is_succeeding():  # its weights may have moved since its packs were given up
+            packs.give_up(x for x in self.inputs if isinstance(x, torch.nn.Parameter))
         graph, inputs, options, names = self.graph, self.inputs, self.options, dynamo.ModuleNames()
         if globs := options.exclude:
             names.keep_apart(lambda name: any(covers(glob, name) for glob in globs))
@@ -92,6 +94,7 @@ class Compiling:
         if rewritten is None:
             return theirs()
         wires = _wires_to_save(rewritten) if saving.is_wanted() else None
+        retire = self._retiring(rewritten, verdict.report)
 
         @functools.cache
         def inductors() -> Compiled:
@@ -100,7 +103,7 @@ class Compiling:
 
         def ours() -> Compiled:
             inner = inductors() if saving.is_wanted() else each_call.bare(inductors())
-            return rewritten.wiring.around(inner, self.inputs, verdict.pack_limit)
+            return rewritten.wiring.around(inner, self.inputs, verdict.pack_limit, retire)
 
         compiled = faster_of(ours, theirs)
         is_undone = not any(decision.applied for decision in verdict.report.decisions)
@@ -119,6 +122,17 @@ class Compiling:
         quantizes = self.options.quantize is not None
         text = saved.describe(wires, self.inputs, verdict.report, verdict.readings, quantizes)
         return saving.saveable(guarded, inductors(), self.graph, text, saved.restore, saved.checked)
+
+    def _retiring(self, rewritten: Rewritten, report: Report) -> Callable[[], bool] | None:
+        """A function that replaces the graph with one that has no packs, if it could do without.
+
+        In training, a checkpoint has to be computed again by the graph that first computed it.
+        """
+        sizes = [recipe.nbytes for recipe, _ in rewritten.wiring.recipes]
+        if not (sizes and all(sizes)) or autograd.trains(self.graph):
+            return None
+        guard = expiry.installed()
+        return functools.partial(fallback.retire, guard, report) if guard else None
 
 
 def _wires_to_save(rewritten: Rewritten) -> dict[str, Any]:

@@ -36,11 +36,17 @@ class Wiring:
     recipes: tuple[tuple[Recipe, tuple[int, ...]], ...]
     """Each with the positions of its weights."""
 
-    def around(self, compiled: Compiled, example: Sequence[Any], pack_limit: float) -> Compiled:
+    def around(
+        self,
+        compiled: Compiled,
+        example: Sequence[Any],
+        pack_limit: float,
+        retire: Callable[[], bool] | None = None,
+    ) -> Compiled:
         """`compiled` as a function of Dynamo's arguments, of which `example` is one call's."""
         if not self.recipes:
             return self.boundary.around(compiled)
-        look_up = packs.Lookup(self.recipes, self.boundary.inputs(example), pack_limit)
+        look_up = packs.Lookup(self.recipes, self.boundary.inputs(example), pack_limit, retire)
         pick = _torch.picker(self.kept)
         return self.boundary.around(lambda *args: compiled(*pick(args), *look_up(args)))
 

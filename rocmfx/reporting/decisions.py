@@ -252,6 +252,17 @@ def withdraw(graph: Report) -> None:
         ]
 
 
+def remove(graph: Report, note: str) -> None:
+    """Take a recorded graph's rows and work out of this process's report, and say why."""
+    rows = set(map(id, graph.decisions))
+    with _lock:
+        if any(id(x) in rows for x in _report.decisions):  # which `reset` may have emptied
+            _report.decisions[:] = [x for x in _report.decisions if id(x) not in rows]
+            _report.flops -= graph.flops
+            _report.weight_bytes -= graph.weight_bytes
+        _report.note(note)
+
+
 def report() -> Report:
     """What this process's compiles have decided, since it began or since `reset`."""
     with _lock:

@@ -1,4 +1,4 @@
-"""Falling back to Inductor at run time, after the graph was compiled."""
+"""Falling back at run time, after the graph was compiled: to Inductor, or to no packs."""
 
 import functools
 import traceback
@@ -9,11 +9,16 @@ from typing import Any
 import torch
 
 from rocmfx import messages
-from rocmfx.reporting.decisions import Report, handed_on, withdraw
+from rocmfx._torch.expiry import Expiry
+from rocmfx.reporting.decisions import Report, handed_on, remove, withdraw
 from rocmfx.runtime import packs
 
 _OVER_BUDGET = "the packs of some blocks that share this graph do not fit: raise max_packed_bytes"
 _OUT_OF_MEMORY = "a call ran out of memory beside its packs: lower max_packed_bytes"
+_CHURN = (
+    "a graph is compiled again without packs: its weights had to be repacked too often, as "
+    "something else writes to or reads them. Set max_packed_bytes=0 to avoid that wait."
+)
 _PACKAGE = Path(__file__).parents[1]
 _KERNELS = str(_PACKAGE / "kernels"), str(_PACKAGE / "runtime" / "launch_cache.py")
 
@@ -72,6 +77,14 @@ def guarded(
         return instead(*args)
 
     return run
+
+
+def retire(guard: Expiry, report: Report) -> bool:
+    """Have a graph whose packs do not pay compiled again at its next call, if that is safe."""
+    if is_retired := guard.expire():
+        remove(report, note=_CHURN)
+        messages.warn_once("retired", _CHURN)
+    return is_retired
 
 
 def _is_ours(error: Exception) -> bool:

@@ -19,16 +19,21 @@ from rocmfx import _torch, messages, strided
 from rocmfx._torch import writes
 from rocmfx._torch.each_call import glance
 from rocmfx.runtime import watching
+from rocmfx.runtime.churn import Churn
 from rocmfx.runtime.watching import Watch
 
 Tensors = tuple[Tensor, ...]
 
 IN_TRAINING = "its weight is being trained, so is not packed"
+GIVEN_UP = "its weight had to be repacked too often, so is no longer packed"
 _CAPTURED_STALE = (
     "a CUDA graph was captured before the packed weights were up to date, so every replay packs "
     "them. Results are right but slow: call the model once before capturing it."
 )
-_CALLS_BEFORE_WARNING = 16
+_CHURNING = (
+    "weights are being repacked on every call or nearly so, because something writes to, moves or "
+    "takes the address of them. Results are right but slow: set max_packed_bytes=0."
+)
 _PADDING = 512  # bytes of a storage that may lie unused
 
 
@@ -58,6 +63,7 @@ _watches: dict[int, Watch] = {}  # by the id of a storage, for as long as it liv
 _packs: dict[tuple[Any, ...], _Pack] = {}
 _ruled_out = weakref.WeakKeyDictionary[torch.UntypedStorage, str]()
 _trained = weakref.WeakSet[torch.UntypedStorage]()
+_given_up = weakref.WeakSet[torch.UntypedStorage]()
 _lookups: weakref.WeakSet["Lookup"] = weakref.WeakSet()
 
 
@@ -84,6 +90,11 @@ def note_training(weight: Tensor) -> None:
     _trained.update(part.untyped_storage() for part in _torch.inner_tensors(weight))
 
 
+def give_up(weights: Iterable[Tensor]) -> None:
+    """Keep these from being packed for speed, for as long as their storages live."""
+    _given_up.update(part.untyped_storage() for part in _parts(list(weights)))
+
+
 def why_unwatchable(weight: Tensor) -> str | None:
     for part in _torch.inner_tensors(weight):
         if weight.requires_grad and part.untyped_storage() in _trained:
@@ -100,6 +111,8 @@ def why_unwatchable(weight: Tensor) -> str | None:
                 "its weight is memory-mapped, shared or owned by NumPy, "
                 "so a packed copy could go stale: clone it"
             )
+        if storage in _given_up:
+            return GIVEN_UP
     return None
 
 
@@ -165,10 +178,7 @@ def checkpoint() -> Callable[[], None]:
 def free_memory() -> None:
     """Free every pack that only buys speed, unless a user's CUDA graph may hold its address."""
     with _lock:
-        spare = {key: x for key, x in list(_packs.items()) if x.recipe.nbytes and not x.is_captured}
-        for device in {pack.tensors[0].device for pack in spare.values()}:
-            watching.wait_for(device)
-        _discard(spare)
+        _free_spare(dict(_packs))
 
 
 @dataclass(frozen=True)
@@ -189,14 +199,19 @@ class Lookup:
         wanted: Sequence[tuple[Recipe, Sequence[int]]],
         example: Sequence[Any],
         limit: float = math.inf,
+        retire: Callable[[], bool] | None = None,
     ) -> None:
-        """`wanted` gives each recipe its weights' positions. All packs must fit in `limit`."""
-        self._wanted, self._limit = wanted, limit
+        """`wanted` gives each recipe its weights' positions. All packs must fit in `limit`.
+
+        If they are made again too often, it warns, unless `retire()` says that no more calls will
+        come. They are then freed, and no later graph packs those weights.
+        """
+        self._wanted, self._limit, self._retire = wanted, limit, retire
         positions = sorted({position for _, sources in wanted for position in sources})
         self._weights = _torch.picker(positions)
         self._has_wrappers = any(_parts([x])[0] is not x for x in self._weights(example))
         self._known: dict[tuple[object, ...], _Found] = {}
-        self._misses = 0
+        self._churn = Churn()
         _lookups.add(self)
 
     def __call__(self, args: Sequence[Any]) -> Tensors:
@@ -207,7 +222,7 @@ class Lookup:
         known = self._known.get(addresses) if is_unwritten and not is_capturing else None
         is_current = known and known.versions == versions
         if known and is_current and not any(map(Watch.has_lost_a_writer, known.unsettled)):
-            self._misses = 0
+            self._churn.calls += 1
             return known.tensors
         with _lock:
             calls = [(recipe, [args[i] for i in sources]) for recipe, sources in self._wanted]
@@ -218,18 +233,23 @@ class Lookup:
                 tensors = tuple(tensor for call in calls for tensor in packed(*call))
             except Exception as error:
                 raise Failed(error) from error
-            watches = [_watches[id(part.untyped_storage())] for part in parts]
+            storages = [part.untyped_storage() for part in parts]
+            watches = [_watches[id(storage)] for storage in storages]
             unsettled = [watch for watch in watches if watch.possible_writers]
             if not (is_capturing or any(watch.is_doubted for watch in watches)):
                 self._known[addresses] = _Found(tensors, versions, unsettled)
-        self._misses += not is_unwritten
-        if self._misses == _CALLS_BEFORE_WARNING:
-            messages.warn_once(
-                "repacking",
-                "weights are being repacked on every call, because something writes to, moves or "
-                "takes the address of them. Results are right but slow: set max_packed_bytes=0.",
-            )
+            if self._churn.is_too_much(storages, is_repack=not (is_unwritten or is_capturing)):
+                self._give_up()
         return tensors
+
+    def _give_up(self) -> None:
+        owned = _owned_by(set(map(id, self._churn.storages)))
+        # A user's CUDA graph may rely on these calls to bring its packs up to date.
+        is_captured = any(pack.is_captured for pack in owned.values())
+        if is_captured or not (self._retire and self._retire()):
+            return messages.warn_once("repacking", _CHURNING)
+        _given_up.update(self._churn.storages)
+        _free_spare(owned)
 
 
 def _parts(weights: Sequence[Tensor]) -> list[Tensor]:
@@ -241,6 +261,11 @@ def _key(recipe: Recipe, parts: Sequence[Tensor]) -> tuple[Any, ...]:
         (id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype) for x in parts
     )
     return recipe.key, *places
+
+
+def _owned_by(ids: set[int]) -> dict[tuple[Any, ...], _Pack]:
+    """The packs that are made from any of the storages with these ids."""
+    return {key: x for key, x in list(_packs.items()) if any(y[0] in ids for y in key[1:])}
 
 
 def _reference(weight: Tensor) -> Callable[[], Tensor | None]:
@@ -283,7 +308,14 @@ def _release(storage_id: int) -> None:
     """Free the packs of a storage that is going."""
     with _lock:
         del _watches[storage_id]
-        _discard(key for key in list(_packs) if any(x[0] == storage_id for x in key[1:]))
+        _discard(_owned_by({storage_id}))
+
+
+def _free_spare(packs: dict[tuple[Any, ...], _Pack]) -> None:
+    spare = {key: x for key, x in packs.items() if x.recipe.nbytes and not x.is_captured}
+    for device in {pack.tensors[0].device for pack in spare.values()}:
+        watching.wait_for(device)
+    _discard(spare)
 
 
 def _discard(keys: Iterable[tuple[Any, ...]]) -> None:

@@ -3,17 +3,19 @@
 Nothing here takes a lock: `packs.py` holds its own around every call.
 """
 
+import contextlib
+import contextvars
 import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocmfx._torch import silent_writes, writes
+from rocmfx._torch import holding, silent_writes, writes
 
 # torch does not expect two threads to clear one flag at the same moment. So while there are other
 # threads, the flag is set only on a weight that lies still, and only now and then.
@@ -21,6 +23,15 @@ _BURST, _SECONDS_BETWEEN = 8, 0.5
 _GLANCES, _WARY_GLANCES, _SECONDS_BETWEEN_GLANCES = 4, 32, 1e-4
 _SECONDS_OF_DOUBT = 0.5
 _WORDS = 1024  # of 8 bytes, in each sum of a checksum
+
+_is_sole_user = contextvars.ContextVar("is_sole_user", default=False)
+
+
+@contextlib.contextmanager
+def as_sole_user() -> Iterator[None]:
+    """For a caller that knows that no other thread touches the weights."""
+    with holding(_is_sole_user, True):
+        yield
 
 
 class Watch:
@@ -48,7 +59,7 @@ class Watch:
             return
         before_counting()
         self.write_count += 1
-        is_alone = threading.active_count() == 1
+        is_alone = threading.active_count() == 1 or _is_sole_user.get()
         if not is_flagged and (is_alone or now >= self._rested):
             self._rested = max(self._rested, now - _BURST * _SECONDS_BETWEEN) + _SECONDS_BETWEEN
             self._rested = min(self._rested, now + _SECONDS_BETWEEN)

@@ -213,7 +213,7 @@ class Chooser:
             for source in packing.sources if packing and self.dry_run is None else ():
                 reason = packs.why_unwatchable(site.captured.inputs[source])
                 self._note(Watchability(site.captured.positions[source], reason), site)
-                if reason:
+                if reason and not (reason == packs.GIVEN_UP and site.match.needs_packs):
                     raise NearMiss(reason)
         except NearMiss:
             if site.match.needs_packs:  # then the graph packs for itself, on every call

@@ -19,7 +19,7 @@ from rocmfx.checks.timing import Timing
 from rocmfx.graph.capture import Captured
 from rocmfx.graph.choice import Choice
 from rocmfx.reporting.decisions import Report, undone
-from rocmfx.runtime import packs
+from rocmfx.runtime import churn, packs
 from rocmfx.selection.cache import fingerprint
 from rocmfx.selection.readings import Measurement
 from rocmfx.selection.time_site import BASELINE, Measurer
@@ -29,6 +29,10 @@ Compiled = Callable[..., Any]
 _OURS = "rocmfx"
 _SURELY_QUICKER = 0.75  # our sites' launch time over Inductor's, with room for the host's noise
 _TIE = 1.01
+_NOT_TIMED = (
+    "a graph's kernels are quicker on the GPU but slower to launch, and it cannot be timed whole. "
+    'If it waits for its host, it may be slower than Inductor: mode="reduce-overhead" mends that.'
+)
 
 
 def faster_of(
@@ -44,7 +48,15 @@ def faster_of(
 
     Both take `inputs`, the arguments of Dynamo's graph.
     """
-    if measurer.under_graphs or not _may_launch_slower(choices) or not _can_rehearse(captured):
+    launches = [choice.launch_us for choice in choices if choice.launch_us]
+    if measurer.under_graphs or len(launches) < len(choices):
+        return ours()
+    our_launches, their_launches = (sum(pair[side] for pair in launches) for side in (0, 1))
+    if our_launches <= _SURELY_QUICKER * their_launches:
+        return ours()
+    if not _can_rehearse(captured):
+        if our_launches > their_launches:
+            report.note(_NOT_TIMED)
         return ours()
     values = [_torch.hint(value) for value in inputs]
     tensors = [value for value in captured.inputs.values() if isinstance(value, Tensor)]
@@ -68,14 +80,6 @@ def faster_of(
             return theirs()
         report.note(f"a graph that waits for its host was timed whole: {comparison}.")
     return ours()
-
-
-def _may_launch_slower(choices: Sequence[Choice]) -> bool:
-    """Whether our kernels may be slower to launch than Inductor's. False unless all were timed."""
-    pairs = [choice.launch_us for choice in choices if choice.launch_us]
-    if len(pairs) < len(choices):
-        return False
-    return sum(ours for ours, _ in pairs) > _SURELY_QUICKER * sum(theirs for _, theirs in pairs)
 
 
 def _can_rehearse(captured: Captured) -> bool:
@@ -114,7 +118,7 @@ def _rehearse(
 
     def timed(method: Callable[[Sequence[Compiled]], list[Timing]]) -> dict[str, Timing]:
         calls = [functools.partial(run, *values) for run in compiled.values()]
-        with inductor.outside_the_compile(), _torch.on_device(device):
+        with inductor.outside_the_compile(), _torch.on_device(device), churn.excused():
             return dict(zip(compiled, method(calls)))
 
     try:
