@@ -51,7 +51,7 @@ WITHOUT_INDUCTOR = Backend(lambda graph, *unused: graph.forward)
 def no_gpu_needed(monkeypatch):
     """Rows run on the CPU, graphs go no further than rocmfx, and every call takes 10 us."""
 
-    def time_in_turns(calls):
+    def time_in_turns(calls, close=0):
         return [(call(), timing.Timing(10.0, 0.0, 1.0))[1] for call in calls]
 
     monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
@@ -338,14 +338,6 @@ def test_a_comparison_says_what_memory_it_still_needs(no_gpu_needed, monkeypatch
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 9 * 2**30)
     bench.compare("", lambda x: x + 1, [torch.ones(2)])
     assert told == [9 * 2**30]
-
-
-@pytest.mark.parametrize(("first", "rounds"), [(10.1, 3), (15.0, 9)])
-def test_one_stray_round_does_not_make_a_layer_take_them_all(first, rounds, monkeypatch):
-    times = [50.0, first, *[10.0] * 30]
-    monkeypatch.setattr(replays, "time_replayed", lambda calls: timing.Timing(times.pop(0), 0, 0))
-    found = bench.comparison._replayed({"eager": print, "rocmfx": print}, [()])
-    assert [x.device for x in found] == [50, 10] and len(times) == 31 - rounds
 
 
 @pytest.mark.gpu

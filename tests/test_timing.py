@@ -1,9 +1,10 @@
-"""Whole calls in turns, on a scripted clock."""
+"""Whole calls in turns and layers in rounds, on a scripted clock."""
 
 import itertools
 
 import pytest
 
+from rocmfx.bench import replays
 from rocmfx.checks import timing
 
 
@@ -22,6 +23,41 @@ def test_only_an_unsteady_host_gets_many_short_bursts(monkeypatch, host_share, n
     monkeypatch.setattr(timing, "time_alone", lambda call: timing.Timing(call(), 0, 0))
     times = timing.time_in_turns([lambda: 100, lambda: 200])
     assert [took.device for took in times] == [100, 200] and len(counts) == 2 * bursts
+
+
+@pytest.mark.parametrize(
+    ("second", "close", "bursts"),
+    [(97, 0.05, 9 + 250), (103, 0.05, 9 + 250), (110, 0.05, 9), (100, 0, 9)],
+)
+def test_a_close_result_gets_them_too_whoever_leads(monkeypatch, second, close, bursts):
+    counts = []
+    monkeypatch.setattr(timing, "_burst", lambda call, n: (counts.append(n), (call(), 1))[1])
+    monkeypatch.setattr(timing, "time_alone", lambda call: timing.Timing(call(), 0, 0))
+    times = timing.time_in_turns([lambda: 100, lambda: second], close=close)
+    assert [took.device for took in times] == [100, second] and len(counts) == 2 * bursts
+
+
+@pytest.mark.parametrize(
+    ("ours", "median", "rounds"),
+    [
+        ([10.1, *[10] * 40], 10, 3),
+        ([15, *[10] * 40], 10, 9),  # one stray round
+        ([9, 10, 11] * 14, 10, 21),
+        ([19.5] * 41, 19.5, 41),
+        ([20.5] * 41, 20.5, 41),
+        ([*[20.5] * 3, *[20] * 38], 20, 41),
+    ],
+)
+def test_a_layer_takes_more_rounds_if_unsteady_or_close(ours, median, rounds, monkeypatch):
+    order, times = [], {"theirs": itertools.repeat(20), "ours": iter(ours)}
+
+    def time_replayed(name):
+        order.append(name)
+        return timing.Timing(next(times[name]), 0, 0)
+
+    monkeypatch.setattr(replays, "time_replayed", time_replayed)
+    assert [x.device for x in replays.time_in_rounds([*times], close=0.05)] == [20, median]
+    assert len(order) == 2 * rounds and order[:4] == ["theirs", "ours", "ours", "theirs"]
 
 
 @pytest.mark.parametrize(("us", "count"), [(100, 200), (100_000, 1)])

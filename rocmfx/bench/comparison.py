@@ -1,12 +1,13 @@
 """Eager, Inductor and rocmfx side by side on this GPU: time, error, memory and compile time."""
 
 import collections
+import contextlib
 import copy
 import functools
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -20,12 +21,13 @@ from rocmfx.bench.launches import Launch
 from rocmfx.bench.training import Step, Stepped
 from rocmfx.checks import timing
 from rocmfx.reporting import decisions
-from rocmfx.runtime import packs
+from rocmfx.runtime import churn, packs, watching
 
 FORMAT_VERSION = 1
 
 _WITHOUT = "without "
-_FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 9, 21, 1.02
+# A GPU's clock alone can put the same code 3% apart, so a result this close is timed for longer.
+_CLOSE = 0.05
 _QUEUED_ROUNDS = 3
 _FREEING_S = 0.05  # for autograd's thread to let go of the last call's gradients
 _MEASURING_BYTES = 2**32  # about the most that rocmfx takes to check and time a site
@@ -116,7 +118,18 @@ class Comparison:
         return "\n".join([*lines, *(f"  Note: {text}" for text in self.notes)])
 
 
+@contextlib.contextmanager
+def sharing_weights() -> Iterator[None]:
+    """For contenders on one model. Each reads the weights, which to another looks like a write.
+
+    In here that costs one repack, in the untimed call with which each turn begins.
+    """
+    with churn.excused(), watching.as_sole_user():
+        yield
+
+
 @torch.no_grad()
+@sharing_weights()
 def compare(
     label: str,
     model: Callable[..., Any],
@@ -195,10 +208,13 @@ def compare(
         enter(name, peer)
     truths.clear()
     if kernel_only:
-        times.update(zip(calls, _replayed(calls, _cold_copies(args))))
+        copies = _cold_copies(args)
+        each = {name: [functools.partial(calls[name], *x) for x in copies] for name in calls}
+        times["eager"] = replays.time_replayed(each.pop("eager"))
+        times.update(zip(each, replays.time_in_rounds([*each.values()], _CLOSE)))
     else:
         rivals = ["inductor", "rocmfx"] if gpu_time else [x for x in calls if x not in times]
-        times.update(zip(rivals, timing.time_in_turns([*map(whole, rivals)])))
+        times.update(zip(rivals, timing.time_in_turns([*map(whole, rivals)], close=_CLOSE)))
         times |= {x: timing.time_briefly(whole(x)) for x in calls if x not in times}
     results = {x: Result(times[x].device, times[x].spread, *facts[x]) for x in calls}
     calls |= {name: functools.partial(ours(x), **kwargs) for name, x in (others or {}).items()}
@@ -262,33 +278,6 @@ def _error_and_peak(
     call(*args)  # under CUDA graphs the second call records, and so still allocates
     peak = torch.cuda.max_memory_allocated() - held
     return max(map(accuracy.error, _tensors(call(*args)), truths), default=0.0), peak
-
-
-def _replayed(
-    calls: Mapping[str, Callable[..., Any]], copies: Sequence[Sequence[Any]]
-) -> list[timing.Timing]:
-    """The median of rounds in which they take turns, since a GPU's clock follows its load.
-
-    Each round reverses the order. More rounds follow while those so far disagree: any of them at
-    first, and then their middle half, since one stray round would never agree with the rest.
-    """
-    rounds, names = collections.defaultdict(list), [name for name in calls if name != "eager"]
-
-    def time_once(name: str) -> None:
-        rounds[name].append(
-            replays.time_replayed([functools.partial(calls[name], *x) for x in copies])
-        )
-        rounds[name].sort(key=lambda took: took.device)
-
-    time_once("eager")
-    for count in range(1, _MOST_ROUNDS + 1):
-        for name in names if count % 2 else reversed(names):
-            time_once(name)
-        strays = count // 4 if count >= _ENOUGH_ROUNDS else 0
-        ends = ((rounds[name][strays], rounds[name][-1 - strays]) for name in names)
-        if count >= _FEWEST_ROUNDS and all(b.device <= _STEADY * a.device for a, b in ends):
-            break
-    return [rounds[name][len(rounds[name]) // 2] for name in calls]
 
 
 def _tensors(result: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Timing short calls in a CUDA graph. A benchmark has its process to itself, and so may capture."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,30 @@ from rocmfx.checks import timing
 from rocmfx.checks.timing import Timing
 
 _GRAPH_US = 400  # enough work in one replay to hide the cost of starting it
+_FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS, _STEADY = 3, 9, 21, 1.02
+_CLOSE_ROUNDS = 41
+
+
+def time_in_rounds(
+    contenders: Sequence[Sequence[Callable[[], object]]], close: float
+) -> list[Timing]:
+    """The median of rounds in which they take turns, since a GPU's clock follows its load.
+
+    Each round reverses the order. More rounds follow while those so far disagree: any of them at
+    first, and then their middle half, since one stray round would never agree with the rest. More
+    still follow while the first two contenders are less than the share `close` apart.
+    """
+    rounds: list[list[Timing]] = [[] for _ in contenders]
+    for count in range(1, _CLOSE_ROUNDS + 1):
+        for calls, times in [*zip(contenders, rounds)][:: 1 if count % 2 else -1]:
+            bisect.insort(times, time_replayed(calls), key=lambda took: took.device)
+        medians = [times[count // 2] for times in rounds]
+        strays = count // 4 if count >= _ENOUGH_ROUNDS else 0
+        agree = all(x[-1 - strays].device <= _STEADY * x[strays].device for x in rounds)
+        is_enough = count >= (_FEWEST_ROUNDS if agree else _MOST_ROUNDS)
+        if is_enough and not timing.are_close(medians, close):
+            break
+    return medians
 
 
 def time_replayed(calls: Sequence[Callable[[], object]]) -> Timing:

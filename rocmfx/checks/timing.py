@@ -143,11 +143,14 @@ def _cycles_per_us(device: int) -> float:
     return cycles / min(start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks))
 
 
-def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -> list[Timing]:
+def time_in_turns(
+    calls: Sequence[Callable[[], object]], seconds: float = 0.1, close: float = 0.0
+) -> list[Timing]:
     """Time different calls as a program makes them, host and all, in bursts of about `seconds`.
 
     They take turns, so that a GPU that heats up and slows down is equally slow for each. A host's
     speed changes much sooner, so calls that wait for an unsteady one get many short bursts instead.
+    So do all, if the first two are less than the share `close` apart.
     """
 
     def burst(call: Callable[[], object], count: int) -> tuple[float, float]:
@@ -163,10 +166,16 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float = 0.1) -
         alone = [time_alone(call).device for call in calls]
         times = turns(seconds, SAMPLES)
         fastest = min(times, key=lambda took: took.device)
-        if fastest.waits_for_host and fastest.spread > _STEADY * fastest.device:
+        is_unsteady = fastest.waits_for_host and fastest.spread > _STEADY * fastest.device
+        if is_unsteady or are_close(times, close):
             length = max(seconds / 10, 3e-6 * max(alone))
             times = turns(length, max(SAMPLES, round(_PATIENCE * seconds / length)))
     return times
+
+
+def are_close(times: Sequence[Timing], share: float) -> bool:
+    """Whether the first two differ by less than this share."""
+    return len(times) > 1 and abs(times[0].device - times[1].device) < share * times[0].device
 
 
 def time_briefly(call: Callable[[], object]) -> Timing:
