@@ -178,20 +178,18 @@ def test_the_gate_fails_a_main_loop_whose_loads_are_narrow():
     assert narrow["faults"] == ["loads 20% of its main loop's bytes in 128 bits"]
 
 
+@pytest.mark.parametrize("name", AMD)
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda x: x.problem.__name__)
-def test_the_sweep_has_the_tiles_for_any_size(operation):
-    rng, rules = random.Random(0), operation.gate
-    problems = [rules.random_problem(rng) for _ in range(2000)]
+def test_the_sweep_has_the_tiles_for_any_size(operation, name):
+    target, rng, rules = targets.named(name), random.Random(name), operation.gate
     ours = [x for x in operation.kernels if x.provider in ("gluon", "triton")]
-    for name in AMD:
-        target = targets.named(name)
-        cases = gate.cases(target, False, [operation])
-        swept = {(kernel.name, rules.tile_class(tile)) for kernel, _, tile in cases}
-        chosen = {
-            (kernel.name, rules.tile_class(tile))
-            for problem in problems
-            for kernel in ours
-            if kernel.refusal(problem, target) is None
-            for tile in kernel.tiles(problem, target)
-        }
-        assert sorted(chosen - swept) == [], name
+    cases = gate.cases(target, False, [operation])
+    swept = {(kernel.name, rules.tile_class(tile)) for kernel, _, tile in cases}
+    chosen = {
+        (kernel.name, rules.tile_class(tile))
+        for problem in (rules.random_problem(rng) for _ in range(2000))
+        for kernel in ours
+        if kernel.refusal(problem, target) is None
+        for tile in kernel.tiles(problem, target)
+    }
+    assert sorted(chosen - swept) == []
