@@ -104,6 +104,15 @@ def treat_as_storing(op: Any) -> None:
     _LOWERINGS[op] = lambda x: _inductor.ir.ExternKernel.require_contiguous(x)
 
 
+def treat_as_copies(op: Any) -> None:
+    """Have Inductor compute all of an op's list of tensors in one `foreach` kernel, on a GPU."""
+
+    def lowered(tensors: list[Any]) -> Any:
+        return _inductor.lowering.make_foreach_pointwise(_inductor.lowering.clone)(tensors)
+
+    _LOWERINGS[op] = lowered
+
+
 def _register_lowerings() -> None:
     from torch._inductor.lowering import register_lowering  # slow to import, so not sooner
 
@@ -158,6 +167,24 @@ def source_digest() -> str:
     for path in sorted(Path(rocmfx.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def with_last_pass(settings: Settings, change: Callable[[Graph], None]) -> Settings:
+    """`settings`, with a pass on the forward and the backward, unless the user has one there."""
+    option = "post_grad_custom_post_pass"
+    is_taken = settings.get(option, getattr(config, option))
+    return settings if is_taken else {**settings, option: _OurPass(change)}
+
+
+class _OurPass(CustomGraphPass):
+    def __init__(self, change: Callable[[Graph], None]) -> None:
+        self.change = change
+
+    def __call__(self, graph: Graph) -> None:
+        self.change(graph)
+
+    def uuid(self) -> Any:
+        return f"{self.change.__module__}.{self.change.__name__} {source_digest()}"
 
 
 def without_attention_fusion(settings: Settings) -> dict[str, Any]:

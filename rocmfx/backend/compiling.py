@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from rocmfx import _torch, messages
 from rocmfx._torch import autograd, coded_guards, dynamo, each_call, expiry, inductor, saving
+from rocmfx.graph import small_copies
 from rocmfx.graph.rewritten import Compiled, Rewritten
 from rocmfx.options import Options, covers
 from rocmfx.reporting.decisions import Report
@@ -98,8 +99,11 @@ class Compiling:
 
         @functools.cache
         def inductors() -> Compiled:
+            chosen = settings
+            if self.options.fusions and autograd.trains(self.graph):
+                chosen = inductor.with_last_pass(settings, small_copies.merge)
             with saving.recording(rewritten.module, self.graph):
-                return self.compiler(rewritten.module, rewritten.examples(self.inputs), settings)
+                return self.compiler(rewritten.module, rewritten.examples(self.inputs), chosen)
 
         def ours() -> Compiled:
             inner = inductors() if saving.is_wanted() else each_call.bare(inductors())
