@@ -1,6 +1,7 @@
 """Whole calls in turns and layers in rounds, on a scripted clock."""
 
 import itertools
+import random
 
 import pytest
 
@@ -35,6 +36,34 @@ def test_a_close_result_gets_them_too_whoever_leads(monkeypatch, second, close, 
     monkeypatch.setattr(timing, "time_alone", lambda call: timing.Timing(call(), 0, 0))
     times = timing.time_in_turns([lambda: 100, lambda: second], close=close)
     assert [took.device for took in times] == [100, second] and len(counts) == 2 * bursts
+
+
+def in_turns_on(monkeypatch, slowness, first, second):
+    """Their ratio and the number of bursts, where the host's speed is drawn anew for each."""
+    speeds = []
+
+    def burst(call, count):
+        speeds.append(slowness(len(speeds)))
+        return (call() * speeds[-1],) * 2
+
+    monkeypatch.setattr(timing, "_burst", burst)
+    monkeypatch.setattr(timing, "time_alone", lambda call: timing.Timing(call(), 0, 0))
+    times = timing.time_in_turns([lambda: first, lambda: second], close=0.05)
+    return times[0].device / times[1].device, len(speeds)
+
+
+@pytest.mark.parametrize("second", [80_000, 100_000, 125_000])
+def test_a_host_that_halves_its_speed_midway_favours_neither(monkeypatch, second):
+    # The long run is 9 rounds, so the first call has five quick bursts and the second four.
+    ratio, _ = in_turns_on(monkeypatch, lambda burst: 1 if burst % 18 < 9 else 2, 100_000, second)
+    assert ratio == pytest.approx(100_000 / second)
+
+
+@pytest.mark.parametrize(("second", "rounds"), [(97, 1000), (103, 1000), (70, 250), (140, 250)])
+def test_a_result_in_doubt_gets_more_rounds_whoever_leads(monkeypatch, second, rounds):
+    noise = random.Random(0)
+    ratio, bursts = in_turns_on(monkeypatch, lambda _: noise.uniform(1, 2), 100, second)
+    assert bursts == 2 * (9 + rounds) and ratio == pytest.approx(100 / second, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import itertools
+import math
+import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -22,7 +24,11 @@ _WARM_UPS = 5  # the first call may compile, and a later one record its launches
 _BRIEF_US, _LONG_US = 20_000, 50_000
 _ATTEMPTS, _STEADY = 6, 0.03
 _PATIENCE = 25  # for an unsteady host, in lengths of a usual burst
+_MOST_PATIENCE, _PRECISE = 4, 0.01  # times that, until a close ratio is known this well
 _HOST_BOUND = 0.8  # the share of a call's time that passes before it has all been issued
+
+_Round = Sequence[tuple[float, float]]
+"""What `_burst` gave for each of some calls in turn."""
 
 
 @dataclass(frozen=True)
@@ -150,27 +156,53 @@ def time_in_turns(
 
     They take turns, so that a GPU that heats up and slows down is equally slow for each. A host's
     speed changes much sooner, so calls that wait for an unsteady one get many short bursts instead.
-    So do all, if the first two are less than the share `close` apart.
+    So do all, if the first two are less than the share `close` apart, and they get more while noise
+    leaves that in doubt.
     """
 
     def burst(call: Callable[[], object], count: int) -> tuple[float, float]:
         call()  # the one before may have read weights that this one has to pack again
         return _burst(call, count)
 
-    def turns(length: float, count: int) -> list[Timing]:
+    def turns(length: float, count: int) -> list[_Round]:
         sizes = [max(2, round(length * 1e6 / us)) for us in alone]
-        rounds = [list(map(burst, calls, sizes)) for _ in range(count)]
-        return [_summary(*zip(*bursts)) for bursts in zip(*rounds)]
+        return [list(map(burst, calls, sizes)) for _ in range(count)]
 
     with in_a_turn(calls):
         alone = [time_alone(call).device for call in calls]
-        times = turns(seconds, SAMPLES)
+        times = _at_one_pace(turns(seconds, SAMPLES))
         fastest = min(times, key=lambda took: took.device)
         is_unsteady = fastest.waits_for_host and fastest.spread > _STEADY * fastest.device
-        if is_unsteady or are_close(times, close):
-            length = max(seconds / 10, 3e-6 * max(alone))
-            times = turns(length, max(SAMPLES, round(_PATIENCE * seconds / length)))
-    return times
+        if not (is_unsteady or are_close(times, close)):
+            return times
+        length = max(seconds / 10, 3e-6 * max(alone))
+        count = max(SAMPLES, round(_PATIENCE * seconds / length))
+        rounds = turns(length, count)
+        while close and len(rounds) < _MOST_PATIENCE * count and _is_in_doubt(rounds, close):
+            rounds += turns(length, count)
+    return _at_one_pace(rounds)
+
+
+def _at_one_pace(rounds: Sequence[_Round]) -> list[Timing]:
+    """Each call's median, once every round is scaled to the usual one's length.
+
+    A host can halve its speed for a while. Plain medians might then come one from a slow round and
+    one from a quick one, whereas these are in the ratio that the calls have within a round.
+    """
+    paces = [statistics.geometric_mean(whole for whole, _ in each) for each in rounds]
+    scales = [statistics.median(paces) / pace for pace in paces]
+    return [
+        replace(_summary(whole, issued), device=statistics.median(map(operator.mul, whole, scales)))
+        for whole, issued in (zip(*bursts) for bursts in zip(*rounds))
+    ]
+
+
+def _is_in_doubt(rounds: Sequence[_Round], share: float) -> bool:
+    """Whether the first two calls may be within this share, and their ratio is still rough."""
+    ratios = [each[0][0] / each[1][0] for each in rounds]
+    low, median, high = statistics.quantiles(ratios, n=4)
+    margin = 1.57 * (high - low) / math.sqrt(len(ratios))  # a median's, with 95% confidence
+    return margin > _PRECISE and abs(median - 1) < share + margin
 
 
 def are_close(times: Sequence[Timing], share: float) -> bool:
