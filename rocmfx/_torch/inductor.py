@@ -181,7 +181,9 @@ class _OurPass(CustomGraphPass):
         self.change = change
 
     def __call__(self, graph: Graph) -> None:
-        self.change(graph)
+        # Inductor also shows it subgraphs, some of which become parts of one kernel.
+        if "user_visible_output_idxs" in graph.output_node().meta:
+            self.change(graph)
 
     def uuid(self) -> Any:
         return f"{self.change.__module__}.{self.change.__name__} {source_digest()}"

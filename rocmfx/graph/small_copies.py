@@ -24,6 +24,7 @@ _LIBRARY_CALLS = (
     *(aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default),
     *(aten.convolution.default, aten.convolution_backward.default),
 )
+_DTYPES = torch.float16, torch.bfloat16, torch.float32
 _LARGEST = 2**22  # elements, from which the GPU takes about as long as the launch
 _MOST_TOGETHER, _MOST_BYTES = 64, 2**25  # these bytes are held for longer than they would be
 
@@ -56,20 +57,21 @@ def merge(graph: Graph) -> None:
 
 
 def _is_functional(graph: Graph) -> bool:
-    """Whether all its writes come at its end, and no collective is waiting for a gradient."""
-    nodes = [x for x in graph.nodes if x.target is not aten.copy_.default]
-    return not any(
-        getattr(x.target, "namespace", "").endswith("c10d_functional")
-        or (_torch.op_of(x) and _torch.operands_written(x))
-        for x in nodes
-    )
+    """Whether its calls can go in any order, but for the writes to its inputs at its end."""
+    calls = (x for x in graph.nodes if x.op == "call_function" and x.target != aten.copy_.default)
+    return not any(x.is_impure(impure_random=False) for x in calls)
 
 
 def _is_small_copy(node: Node) -> bool:
     value = node.meta.get("val")
     if node.target not in _COPIES or not isinstance(value, Tensor) or not node.users:
         return False
-    return not any(map(_torch.is_symbolic, value.shape)) and 0 < value.numel() <= _LARGEST
+    is_static = not any(map(_torch.is_symbolic, value.shape))
+    return is_static and value.dtype in _DTYPES and 0 < value.numel() <= _LARGEST
+
+
+def _nbytes(copy: Node) -> int:
+    return int(copy.meta["val"].numel()) * copy.meta["val"].itemsize  # `nbytes` takes no symbols
 
 
 def _is_view(node: Node) -> bool:
@@ -106,7 +108,7 @@ def _can_wait(source: Node, copy: Node) -> bool:
     value = source.meta.get("val")
     if not (_is_opaque(source) and isinstance(value, Tensor)):
         return False
-    return _torch.surely(value.untyped_storage().nbytes() <= copy.meta["val"].nbytes)
+    return _torch.surely(value.untyped_storage().nbytes() <= _nbytes(copy))
 
 
 def _groups(copies: Iterable[Node]) -> list[list[Node]]:
@@ -114,7 +116,7 @@ def _groups(copies: Iterable[Node]) -> list[list[Node]]:
     runs = collections.defaultdict[torch.device, list[list[Node]]](lambda: [[]])
     for copy in copies:
         groups = runs[copy.meta["val"].device]
-        nbytes = sum(x.meta["val"].nbytes for x in (*groups[-1], copy))
+        nbytes = sum(map(_nbytes, (*groups[-1], copy)))
         if len(groups[-1]) == _MOST_TOGETHER or nbytes > _MOST_BYTES:
             groups.append([])
         groups[-1].append(copy)

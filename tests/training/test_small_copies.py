@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rocmfx
+from rocmfx._torch import inductor
 from rocmfx.backend import Backend
 from rocmfx.bench import launches
 from rocmfx.graph import small_copies
@@ -77,6 +78,7 @@ def test_groups_are_bounded_in_number_and_in_bytes(monkeypatch):
 NEAR_MISSES = {
     "Inductor fuses them": lambda x, a, b: x * half(a) + half(b),
     "they hold arithmetic": lambda x, a, b: x @ half(a * 2) @ half(b * 2),
+    "they give integers": lambda x, a, b: (cast(a, torch.int32), cast(b, torch.int32)),
     "there is one": lambda x, a, b: x @ half(a),
     "something else reads them": lambda x, a, b: [(y := wide(x @ x)), y + (z := wide(x @ x.T)), z],
     "waiting would hold more": lambda x, a, b: (half(a @ b), half(b @ a), wide((x @ x)[0])),
@@ -94,6 +96,20 @@ def test_large_weights_and_those_of_varying_size_are_left(monkeypatch):
     assert merged(forward, normal(4, 8), weights(2), mode="symbolic") == []
     monkeypatch.setattr(small_copies, "_LARGEST", 63)
     assert merged(forward, normal(4, 8), weights(2)) == []
+
+
+def test_sizes_that_turned_out_to_be_constant_are_merged():
+    def function(x, layers):
+        assert all(weight.shape == (8, 8) for weight in layers)
+        return forward(x, layers)
+
+    assert merged(function, normal(4, 8), weights(2), mode="symbolic") == [2]
+
+
+def test_a_subgraph_is_left():
+    module = make_fx(forward, tracing_mode="fake")(normal(4, 8), weights(2))
+    inductor.with_last_pass({}, small_copies.merge)[LAST_PASS](module.graph)
+    assert sizes_of_groups(module.graph) == []
 
 
 @pytest.mark.parametrize("seed", range(20))
