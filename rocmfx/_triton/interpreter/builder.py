@@ -24,10 +24,19 @@ _STORED_AS_BITS = {
     "fp8e5": torch.float8_e5m2,
     "fp8e5b16": torch.float8_e5m2fnuz,
 }
+_STORAGES: dict[str, np.dtype] = {}
+_TILES: dict[tuple[str, tuple[int, ...]], tl.tensor] = {}
 
 
 class KernelFault(Exception):
     """The kernel did something whose result on a GPU is undefined."""
+
+
+def storage_of(dtype: tl.dtype) -> np.dtype:
+    """Triton builds its whole table of types for each answer."""
+    if (storage := _STORAGES.get(dtype.name)) is None:
+        storage = _STORAGES[dtype.name] = _get_np_dtype(dtype)
+    return storage
 
 
 def numbers(handle: TensorHandle) -> np.ndarray:
@@ -43,7 +52,7 @@ def numbers(handle: TensorHandle) -> np.ndarray:
 
 def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     """A tile of `dtype`, rounded to nearest with ties to even."""
-    storage = _get_np_dtype(dtype)
+    storage = storage_of(dtype)
     if narrow := _STORED_AS_BITS.get(dtype.name):
         bits = torch.from_numpy(values.astype(np.float32)).to(narrow)
         return TensorHandle(bits.view(getattr(torch, storage.name)).numpy(), dtype)
@@ -52,17 +61,24 @@ def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
 
 def _fitted(handle: TensorHandle) -> TensorHandle:
     """In the width of its type. NumPy widens mixed signs, which Triton 3.5 does not undo."""
-    storage = _get_np_dtype(handle.dtype)
+    storage = storage_of(handle.dtype)
     is_wider = handle.data.itemsize > storage.itemsize
     return TensorHandle(handle.data.astype(storage), handle.dtype) if is_wider else handle
 
 
+def holding(model: tl.tensor, handle: Any) -> tl.tensor:
+    """`tl.tensor(handle, model.type)`, without working out its shape again."""
+    result = object.__new__(tl.tensor)
+    result.__dict__ = {**model.__dict__, "handle": handle}
+    return result
+
+
 def tile(handle: TensorHandle, shape: Iterable[int] | None = None) -> tl.tensor:
     """A value that kernel code can use. An empty `shape` makes a scalar."""
-    shape = list(handle.data.shape if shape is None else shape)
-    if not shape:
-        return tl.tensor(TensorHandle(handle.data.reshape(1), handle.dtype), handle.dtype)
-    return tl.tensor(handle, tl.block_type(handle.dtype, shape))
+    shape, dtype = tuple(handle.data.shape if shape is None else shape), handle.dtype
+    if (model := _TILES.get(key := (dtype.name, shape))) is None:
+        model = _TILES[key] = tl.tensor(None, tl.block_type(dtype, [*shape]) if shape else dtype)
+    return holding(model, handle if shape else TensorHandle(handle.data.reshape(1), dtype))
 
 
 class CpuBuilder(InterpreterBuilder):
@@ -108,10 +124,17 @@ class CpuBuilder(InterpreterBuilder):
     def binary_op(
         self, x: TensorHandle, y: TensorHandle, op: Callable[..., np.ndarray]
     ) -> TensorHandle:
-        if x.dtype.scalar.is_floating():
+        if (dtype := x.dtype.scalar).is_floating():
             return self._compute(op, x, y)
-        result = super().binary_op(x, y, op)
-        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else _fitted(result)
+        result, storage = op(x.data, y.data), storage_of(dtype)
+        if result.itemsize > storage.itemsize:  # NumPy widens mixed signs
+            result = result.astype(storage)
+        return TensorHandle(result, tl.int1 if result.dtype.kind == "b" else dtype)
+
+    def create_splat(self, block: tl.block_type, x: TensorHandle) -> TensorHandle:
+        data = np.empty([*block.shape], storage_of(x.dtype))
+        data[...] = x.data
+        return TensorHandle(data, x.dtype.scalar)
 
     def create_lshr(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
         bits = x.data.view(f"u{x.data.itemsize}")  # an unsigned tile may be held as a signed one

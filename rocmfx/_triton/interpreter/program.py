@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import operator
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from triton.runtime.jit import ConstexprFunction, JITFunction
 
 from rocmfx._torch import tree_leaves
 from rocmfx._triton.gluon_language import TensorDescriptor, gl
-from rocmfx._triton.interpreter import gluon_builtins, hopper_builtins, triton_builtins
+from rocmfx._triton.interpreter import gluon_builtins, hopper_builtins, plans, triton_builtins
 from rocmfx._triton.interpreter.builder import CpuBuilder
 from rocmfx._triton.interpreter.translate import translate
 
@@ -33,6 +34,7 @@ _BINARY = {
     **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor"},
     **{"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"},
 }
+_METHODS = {kind: (f"__{name}__", f"__r{name}__") for kind, name in _BINARY.items()}
 _UNARY = {"USub": "neg", "UAdd": "pos", "Invert": "invert", "Not": "not"}
 
 
@@ -72,9 +74,11 @@ def interpret(
 
 def plain(value: Any) -> Any:
     """A compile-time value without Triton's wrappers."""
+    if (kind := type(value)) is tl.tensor or kind is int:
+        return value
     if isinstance(value, tl.constexpr):
         return plain(value.value)
-    if isinstance(value, tl.tuple | list) or type(value) is tuple:
+    if kind is tuple or isinstance(value, (tl.tuple, list)):
         return tuple(map(plain, value))
     return value
 
@@ -89,7 +93,7 @@ class Program:
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         callee, args = plain(callee), plain(args)
-        kwargs = {name: plain(value) for name, value in kwargs.items()}
+        kwargs = kwargs and {name: plain(value) for name, value in kwargs.items()}
         if isinstance(callee, JITFunction):
             return translate(callee.fn)(self, *args, **kwargs)
         if isinstance(callee, ConstexprFunction):
@@ -99,11 +103,15 @@ class Program:
         if callee in (min, max) and any(isinstance(arg, tl.tensor) for arg in args):
             pair = functools.partial(self.call, tl.minimum if callee is min else tl.maximum)
             return functools.reduce(pair, args)
-        if model := _model(callee):
+        if isinstance(callee, (types.FunctionType, type)) and (model := _model(callee)):
             return model(self, *args, **kwargs)
-        if tl.core.is_builtin(callee):
+        if not tl.core.is_builtin(callee):
+            return callee(*args, **kwargs)
+        if not callee.__module__.startswith("triton."):  # one of ours may read its operands
             return callee(*args, **kwargs, _semantic=self.semantic)
-        return callee(*args, **kwargs)
+        if inspect.ismethod(callee):
+            callee, args = callee.__func__, (callee.__self__, *args)
+        return plans.call(self.semantic, callee, args, kwargs)
 
     def _loop(self, *bounds: Any, step: Any = None, **hints: Any) -> Iterator[tl.tensor]:
         bounds = bounds if step is None else (*bounds, step)
@@ -116,17 +124,17 @@ class Program:
         left, right = plain(left), plain(right)
         if kind in ("Is", "IsNot"):
             return (left is right) == (kind == "Is")
-        name = _BINARY[kind]
+        method, reflected = _METHODS[kind]
         if isinstance(left, tl.tensor):
-            return getattr(left, f"__{name}__")(right, _semantic=self.semantic)
+            return plans.call(self.semantic, getattr(tl.tensor, method), (left, right), {})
         if isinstance(right, tl.tensor):
-            return getattr(right, f"__r{name}__")(left, _semantic=self.semantic)
-        return getattr(operator, f"__{name}__")(left, right)
+            return plans.call(self.semantic, getattr(tl.tensor, reflected), (right, left), {})
+        return getattr(operator, method)(left, right)
 
     def unary(self, kind: str, operand: Any) -> Any:
         method = f"__{_UNARY[kind]}__"
         if isinstance(operand, tl.tensor):
-            return getattr(operand, method)(_semantic=self.semantic)
+            return plans.call(self.semantic, getattr(tl.tensor, method), (operand,), {})
         return getattr(operator, method)(plain(operand))
 
     def logical(self, kind: str, *operands: Callable[[], Any]) -> Any:
@@ -156,7 +164,7 @@ class Program:
 
     def subscript(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, tl.tensor):
-            return owner.__getitem__(index, _semantic=self.semantic)
+            return plans.call(self.semantic, tl.tensor.__getitem__, (owner, index), {})
         return plain(owner)[plain(index)]
 
     def truth(self, condition: Any) -> bool:
@@ -167,16 +175,15 @@ class Program:
     def variable(self, value: Any) -> Any:
         """As in the compiler, a number assigned without `: constexpr` lives in a register."""
         value = plain(value)
-        return self.semantic.to_tensor(value) if isinstance(value, int | float) else value
+        return self.semantic.to_tensor(value) if isinstance(value, (int, float)) else value
 
     def variables(self, values: Any) -> tuple[Any, ...]:
         return tuple(map(self.variable, values))
 
 
+@functools.cache
 def _model(callee: Any) -> Callable[..., Any] | None:
     """What stands in for a builtin that Triton's NumPy back end cannot run."""
-    if not (inspect.isfunction(callee) or inspect.isclass(callee)):
-        return None
     # Gluon wraps many of Triton's builtins, and those share a model.
     model = _MODELS.get(callee) or _MODELS.get(getattr(callee, "__wrapped__", None))
     if model or not tl.core.is_builtin(callee):
