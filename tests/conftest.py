@@ -7,6 +7,7 @@ import types
 
 import pytest
 import torch
+import torch._dynamo.guards
 
 import rocmfx
 from rocmfx._torch import inductor
@@ -22,6 +23,15 @@ from tests.rocm import pretend
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+# After each compile, Dynamo flushes the CPU's caches to time its guards, for a log.
+torch._dynamo.guards.profile_guard_manager = lambda *unused: 0.0
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the files whose tests take a minute each, or one worker would end alone."""
+    longest = ("test_amd.py", "test_distributed.py", "test_end_to_end.py", "test_examples.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
 
 def pytest_collection_finish():
     """Spare the garbage collector what has been imported, and most of its runs."""
@@ -32,6 +42,16 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _set_survivors_aside():
+    """Imports and torch's caches outlive their tests, and would slow each later collection."""
+    torch.compiler.reset()
+    rocmfx.reset()
+    gc.collect()
+    if not packs.total_bytes():  # a frozen pack might never be freed, and tests count them
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -376,6 +376,7 @@ def main(folder, *names):
     """Each rank writes the cases that it has passed. The first failure ends both."""
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     mesh, passed = init_device_mesh("cpu", (2,)), []
+    gc.freeze()  # spares each collection what has been imported
     for name in names or CASES:
         torch.manual_seed(0)
         torch.compiler.reset()
