@@ -13,7 +13,7 @@ from rocmfx._torch import inductor
 from rocmfx.backend import Backend
 from rocmfx.bench import launches
 from rocmfx.graph import small_copies
-from tests.support import check_gradients, compiled, normal, trained, with_gradients
+from tests.support import check_gradients, compiled, normal, refused, trained, with_gradients
 
 LAST_PASS = "post_grad_custom_post_pass"
 cast, flip = torch.ops.prims.convert_element_type.default, torch.ops.prims.rev.default
@@ -193,12 +193,14 @@ def test_a_step_has_fewer_launches_and_the_same_bits():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("select", ["measure", "force"])
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
-def test_default_options_with_changing_batches_and_weights(mode):
+def test_changing_batches_and_weights(mode, select):
     model = Mixed(96, 2).cuda()
-    run = torch.compile(model, backend="rocmfx", mode=mode)
+    run = torch.compile(model, backend="rocmfx", options={"mode": mode, "select": select})
     for batch in (64, 64, 64, 48, 40):
         check_gradients(model, images(batch, 96, 56, 56, device="cuda"), run=run)
         for weight in model.parameters():
             weight.mul_(0.9)
-    assert trained("grouped_conv"), str(rocmfx.report())
+    declined = refused("grouped_conv") if select == "measure" else []  # a timing can go either way
+    assert len(trained("grouped_conv") + declined) == 4, str(rocmfx.report())
