@@ -108,7 +108,11 @@ def treat_as_copies(op: Any) -> None:
     """Have Inductor compute all of an op's list of tensors in one `foreach` kernel, on a GPU."""
 
     def lowered(tensors: list[Any]) -> Any:
-        return _inductor.lowering.make_foreach_pointwise(_inductor.lowering.clone)(tensors)
+        lowering = _inductor.lowering
+        copies = lowering.make_foreach_pointwise(lowering.clone)(tensors)
+        # Inductor would fuse a write into one of the kernel's branches, while another still reads.
+        lowering.V.graph.no_fuse_buffer_names.update(copy.realize() for copy in copies)
+        return copies
 
     _LOWERINGS[op] = lowered
 

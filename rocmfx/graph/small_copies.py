@@ -1,4 +1,4 @@
-"""Small casts of weights and of gradients, many to a launch.
+"""Small casts and copies of a graph's inputs and results, many to a launch.
 
 Autocast casts each weight before its product, and each gradient after it. Inductor cannot fuse
 those into a library's kernel or ours, so each is a launch, which takes the host longer than the

@@ -160,6 +160,44 @@ def test_inductor_merges_them_in_both_directions(monkeypatch):
     assert len(groups) == 2 and min(groups) >= 3
 
 
+def remembering(y, first, second, old):
+    result = y @ (weight := first.bfloat16()) + y @ old
+    old.copy_(weight.detach())
+    return result + y @ second
+
+
+def overwriting(y, first, second, old):
+    result = y @ (one := first.bfloat16()) + y @ (other := second.bfloat16()), one + old
+    old.copy_(other.detach())
+    return result
+
+
+class Scheduled(BaseException):
+    """Raised with Inductor's kernels, in place of compiling them."""
+
+
+@pytest.mark.parametrize("writes", [remembering, overwriting])
+def test_the_launch_holds_nothing_but_the_copies(writes):
+    """Its branches run at once, so a write that Inductor fused into one would race another."""
+
+    def function(x, *rest):
+        with torch.autocast("cpu", torch.bfloat16):
+            return writes(layer(x).permute(0, 2, 3, 1).reshape(-1, 16), *rest)
+
+    def stop(kernels):
+        raise Scheduled(kernels)
+
+    layer, (first, second, old) = Mixed(16, 1).filters[0], weights(3, size=16)
+    as_on_a_gpu = {"cpu_backend": "triton", "_post_fusion_custom_pass": stop}
+    with torch.enable_grad(), torch._inductor.config.patch(as_on_a_gpu):
+        run = compiled(function, with_inductor=True, inductor={"fx_graph_cache": False})
+        with pytest.raises(Scheduled) as found:
+            run(images(2, 16, 6, 6), first.requires_grad_(), second.requires_grad_(), old)
+    (launch,) = (x for x in found.value.args[0] if x.is_foreach())
+    assert len(launch.get_nodes()) == len(launch.get_subkernel_nodes()) >= 5
+    assert not any(output.get_mutations() for output in launch.get_outputs())
+
+
 @pytest.mark.parametrize(
     ("trains", "options", "is_merged"),
     [
