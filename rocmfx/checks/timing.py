@@ -190,7 +190,8 @@ def _at_one_pace(rounds: Sequence[_Round]) -> list[Timing]:
     one from a quick one, whereas these are in the ratio that the calls have within a round.
     """
     paces = [statistics.geometric_mean(whole for whole, _ in each) for each in rounds]
-    scales = [statistics.median(paces) / pace for pace in paces]
+    usual = statistics.median(paces)
+    scales = [usual / pace for pace in paces]
     return [
         replace(_summary(whole, issued), device=statistics.median(map(operator.mul, whole, scales)))
         for whole, issued in (zip(*bursts) for bursts in zip(*rounds))
