@@ -6,6 +6,7 @@ This file reads nodes and tensors. Each module beside it has one other job.
 import contextlib
 import contextvars
 import hashlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard, TypeVar
@@ -275,6 +276,11 @@ def hint(number: Any) -> Any:
         expression, values = number.node.expr, first_values(number.node.shape_env)
         return int(expression.subs({x: assumed.get(x, values[x]) for x in expression.free_symbols}))
     return number.node.hint
+
+
+def nbytes(tensor: Tensor) -> int:
+    """`Tensor.nbytes`, which takes no symbols, at the sizes that `hint` gives."""
+    return math.prod(map(hint, tensor.shape)) * tensor.element_size()
 
 
 def is_steady(size: Any) -> bool:

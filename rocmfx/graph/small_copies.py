@@ -70,10 +70,6 @@ def _is_small_copy(node: Node) -> bool:
     return is_static and value.dtype in _DTYPES and 0 < value.numel() <= _LARGEST
 
 
-def _nbytes(copy: Node) -> int:
-    return int(copy.meta["val"].numel()) * copy.meta["val"].itemsize  # `nbytes` takes no symbols
-
-
 def _is_view(node: Node) -> bool:
     if node.target is strided.RELAYOUT:
         return True
@@ -108,7 +104,7 @@ def _can_wait(source: Node, copy: Node) -> bool:
     value = source.meta.get("val")
     if not (_is_opaque(source) and isinstance(value, Tensor)):
         return False
-    return _torch.surely(value.untyped_storage().nbytes() <= _nbytes(copy))
+    return _torch.surely(value.untyped_storage().nbytes() <= _torch.nbytes(copy.meta["val"]))
 
 
 def _groups(copies: Iterable[Node]) -> list[list[Node]]:
@@ -116,7 +112,7 @@ def _groups(copies: Iterable[Node]) -> list[list[Node]]:
     runs = collections.defaultdict[torch.device, list[list[Node]]](lambda: [[]])
     for copy in copies:
         groups = runs[copy.meta["val"].device]
-        nbytes = sum(map(_nbytes, (*groups[-1], copy)))
+        nbytes = sum(_torch.nbytes(x.meta["val"]) for x in (*groups[-1], copy))
         if len(groups[-1]) == _MOST_TOGETHER or nbytes > _MOST_BYTES:
             groups.append([])
         groups[-1].append(copy)

@@ -4,7 +4,6 @@ A weight may be cast, decoded, sliced or gathered on its way to a product. So ea
 followed back to the graph's inputs, with the share of each that it needs.
 """
 
-import math
 from collections.abc import Collection
 
 from torch import Tensor
@@ -88,7 +87,7 @@ def _nbytes(value: object) -> int:
     """Of a tensor, or of a list of them. One whose size is not known counts as empty."""
     tensors = [x for x in _torch.tree_leaves(value) if isinstance(x, Tensor) and not x.is_nested]
     try:
-        return sum(math.prod(map(_torch.hint, x.shape)) * x.element_size() for x in tensors)
+        return sum(map(_torch.nbytes, tensors))
     except _torch.DataDependent:
         return 0
 

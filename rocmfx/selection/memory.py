@@ -30,8 +30,7 @@ def scratch_bytes(device: torch.device) -> float:
 def sizes_of(nodes: Iterable[Node]) -> list[int]:
     """The bytes of each tensor that these nodes give, at the sizes now assumed."""
     values = _torch.tree_leaves([node.meta.get("val") for node in nodes])
-    tensors = [x for x in values if isinstance(x, Tensor)]
-    return [math.prod(map(_torch.hint, x.shape)) * x.element_size() for x in tensors]
+    return [_torch.nbytes(x) for x in values if isinstance(x, Tensor)]
 
 
 def ran_out(error: BaseException | None) -> bool:

@@ -59,11 +59,11 @@ def rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     return TensorHandle(values.astype(storage, copy=False), dtype)
 
 
-def _fitted(handle: TensorHandle) -> TensorHandle:
+def _fitted(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     """In the width of its type. NumPy widens mixed signs, which Triton 3.5 does not undo."""
-    storage = storage_of(handle.dtype)
-    is_wider = handle.data.itemsize > storage.itemsize
-    return TensorHandle(handle.data.astype(storage), handle.dtype) if is_wider else handle
+    storage = storage_of(dtype)
+    is_wider = values.itemsize > storage.itemsize
+    return TensorHandle(values.astype(storage) if is_wider else values, dtype)
 
 
 def holding(model: tl.tensor, handle: Any) -> tl.tensor:
@@ -126,10 +126,8 @@ class CpuBuilder(InterpreterBuilder):
     ) -> TensorHandle:
         if (dtype := x.dtype.scalar).is_floating():
             return self._compute(op, x, y)
-        result, storage = op(x.data, y.data), storage_of(dtype)
-        if result.itemsize > storage.itemsize:  # NumPy widens mixed signs
-            result = result.astype(storage)
-        return TensorHandle(result, tl.int1 if result.dtype.kind == "b" else dtype)
+        result = op(x.data, y.data)
+        return TensorHandle(result, tl.int1) if result.dtype.kind == "b" else _fitted(result, dtype)
 
     def create_splat(self, block: tl.block_type, x: TensorHandle) -> TensorHandle:
         data = np.empty([*block.shape], storage_of(x.dtype))
@@ -141,7 +139,8 @@ class CpuBuilder(InterpreterBuilder):
         return TensorHandle((bits >> y.data.astype(bits.dtype)).view(x.data.dtype), x.dtype)
 
     def ternary_op(self, *operands: Any) -> TensorHandle:
-        return _fitted(super().ternary_op(*operands))
+        result = super().ternary_op(*operands)
+        return _fitted(result.data, result.dtype)
 
     def create_fma(self, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
         return self._compute(lambda x, y, z: x.astype(np.float64) * y + z, x, y, z)

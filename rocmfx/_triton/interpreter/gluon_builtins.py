@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.runtime.interpreter import TensorHandle
 
 from rocmfx._triton.gluon_language import ampere, cdna3, cdna4, gfx1250, gl, rdna3, rdna4
 from rocmfx._triton.interpreter import triton_builtins
-from rocmfx._triton.interpreter.builder import KernelFault, tile
+from rocmfx._triton.interpreter.builder import KernelFault, storage_of, tile
 from rocmfx._triton.interpreter.triton_builtins import integer
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Descriptor:
 def _allocate(
     program: Program, element_ty: tl.dtype, shape: Sequence[int], layout: Any, value: Any = None
 ) -> Shared:
-    data = np.zeros(shape, _get_np_dtype(element_ty))
+    data = np.zeros(shape, storage_of(element_ty))
     shared = Shared(element_ty, layout, data, np.full(shape, _UNWRITTEN, np.uint8))
     if value is not None:
         shared.store(value)

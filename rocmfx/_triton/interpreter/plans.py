@@ -13,6 +13,7 @@ from typing import Any
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
+from rocmfx._torch import picker
 from rocmfx._triton.interpreter.builder import CpuBuilder, holding
 
 
@@ -68,8 +69,7 @@ class _Plan:
         if any(isinstance(x, list | tuple) and _Slot in map(type, x) for x in args):
             raise _Unplannable
         places = [(x if type(x) is _Slot else self._slot(x)).index for x in args]
-        pick = operator.itemgetter(*places) if len(places) > 1 else lambda x: (x[places[0]],)
-        self.steps.append((function, pick, (result := self._slot()).index))
+        self.steps.append((function, picker(places), (result := self._slot()).index))
         return result
 
     def follow(self, given: list[Any]) -> Any:
